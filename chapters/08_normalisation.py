@@ -252,7 +252,7 @@ def sum_partials_kernel(
 def sum_partials(partials: Tensor, total: Tensor) -> Tensor:
     """Write the sum of `[P, D]` partial sums to the `[D]` tensor `total`, with the same bits on every run."""
     P, D = partials.shape
-    BD = max(16, next_power_of_2(D) // 32)
+    BD = min(max(16, next_power_of_2(D) // 32), 128)
     sum_partials_kernel[(cdiv(D, BD),)](partials, total, P, D, BD, accumulator(partials.dtype))
     return total
 
@@ -414,7 +414,7 @@ def simple_norm_passes_gradcheck(rms: bool) -> None:
     lab.assert_gradcheck(simple_norm, r=r, w=w, eps=0.1, rms=rms)
 
 
-@lab.check(lab.case(P=0, D=3), lab.case(P=300, D=20), lab.full_size(P=1056, D=5120))
+@lab.check(lab.case(P=0, D=3), lab.case(P=300, D=20), lab.full_size(P=1056, D=5120), lab.full_size(P=9, D=300_000))
 def partial_sums_add_up(P: int, D: int) -> None:
     partials = lab.randn(P, D)
     lab.assert_close(sum_partials(partials, lab.randn(D)), partials.double().sum(0), dtype=torch.float32)

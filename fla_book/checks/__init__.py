@@ -14,4 +14,10 @@ CHAPTERS = [
     "log_sum_exp",
     "cross_entropy",
     "linear_cross_entropy",
+    "mixing",
+    "keys_and_gates",
+    "token_shift",
+    "channel_mixing",
+    "recurrence",
+    "recurrence_backward",
 ]

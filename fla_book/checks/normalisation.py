@@ -101,7 +101,7 @@ def simple_norm_passes_gradcheck(rms: bool) -> None:
     lab.assert_gradcheck(simple_norm, r=r, w=w, eps=0.1, rms=rms)
 
 
-@lab.check(lab.case(P=0, D=3), lab.case(P=300, D=20), lab.full_size(P=1056, D=5120))
+@lab.check(lab.case(P=0, D=3), lab.case(P=300, D=20), lab.full_size(P=1056, D=5120), lab.full_size(P=9, D=300_000))
 def partial_sums_add_up(P: int, D: int) -> None:
     partials = lab.randn(P, D)
     lab.assert_close(sum_partials(partials, lab.randn(D)), partials.double().sum(0), dtype=torch.float32)

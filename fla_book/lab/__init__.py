@@ -3,10 +3,11 @@
 from fla_book.lab.benchmarks import FasterThan, NearFloor, NearPeer, Workload, benchmark, installed_peer, torch_peers
 from fla_book.lab.checks import DEVICE, case, check, full_size, run
 from fla_book.lab.compare import assert_close, rejected
+from fla_book.lab.diagrams import Step, draw_flow
 from fla_book.lab.examples import Sample, example
 from fla_book.lab.figures import GAP, Boxes, draw_boxes
 from fla_book.lab.gradients import assert_gradcheck, assert_matches_reference, evaluate, evaluate_exactly
-from fla_book.lab.inputs import batch, bounds_of, labels, randn, sequences
+from fla_book.lab.inputs import batch, bounds_of, labels, mixed_lengths, randn, sequences
 from fla_book.lab.measurements import load as recorded
 from fla_book.lab.plots import plot_roofline, show
 
@@ -18,6 +19,7 @@ __all__ = [
     "NearFloor",
     "NearPeer",
     "Sample",
+    "Step",
     "Workload",
     "assert_close",
     "assert_gradcheck",
@@ -28,12 +30,14 @@ __all__ = [
     "case",
     "check",
     "draw_boxes",
+    "draw_flow",
     "evaluate",
     "evaluate_exactly",
     "example",
     "full_size",
     "installed_peer",
     "labels",
+    "mixed_lengths",
     "plot_roofline",
     "randn",
     "recorded",

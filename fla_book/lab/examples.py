@@ -58,6 +58,10 @@ class Sample:
         """Values that all the sequences share."""
         return self._randn(shape)
 
+    def adjusted(self, values: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """`function(values)`, to bring them into the range that an operator is meant for. Tests may skip it."""
+        return function(values)
+
     def draw(self, rows: Sequence[int], shape: Sequence[int]) -> Tensor:
         """Random values, `rows[n]` rows of them for sequence n. Tests override this to plant their own."""
         return self._randn((sum(rows), *shape))
@@ -77,6 +81,7 @@ class Example:
     arguments: Builder
     reads_bounds: Callable[[dict[str, Any]], bool]
     roundings: int
+    stepwise: bool
 
     @property
     def name(self) -> str:
@@ -92,10 +97,12 @@ def example(
     *,
     reads_bounds: Callable[[dict[str, Any]], bool] = lambda _: False,
     roundings: int = 0,
+    stepwise: bool = False,
 ) -> Callable[[Builder], Example]:
     """Decorates a function from a `Sample` to the operator's keyword arguments.
 
     `reads_bounds` says for which arguments the output's shape depends on the data, so that the host must wait.
     `roundings` is passed to `assert_matches_reference`.
+    `stepwise` marks kernels that loop over single tokens, which the interpreter is then given few of.
     """
-    return lambda arguments: Example(operator, reference, arguments, reads_bounds, roundings)
+    return lambda arguments: Example(operator, reference, arguments, reads_bounds, roundings, stepwise)

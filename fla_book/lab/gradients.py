@@ -61,6 +61,19 @@ def evaluate(function: Function, arguments: Arguments, upstream: Sequence[Tensor
     return results
 
 
+def _tied_to_every_input(reference: Function) -> Function:
+    """A loop over no tokens never touches its inputs. Adding an empty sum gives them their gradient of zero."""
+
+    def tied(**arguments: Any) -> list[Tensor]:
+        outputs, inputs = outputs_of(reference(**arguments)), list(filter(is_floating, arguments.values()))
+        if all(each.numel() for each in inputs):
+            return outputs
+        zero = sum(each.flatten()[:0].sum() for each in inputs)
+        return [each + zero if is_floating(each) else each for each in outputs]
+
+    return tied
+
+
 def evaluate_exactly(reference: Function, arguments: Arguments, upstream: Sequence[Tensor] | None) -> dict[str, Tensor]:
     """As `evaluate`, with float64 for every floating tensor and every dtype option."""
     defaults = {name: each.default for name, each in inspect.signature(reference).parameters.items()}
@@ -69,7 +82,7 @@ def evaluate_exactly(reference: Function, arguments: Arguments, upstream: Sequen
         name: value.double() if is_floating(value) else torch.float64 if isinstance(value, torch.dtype) else value
         for name, value in {**dtype_options, **arguments}.items()
     }
-    return evaluate(reference, wide, upstream and [each.double() for each in upstream])
+    return evaluate(_tied_to_every_input(reference), wide, upstream and [each.double() for each in upstream])
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 # Extracted from chapters/*.py. Edit there, and run `fla-book extract`.
 """What the cells tagged `api` define."""
 
+from fla_book.ops.channel_mixing import channel_mixing_rwkv7, channel_mixing_rwkv7_torch
 from fla_book.ops.cross_entropy import FusedCrossEntropyLoss, cross_entropy, cross_entropy_ref
 from fla_book.ops.dropout_add_norm import (
     DropoutAddLayerNorm,
@@ -11,6 +12,14 @@ from fla_book.ops.dropout_add_norm import (
     dropout_add_rms_norm_ref,
 )
 from fla_book.ops.global_cumsum import chunk_global_cumsum, chunk_global_cumsum_ref
+from fla_book.ops.keys_and_gates import (
+    fused_k_rwkv7,
+    gate_output_correction,
+    gate_output_correction_ref,
+    k_update_ref,
+    l2norm,
+    l2norm_ref,
+)
 from fla_book.ops.linear_cross_entropy import (
     FusedLinearCrossEntropyLoss,
     linear_cross_entropy,
@@ -18,6 +27,7 @@ from fla_book.ops.linear_cross_entropy import (
 )
 from fla_book.ops.local_cumsum import chunk_local_cumsum, chunk_local_cumsum_ref
 from fla_book.ops.mean_pooling import mean_pooling, mean_pooling_ref
+from fla_book.ops.mixing import fused_addcmul_rwkv7, torch_addcmul_rwkv7
 from fla_book.ops.packed_sequences import (
     pack_sequence,
     pack_sequence_ref,
@@ -26,13 +36,23 @@ from fla_book.ops.packed_sequences import (
     unpack_sequence,
     unpack_sequence_ref,
 )
+from fla_book.ops.recurrence import fused_mul_recurrent_rwkv7_ref, fused_recurrent_dplr_delta_rule_ref
+from fla_book.ops.recurrence_backward import (
+    fused_mul_recurrent_rwkv7,
+    fused_recurrent_dplr_delta_rule,
+    fused_recurrent_rwkv7,
+    fused_recurrent_rwkv7_ref,
+)
 from fla_book.ops.start_here import squared_relu, squared_relu_ref
+from fla_book.ops.token_shift import token_shift, token_shift_ref
 
 __all__ = [
     "DropoutAddLayerNorm",
     "DropoutAddRMSNorm",
     "FusedCrossEntropyLoss",
     "FusedLinearCrossEntropyLoss",
+    "channel_mixing_rwkv7",
+    "channel_mixing_rwkv7_torch",
     "chunk_global_cumsum",
     "chunk_global_cumsum_ref",
     "chunk_local_cumsum",
@@ -43,6 +63,19 @@ __all__ = [
     "dropout_add_layer_norm_ref",
     "dropout_add_rms_norm",
     "dropout_add_rms_norm_ref",
+    "fused_addcmul_rwkv7",
+    "fused_k_rwkv7",
+    "fused_mul_recurrent_rwkv7",
+    "fused_mul_recurrent_rwkv7_ref",
+    "fused_recurrent_dplr_delta_rule",
+    "fused_recurrent_dplr_delta_rule_ref",
+    "fused_recurrent_rwkv7",
+    "fused_recurrent_rwkv7_ref",
+    "gate_output_correction",
+    "gate_output_correction_ref",
+    "k_update_ref",
+    "l2norm",
+    "l2norm_ref",
     "linear_cross_entropy",
     "linear_cross_entropy_ref",
     "mean_pooling",
@@ -53,6 +86,9 @@ __all__ = [
     "prepare_lens_ref",
     "squared_relu",
     "squared_relu_ref",
+    "token_shift",
+    "token_shift_ref",
+    "torch_addcmul_rwkv7",
     "unpack_sequence",
     "unpack_sequence_ref",
 ]

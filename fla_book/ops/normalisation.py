@@ -61,7 +61,7 @@ def sum_partials_kernel(
 def sum_partials(partials: Tensor, total: Tensor) -> Tensor:
     """Write the sum of `[P, D]` partial sums to the `[D]` tensor `total`, with the same bits on every run."""
     P, D = partials.shape
-    BD = max(16, next_power_of_2(D) // 32)
+    BD = min(max(16, next_power_of_2(D) // 32), 128)
     sum_partials_kernel[(cdiv(D, BD),)](partials, total, P, D, BD, accumulator(partials.dtype))
     return total
 

@@ -51,11 +51,14 @@ def require_tensor(
         raise ValueError(f"{name} has shape {list(value.shape)}; expected {expected}")
 
 
-def require_shape(name: str, value: Any, shape: Sequence[int], reason: str, device: torch.device) -> None:
-    """A floating tensor of exactly this shape. `reason` ends the message, as in "like x"."""
+def require_shape(
+    name: str, value: Any, shape: Sequence[int], reason: str, device: torch.device, also: Sequence[int] | None = None
+) -> None:
+    """A floating tensor of exactly this shape, or of the shape `also`. `reason` ends the message, as in "like x"."""
     require_tensor(name, value, device=device)
-    if value.shape != tuple(shape):
-        raise ValueError(f"{name} has shape {list(value.shape)}; expected {list(shape)}, {reason}")
+    if value.shape != tuple(also if also is not None and value.ndim == len(also) else shape):
+        expected = f"{list(shape)}" if also is None else f"{list(shape)} or {list(also)}"
+        raise ValueError(f"{name} has shape {list(value.shape)}; expected {expected}, {reason}")
 
 
 def require_choice(name: str, value: object, options: Collection[object]) -> None:

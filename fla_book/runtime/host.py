@@ -45,6 +45,11 @@ def allocate(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None
     return like.new_empty(0) if dtype is None else like.new_empty(shape, dtype=dtype)
 
 
+def allocate_gradients(tensors: Sequence[torch.Tensor], wanted: Sequence[bool]) -> list[torch.Tensor]:
+    """Room for the gradient of each tensor, which is empty unless it is wanted."""
+    return [each.new_empty(each.shape if is_wanted else 0) for each, is_wanted in zip(tensors, wanted, strict=True)]
+
+
 def unless_empty(*tensors: torch.Tensor) -> list[torch.Tensor | None]:
     """For a kernel that skips a result whose pointer is None."""
     return [tensor if tensor.numel() else None for tensor in tensors]

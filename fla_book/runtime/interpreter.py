@@ -160,6 +160,7 @@ def _interpreted_language(tensors: list[tuple[str, torch.Tensor]]) -> Iterator[N
         scope.set_attr(stock.ReduceScanOpInterface, "apply", _reduce_or_scan)
         scope.set_attr(tl.tensor, "__index__", lambda value: int(value.handle.data.item()))
         scope.set_attr(tl.tensor, "__bool__", _truth)
+        scope.set_attr(tl, "range", lambda *bounds, **hints: steps(range(*bounds)))
         scope.set_attr(JITFunction, "__call__", _call_inline)
         scope.set_attr(stock.InterpretedFunction, "__call__", _call_inline)
         for name, member in list(vars(tl.tensor).items()):
@@ -175,6 +176,8 @@ def _as_kernel_value(parameter: KernelParam, value: Any, tensors: list[tuple[str
     """An argument with the type that the compiled launcher would give it. A tensor is added to `tensors`."""
     if parameter.is_constexpr or value is None:
         return value
+    if isinstance(value, tuple):
+        return tuple(_as_kernel_value(parameter, each, tensors) for each in value)
     if isinstance(value, torch.Tensor):
         tensors.append((parameter.name, value))
         dtype = tl.str_to_ty(mangle_type(value), None)
@@ -183,7 +186,7 @@ def _as_kernel_value(parameter: KernelParam, value: Any, tensors: list[tuple[str
         dtype = tl.str_to_ty(parameter.annotation_type or mangle_type(value), None)
         data = np.array([value], stock._get_np_dtype(dtype))
     else:
-        raise TypeError(f"{parameter.name} is a {type(value).__name__}; expected a tensor, a number or None")
+        raise TypeError(f"{parameter.name} is a {type(value).__name__}; expected a tensor, a number, a tuple or None")
     return tl.tensor(Handle(data, dtype), dtype)
 
 
@@ -193,6 +196,8 @@ def _on_host(arguments: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     copies: dict[int, tuple[torch.UntypedStorage, Any]] = {}
 
     def stand_in(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(stand_in, value))
         if not isinstance(value, torch.Tensor) or value.is_cpu:
             return value
         storage = value.untyped_storage()
@@ -206,6 +211,11 @@ def _on_host(arguments: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 def programs(grid: Sequence[int]) -> Iterable[tuple[int, ...]]:
     return itertools.product(*map(range, grid))
+
+
+def steps(loop: range) -> Iterable[int]:
+    """The steps of a `tl.range` to run. Like `programs`, a test of huge tensors replaces it to run only a few."""
+    return loop
 
 
 def interpret(kernel: JITFunction, grid: Sequence[int], arguments: Mapping[str, Any]) -> None:

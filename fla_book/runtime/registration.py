@@ -23,6 +23,9 @@ class Call(types.SimpleNamespace):
     `wanted` holds the names of the arguments that need a gradient.
     """
 
+    def wants(self, *names: str) -> list[bool]:
+        return [name in self.wanted for name in names]
+
 
 class Outline(NamedTuple):
     shape: torch.Size

@@ -25,6 +25,9 @@ class Unfilled(Sample):
     def draw(self, rows, shape):
         return torch.empty(sum(rows), *shape, dtype=self.dtype, device=self.device)
 
+    def adjusted(self, values, function):
+        return values
+
 
 @contextlib.contextmanager
 def without_products():
@@ -38,7 +41,7 @@ def takes_sequences(example):
 
 def affordable(example, sample):
     """The interpreter pays by the row, and an operator that knows no sequences gains nothing from long ones."""
-    if DEVICE.type == "cpu" and not takes_sequences(example):
+    if DEVICE.type == "cpu" and (example.stepwise or not takes_sequences(example)):
         sample.lengths = [min(length, 2 + length % 5) for length in sample.lengths]
     return example.arguments(sample)
 
@@ -92,13 +95,17 @@ def assert_same_bits(actual, expected):
 
 @contextlib.contextmanager
 def only_last_programs():
-    """The interpreter runs just a few programs near the end of each grid. The very last may be a spare slot."""
+    """The interpreter runs just a few programs near the end of each grid, and the first and last steps of their loops.
+
+    The very last program may be a spare slot.
+    """
 
     def last(grid):
         return {(int((grid[0] - 1) * share), grid[1] - 1, grid[2] - 1) for share in (0.995, 0.998, 1)}
 
     many = mock.patch.object(host, "INTERPRETED_MULTIPROCESSORS", 2**13)  # or one program would loop over every tile
-    with mock.patch.object(interpreter, "programs", last), many, without_products():
+    ends = mock.patch.object(interpreter, "steps", lambda loop: sorted({*loop[:2], *loop[-2:]}, key=loop.index))
+    with mock.patch.object(interpreter, "programs", last), ends, many, without_products():
         yield
 
 

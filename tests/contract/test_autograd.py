@@ -55,7 +55,8 @@ def test_each_gradient_alone(example, calls):
                 leaf = arguments[name].detach().requires_grad_()
                 with same_draws():
                     output = list(filter(is_floating, outputs_of(example.operator(**arguments | {name: leaf}))))[i]
-                assert_close(torch.autograd.grad(output, leaf, dy)[0], expected, name=name)
+                alone = torch.autograd.grad(output, leaf, dy)[0] if output.requires_grad else torch.zeros_like(leaf)
+                assert_close(alone, expected, name=name)
 
 
 def test_second_derivative_raises(example, calls):

@@ -1,0 +1,587 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # The RWKV-7 block, and its six mixes
+#
+# So far we have built parts that any model might use. From here on we build one particular model, RWKV-7. This chapter
+# draws the map of its block, so that each kernel to come has a place and a reason. Then it writes the first of them,
+# which does almost no arithmetic, and so is a clear case of speed won by counting bytes.
+
+# %%
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.ops.local_cumsum import slot_and_channels
+from fla_book.ops.normalisation import count_programs, store_partial, sum_partials
+from fla_book.runtime import (
+    Call,
+    accumulator,
+    accumulator_dtype,
+    allocate,
+    allocate_gradients,
+    cdiv,
+    contiguous,
+    is_traced,
+    jit,
+    next_power_of_2,
+    operator,
+    require_shape,
+    require_tensor,
+    unless_empty,
+)
+
+# %% [markdown]
+# ## The block
+#
+# An RWKV-7 model is a stack of identical blocks. Like a transformer's, each has two halves, which read the normalised
+# residual and add their result to it. *Time mixing* stands where attention would, and carries information along the
+# sequence. *Channel mixing* is the feed-forward layer. In the picture, the coloured steps are the kernels of this
+# chapter and the next five. The others are matrix products, which PyTorch already does well, and norms.
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+lab.draw_flow(
+    "An RWKV-7 block: token shift, six mixes, linear maps, key preparation, recurrence, gate, and channel mixing",
+    [
+        [lab.Step("layer norm", 0, 12, inputs={6: "the residual"})],
+        [lab.Step("token_shift", 6, 12, 2, {9: "x"})],
+        [lab.Step("fused_addcmul_rwkv7", 0, 12, 0, {3: "x", 9: "δ"})],
+        [lab.Step("six linear maps, one for each mix", 0, 12, inputs=dict.fromkeys([1, 3, 5, 7, 9, 11], ""))],
+        [lab.Step("l2norm", 2.1, 4, 1, {3: "k"}), lab.Step("fused_k_rwkv7", 4.3, 7.7, 1, {5: "k", 7: "α"})],
+        [lab.Step("the recurrence", 0, 10.5, 3, {0.4: "r", 1.4: "w", 3: "κ", 6: "k", 8.3: "α", 9.6: "v"})],
+        [lab.Step("a norm for each head", 0, 10.5, inputs={6: ""})],
+        [lab.Step("gate_output_correction, which also reads r, k and v", 0, 12, 1, {6: "o", 11.2: "g"})],
+        [lab.Step("linear map, add to the residual, layer norm", 0, 12, inputs={6: ""})],
+        [lab.Step("channel_mixing_rwkv7", 0, 12, 4, {6: ""})],
+        [lab.Step("add to the residual", 0, 12, inputs={6: ""})],
+    ],
+)
+
+# %% [markdown]
+# At the centre is the *recurrence*. Each head keeps a small memory, in which every token files a *value* $v$ under a
+# *key* $k$, and from which it reads with a query $r$. The memory fades by the *decay* $w$. The token can also erase
+# what was filed in the direction $\kappa$, by as much as its *rate* $\alpha$ says. What is read then goes through a
+# *gate* $g$. All the steps above the recurrence are there to prepare these vectors.
+#
+# We take the kernels in the order of how far back they look.
+#
+# | Kernel | Looks at | Its job |
+# |---|---|---|
+# | The six mixes, below | One token | Give each linear map its own blend of $x$ and $\delta$ |
+# | [Keys and gates](14_keys_and_gates.py) | One token | Shape the keys on the way in, and the output on the way out |
+# | [Token shift](15_token_shift.py) | Two tokens | Find $\delta$, the previous token minus this one |
+# | [Channel mixing](16_channel_mixing.py) | Two tokens | The feed-forward layer |
+# | [The recurrence](17_recurrence.py), and [its backward](18_recurrence_backward.py) | All so far | The memory |
+#
+# ## The problem
+#
+# It often helps to make a vector from the token before. If the *key* describes the previous word and the *value* this
+# one, the memory learns what follows what. RWKV-7 lets every feature choose, with a learned *mix* $\mu$, how much to
+# take from each of the two. With $\delta_t = x_{t-1} - x_t$,
+#
+# $$
+# y_t = x_t + \mu\, \delta_t .
+# $$
+#
+# Here $x_t$, $\delta_t$ and $\mu$ are rows of $D$ features, multiplied elementwise. A feature whose $\mu$ is 0 sees
+# this token, and one whose $\mu$ is 1 sees the last. Each of the six linear maps has its own $\mu$, so there are six
+# outputs $y^{(j)}$ from the same two inputs.
+#
+# PyTorch calls this formula `addcmul`, hence the operator's name. The six mixes are named after the vectors that they
+# lead to, with `a` for $\alpha$. The gate's is optional.
+
+
+# %% tags=["api"]
+def torch_addcmul_rwkv7(
+    hidden_states: Tensor,
+    delta: Tensor,
+    xr: Tensor,
+    xw: Tensor,
+    xk: Tensor,
+    xv: Tensor,
+    xa: Tensor,
+    xg: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    """`fused_addcmul_rwkv7` in plain PyTorch."""
+    x, mixes = hidden_states, (xr, xw, xk, xv, xa, xg)
+    return tuple(None if mu is None else torch.addcmul(x, delta, mu.flatten()).to(x.dtype) for mu in mixes)
+
+
+# %% [markdown]
+# ## The backward pass
+#
+# A value that is used in several places gets the sum of their gradients. Both $x$ and $\delta$ are used by all six
+# outputs, and each $\mu^{(j)}$ is used by all the tokens:
+#
+# $$
+# \begin{aligned}
+# dx_t &= \sum_j dy^{(j)}_t, \\
+# d\delta_t &= \sum_j \mu^{(j)}\, dy^{(j)}_t, \\
+# d\mu^{(j)} &= \sum_t \delta_t\, dy^{(j)}_t .
+# \end{aligned}
+# $$
+
+# %%
+x, delta, mu = (lab.randn(*shape, dtype=torch.float64).requires_grad_() for shape in [(5, 8), (5, 8), (6, 1, 8)])
+dy = lab.randn(6, 5, 8, dtype=torch.float64)
+dx, ddelta, dmu = torch.autograd.grad(torch_addcmul_rwkv7(x, delta, *mu), (x, delta, mu), list(dy))
+
+lab.assert_close(dx, dy.sum(0))
+lab.assert_close(ddelta, (mu * dy).sum(0))
+lab.assert_close(dmu, (delta * dy).sum(1, keepdim=True))
+
+# %% [markdown]
+# ## The cost
+#
+# There are two flops for each element of output, so only the passes matter. The mixes are a single row each, and count
+# for nothing. Let us count three ways of doing the job.
+#
+# **One output at a time.** Forward, each reads $x$ and $\delta$ and writes $y$: 18 passes. Backward, each needs at
+# least three, to read $dy$ and $\delta$ and write its share of $d\delta$. Then autograd adds up the six shares of $dx$
+# and of $d\delta$, in ten additions of three passes each. That is 48 passes backward.
+#
+# **Fused, with the mixes' gradients apart.** The forward reads two tensors and writes six. One backward kernel reads
+# the six $dy$, and writes $dx$ and $d\delta$. It is tempting to leave $d\mu$ to a second kernel, because that sum runs
+# the other way, over the tokens. But the second kernel must read $\delta$ and all six $dy$ again: 15 passes backward.
+#
+# **Fused throughout.** While a tile of $dy$ is in registers, multiply it by $\delta$ too. The backward reads seven
+# tensors and writes two. Nothing is touched twice, so this is the floor. For 16 × 4,096 tokens of 1,024 features:
+
+# %%
+one_pass = 16 * 4096 * 1024 * 2 / lab.recorded("squared_relu_speed").machine.bytes_per_second * 1e3
+for way, passes in {"One at a time": 18 + 48, "Gradients apart": 8 + 15, "Fused throughout": 8 + 9}.items():
+    print(f"{way}: {passes} passes, {passes * one_pass:.2f} ms")
+
+# %% [markdown]
+# ## The kernels
+#
+# We see all the tokens of a batch as the $T$ rows of one matrix. No step here sums along a row, so a tile need not span
+# one, as the norm's had to. We cut the columns into *strips*, each `BD` wide, and a tile is `BT` rows of one strip.
+#
+# This chapter and those that follow load many tiles, and store many results that may not be wanted. Two small functions
+# save us from spelling that out each time. A tile is zero outside its mask, so it can safely be summed.
+
+
+# %% tags=["ops"]
+@jit
+def load(ptr: tl.tensor, at: tl.tensor, inside: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
+    return tl.load(ptr + at, mask=inside, other=0).to(ACC)
+
+
+@jit
+def store_if_wanted(ptr: tl.tensor, at: tl.tensor, value: tl.tensor, inside: tl.tensor) -> None:
+    if ptr is not None:
+        tl.store(ptr + at, value, mask=inside)
+
+
+# %% [markdown]
+# A kernel can take a *tuple* of pointers. `tl.static_range` is a loop that the compiler writes out in full, once for
+# each `j`, which lets it index a tuple. The `J` mixes, five or six, arrive stacked as one small matrix.
+
+
+# %% tags=["ops"]
+@jit(do_not_specialize=["T"])
+def mix_kernel(
+    x_ptr: tl.tensor,
+    delta_ptr: tl.tensor,
+    mu_ptr: tl.tensor,
+    y_ptrs: tl.tuple,
+    T: tl.int64,
+    D: tl.constexpr,
+    J: tl.constexpr,
+    BT: tl.constexpr,
+    BD: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    tile, columns = slot_and_channels(D, BD)
+    t, d = tile * BT + tl.arange(0, BT)[:, None], columns[None, :]
+    at, inside = t * D + d, (t < T) & (d < D)
+    x, delta = load(x_ptr, at, inside, ACC), load(delta_ptr, at, inside, ACC)
+    for j in tl.static_range(J):
+        tl.store(y_ptrs[j] + at, x + load(mu_ptr, j * D + d, d < D, ACC) * delta, mask=inside)
+
+
+# %% [markdown]
+# The backward sums $d\mu$ in the [two stages](08_normalisation.py) that we used for the norm's weight. Each strip gets
+# $P$ programs, which take turns at its tiles, and keep their partial sums in registers. So the grid has two axes: a
+# program's turn, and its strip.
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+lab.draw_boxes(
+    "Two strips of columns; in each, two programs take turns at the tiles and keep a partial sum",
+    {
+        heading: [lab.Boxes([f"{label} ({turn}, {strip})"], 2 * strip + turn, width=4) for strip in range(2)]
+        for heading, label, turn in [
+            ("Tokens run down, and features across. With P = 2 and two strips:", "program", 0),
+            (" ", "program", 1),
+            ("  ", "program", 0),
+            ("   ", "program", 1),
+            ("The P rows of partial sums", "from", 0),
+            ("    ", "from", 1),
+        ]
+    },
+)
+
+# %% [markdown]
+# There are `J` partial sums to keep, so they form a tuple too. A tuple cannot be changed, so each turn of the loop
+# builds a new one. At the end they are stored side by side, as one row of `J * D` numbers, so that a single launch of
+# `sum_partials` finishes them all. An output that was never used has no `dy`, and is skipped.
+
+
+# %% tags=["ops"]
+@jit(do_not_specialize=["T"])
+def mix_backward_kernel(
+    delta_ptr: tl.tensor,
+    mu_ptr: tl.tensor,
+    dy_ptrs: tl.tuple,
+    dx_ptr: tl.tensor,
+    ddelta_ptr: tl.tensor,
+    dmu_ptr: tl.tensor,
+    T: tl.int64,
+    D: tl.constexpr,
+    J: tl.constexpr,
+    BT: tl.constexpr,
+    BD: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    d = tl.program_id(1).to(tl.int64) * BD + tl.arange(0, BD)[None, :]
+    mu, dmu = (), ()
+    for j in tl.static_range(J):
+        mu, dmu = mu + (load(mu_ptr, j * D + d, d < D, ACC),), dmu + (tl.zeros([BT, BD], ACC),)
+    for first in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
+        t = first + tl.arange(0, BT)[:, None]
+        at, inside = t * D + d, (t < T) & (d < D)
+        delta = load(delta_ptr, at, inside, ACC)
+        dx, ddelta, updated = tl.zeros_like(delta), tl.zeros_like(delta), ()
+        for j in tl.static_range(J):
+            if dy_ptrs[j] is None:
+                updated += (dmu[j],)
+            else:
+                dy = load(dy_ptrs[j], at, inside, ACC)
+                dx += dy
+                ddelta += mu[j] * dy
+                updated += (dmu[j] + delta * dy,)
+        dmu = updated
+        store_if_wanted(dx_ptr, at, dx, inside)
+        store_if_wanted(ddelta_ptr, at, ddelta, inside)
+    for j in tl.static_range(J):
+        store_partial(dmu_ptr, dmu[j], tl.where(d < D, j * D + d, J * D), J * D)
+
+
+# %% [markdown]
+# ### Launching
+#
+# The next chapters have more kernels of this shape, so we give the host's side a few shared parts. A strip is at most
+# 1,024 features wide, which is one 16-byte load for each of 128 threads. The other choices are those that we made for
+# the norm, and again come from timing on an H100. Prefetched tiles wait in shared memory, so wide dtypes get fewer
+# stages.
+
+
+# %% tags=["ops"]
+WIDEST_STRIP = 1024
+
+
+class Tuning(NamedTuple):
+    elements: int
+    warps: int
+    stages: int = 1
+    per_multiprocessor: int = 0
+
+
+def strip_tile(D: int, tuning: Tuning) -> tuple[int, int]:
+    BD = min(next_power_of_2(D), WIDEST_STRIP, tuning.elements)
+    return tuning.elements // BD, BD
+
+
+def strip_grid(x: Tensor, tiles: int, strips: int, tuning: Tuning) -> tuple[int, int]:
+    """P programs for each strip: as many in all as the card holds at once."""
+    return max(count_programs(x, tiles * strips, tuning.per_multiprocessor) // max(strips, 1), 1), strips
+
+
+def stages_for(tuning: Tuning, *tensors: Tensor) -> int:
+    return 1 + (tuning.stages - 1) * 2 // max(each.itemsize for each in tensors)
+
+
+def allocate_partials(total: Tensor, P: int) -> Tensor:
+    return total.new_empty(P, total.numel(), dtype=accumulator_dtype(total.dtype))
+
+
+# %% [markdown]
+# The backward saves $\delta$ and the mixes, but not $x$, which no gradient mentions. `call.wants` says which gradients
+# are needed, and `allocate_gradients` makes room for just those. They are always new tensors. Writing $dx$ over $x$
+# would save memory, but would corrupt the gradient of any earlier step that had saved its own output.
+
+
+# %% tags=["ops"]
+MIX_FORWARD, MIX_BACKWARD = Tuning(2048, 4), Tuning(1024, 4, 3, 3)
+
+
+@operator
+def mix(x: Tensor, delta: Tensor, mu: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    T, (J, D) = math.prod(x.shape[:-1]), mu.shape
+    r, w, k, v, a, g = (allocate(x, x.shape, x.dtype if j < J else None) for j in range(6))
+    if not is_traced(x):
+        BT, BD = strip_tile(D, MIX_FORWARD)
+        pointers = *map(contiguous, (x, delta, mu)), (r, w, k, v, a, g)[:J]
+        mix_kernel[(cdiv(T, BT) * cdiv(D, BD),)](
+            *pointers, T, D, J, BT, BD, accumulator(x.dtype), num_warps=MIX_FORWARD.warps
+        )
+    return r, w, k, v, a, g
+
+
+@operator
+def mix_backward(
+    delta: Tensor,
+    mu: Tensor,
+    dr: Tensor | None,
+    dw: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    da: Tensor | None,
+    dg: Tensor | None,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    T, (J, D) = math.prod(delta.shape[:-1]), mu.shape
+    dy = tuple(map(contiguous, (dr, dw, dk, dv, da, dg)))
+    like_x = next(each for each in dy if each is not None)
+    dx, ddelta, dmu = allocate_gradients([like_x, delta, mu], wanted)
+    if not is_traced(delta):
+        BT, BD = strip_tile(D, MIX_BACKWARD)
+        grid = strip_grid(delta, cdiv(T, BT), cdiv(D, BD), MIX_BACKWARD)
+        partials = allocate_partials(dmu, grid[0])
+        pointers = delta.contiguous(), mu.contiguous(), dy, *unless_empty(dx, ddelta, partials)
+        numbers = T, D, J, BT, BD, stages_for(MIX_BACKWARD, like_x, delta), accumulator(like_x.dtype)
+        mix_backward_kernel[grid](*pointers, *numbers, num_warps=MIX_BACKWARD.warps)
+        sum_partials(partials, dmu)
+    return dx, ddelta, dmu
+
+
+@mix.backward(saving=["delta", "mu"], outputs=["r", "w", "k", "v", "a", "g"])
+def mix_gradients(call: Call, *dy: Any) -> dict[str, Tensor]:
+    names = "x", "delta", "mu"
+    return dict(zip(names, mix_backward(call.delta, call.mu, *dy, call.wants(*names)), strict=True))  # type: ignore
+
+
+# %% [markdown]
+# RWKV-7's checkpoints store a row of parameters as `[1, 1, D]`, so we take that as well as `[D]`.
+
+
+# %% tags=["ops"]
+def require_row(name: str, value: Any, x: Tensor) -> None:
+    require_shape(name, value, x.shape[-1:], "one number for each feature", x.device, also=(1, 1, x.shape[-1]))
+
+
+# %% tags=["api"]
+def fused_addcmul_rwkv7(
+    hidden_states: Tensor,
+    delta: Tensor,
+    xr: Tensor,
+    xw: Tensor,
+    xk: Tensor,
+    xv: Tensor,
+    xa: Tensor,
+    xg: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    """`hidden_states + mix · delta` for each of the mixes `xr` to `xg`, which are `[D]` or `[1, 1, D]`.
+
+    Args:
+        hidden_states: `[..., D]`.
+        delta: Shaped like `hidden_states`. It usually comes from `token_shift`.
+
+    Returns:
+        Six tensors with the shape and dtype of `hidden_states`. The last is None if `xg` is.
+    """
+    require_tensor("hidden_states", hidden_states, "... D")
+    require_shape("delta", delta, hidden_states.shape, "like hidden_states", hidden_states.device)
+    mixes = {"xr": xr, "xw": xw, "xk": xk, "xv": xv, "xa": xa} | ({} if xg is None else {"xg": xg})
+    for name, mu in mixes.items():
+        require_row(name, mu, hidden_states)
+    r, w, k, v, a, g = mix(hidden_states, delta, torch.stack([mu.flatten() for mu in mixes.values()]))
+    return r, w, k, v, a, None if xg is None else g
+
+
+# %% [markdown]
+# ## Checks
+#
+# The cases have more tiles than programs, a second strip that is mostly padding, and `float32` mixes beside 16-bit
+# activations, as under autocast. One has over 65,535 tokens, where a kernel that put the tokens on
+# a grid's second axis would run out of programs.
+
+
+# %% tags=["checks"]
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+MIXES = "xr", "xw", "xk", "xv", "xa", "xg"
+
+
+def mix_inputs(shape: tuple[int, ...], dtype: torch.dtype, mu_dtype: torch.dtype, J: int = 6) -> dict[str, Any]:
+    mixes = {name: lab.randn(1, 1, shape[-1], dtype=mu_dtype) for name in MIXES[:J]}
+    return {"hidden_states": lab.randn(*shape, dtype=dtype), "delta": lab.randn(*shape, dtype=dtype)} | mixes
+
+
+@lab.check(
+    lab.case(shape=(2, 37, 100)),
+    lab.case(shape=(1, 5, 1100), J=5),
+    lab.case(shape=(3, 4, 64), dtype=BF16),
+    lab.case(shape=(7, 64), dtype=FP16, mu_dtype=FP16),
+    lab.full_size(shape=(2, 65540, 3)),
+    lab.full_size(shape=(16, 4096, 1024), dtype=BF16, mu_dtype=BF16),
+    lab.full_size(shape=(3, 1001, 2560), dtype=BF16, J=5),
+    lab.full_size(shape=(3, 1001, 40_001)),
+)
+def mixes_match_reference(
+    shape: tuple[int, ...], dtype: torch.dtype = FP32, mu_dtype: torch.dtype = FP32, J: int = 6
+) -> None:
+    lab.assert_matches_reference(fused_addcmul_rwkv7, torch_addcmul_rwkv7, **mix_inputs(shape, dtype, mu_dtype, J))
+
+
+@lab.check()
+def mixes_pass_gradcheck() -> None:
+    lab.assert_gradcheck(fused_addcmul_rwkv7, **mix_inputs((2, 3, 5), torch.float64, torch.float64))
+
+
+# %% [markdown]
+# One more check guards the promise about overwriting. `tanh` saves its output for its own backward, so its gradient
+# would go wrong if ours wrote there.
+
+
+# %% tags=["checks"]
+@lab.check()
+def mixes_leave_saved_outputs_alone() -> None:
+    def after_tanh(function: Any) -> Any:
+        return lambda hidden_states, delta, **mixes: function(hidden_states.tanh(), delta.tanh(), **mixes)
+
+    inputs = mix_inputs((2, 5, 16), FP32, FP32)
+    lab.assert_matches_reference(after_tanh(fused_addcmul_rwkv7), after_tanh(torch_addcmul_rwkv7), **inputs)
+
+
+# %%
+lab.run(mixes_match_reference, mixes_pass_gradcheck, mixes_leave_saved_outputs_alone)
+
+# %% [markdown]
+# With six of everything, the likely slip is to cross two wires. Here the gradients of two outputs are swapped. A test
+# that sums the outputs sends the same $dy$ to all six, and sees nothing. Random upstream gradients differ.
+
+
+# %%
+def crossed(**arguments):
+    r, w, *others = torch_addcmul_rwkv7(**arguments)
+    return (r - w).detach() + w, (w - r).detach() + r, *others
+
+
+with lab.rejected():
+    lab.assert_matches_reference(crossed, torch_addcmul_rwkv7, **mix_inputs((2, 5, 16), FP32, FP32))
+
+
+# %% tags=["checks"]
+@lab.example(fused_addcmul_rwkv7, torch_addcmul_rwkv7)
+def mix_example(sample: lab.Sample) -> dict[str, Any]:
+    D = sample.H * sample.D
+    mixes = {name: sample.parameter(*sample.choose((D,), (1, 1, D))) for name in MIXES[: sample.choose(5, 6)]}
+    return {"hidden_states": sample.tokens(D), "delta": sample.tokens(D)} | mixes
+
+
+# %% [markdown]
+# ## Performance
+#
+# The alternative is the middle way of our count: the same kernels, with $d\mu$ left to a second visit.
+
+
+# %% tags=["checks"]
+def gradients_apart(hidden_states: Tensor, delta: Tensor, **mixes: Tensor) -> Any:
+    class TwoVisits(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Tensor, delta: Tensor, mu: Tensor) -> Any:
+            ctx.save_for_backward(delta, mu)
+            return mix(x, delta, mu)
+
+        @staticmethod
+        def backward(ctx: Any, *dy: Tensor) -> Any:
+            saved: Any = *ctx.saved_tensors, *dy
+            return *mix_backward(*saved, [True, True, False])[:2], mix_backward(*saved, [False, False, True])[2]
+
+    return TwoVisits.apply(hidden_states, delta, torch.stack([mu.flatten() for mu in mixes.values()]))
+
+
+@lab.benchmark(
+    "Six mixes, forward and backward, 16 × T × 1024",
+    sizes=[256, 1024, 4096, 16384],
+    target=lab.FasterThan(1.8),
+    variants={"an odd length": {"T": 4099}, "ten times the length": {"T": 40960}},
+)
+def mix_speed(T: int = 4096) -> lab.Workload:
+    inputs = mix_inputs((16, T, 1024), BF16, BF16)
+    return lab.Workload(
+        fused_addcmul_rwkv7,
+        torch_addcmul_rwkv7,
+        inputs,
+        least_bytes=17 * inputs["delta"].nbytes,
+        backward=True,
+        peers=lab.installed_peer("fla.ops.rwkv7.fused_addcmul", "fused_addcmul_rwkv7")
+        | lab.torch_peers(torch_addcmul_rwkv7),
+        alternatives={"gradients apart": gradients_apart},
+    )
+
+
+# %%
+lab.show(mix_speed)
+
+# %% [markdown]
+# PERF13
+#
+# ## Takeaways
+#
+# - When the arithmetic is trivial, the number of passes predicts the time.
+# - Outputs that share inputs belong in one kernel, and so do gradients that share an upstream gradient.
+# - Form a parameter's gradient while the tile is in registers, even though its sum runs the other way.
+#
+# ## Exercises
+#
+# **1.** Token shift reads $x$ and writes $\delta$, and its backward takes two passes too. How many passes would be
+# saved, in both directions together, by fusing it into this chapter's kernels?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# Apart, the two operators make 17 + 4 passes, and autograd makes three more to add their gradients for $x$: 24 in all.
+# Fused, the forward reads $x$ and writes six tensors. The backward reads six and $x$, and writes $dx$. That is 15, so
+# nine are saved.
+#
+# </details>
+#
+# **2.** Each mix goes straight into a linear map, as the row $y\, W$. Show that the mixing can be folded into the
+# matrix. Why is that a bad trade?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# Scale row $d$ of $W$ by $\mu_d$, and call the result $W'$. Then $y\, W = x\, W + \delta\, W'$. This avoids writing
+# $y$, but doubles the matrix product. That costs $2D$ more flops for each element, to save 2 bytes, while the card does
+# only a couple of hundred flops in the time of a byte.
+#
+# </details>
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 2, in code
+x, delta, mu, W = lab.randn(5, 8), lab.randn(5, 8), lab.randn(6, 8), lab.randn(8, 3)
+lab.assert_close(x @ W + delta @ (mu[0, :, None] * W), fused_addcmul_rwkv7(x, delta, *mu)[0] @ W)
+
+# %% [markdown]
+# ## Sources
+#
+# - RWKV-7 is due to Bo Peng and others, in *RWKV-7 "Goose" with Expressive Dynamic State Evolution*. Our picture follows
+#   the [demonstration model](https://github.com/BlinkDL/RWKV-LM/blob/main/RWKV-v7/rwkv_v7_demo.py) in RWKV-LM, and
+#   leaves out details that need no kernel: the activations after some of the linear maps, a learned scale before
+#   `l2norm`, and the blending of $v$ with the first layer's.
+# - The cut of the block into operators, and their names, are those of `fla/ops/rwkv7` in
+#   [fla](https://github.com/fla-org/flash-linear-attention).

@@ -1,0 +1,719 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Keys and gates
+#
+# Three small operators stand around the recurrence in [the block](13_mixing.py). Two prepare the keys that go in, and
+# one finishes what comes out. Each works on a single token, and each is bound by memory. They differ in which way their
+# sums run, and this chapter shows how that alone decides the shape of a kernel.
+#
+# | Operator | Sums along a head | Sums over the tokens, for a parameter |
+# |---|---|---|
+# | `fused_k_rwkv7` | No | Yes |
+# | `l2norm` | Yes | No |
+# | `gate_output_correction` | Yes | Yes |
+#
+# From here on, a head's keys have $K$ features, numbered $i$, and its values have $V$, numbered $j$. In RWKV-7 both are
+# 64, and a token's $D$ features are $H$ such heads side by side.
+
+# %%
+import math
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.checks.mixing import BF16, FP16, FP32
+from fla_book.ops.local_cumsum import slot_and_channels
+from fla_book.ops.mixing import (
+    Tuning,
+    allocate_partials,
+    load,
+    require_row,
+    stages_for,
+    store_if_wanted,
+    strip_grid,
+    strip_tile,
+)
+from fla_book.ops.normalisation import WIDEST, choose_tile, normalise, normalise_backward, store_partial, sum_partials
+from fla_book.runtime import (
+    Call,
+    accumulator,
+    accumulator_dtype,
+    allocate_gradients,
+    cdiv,
+    contiguous,
+    is_traced,
+    jit,
+    next_power_of_2,
+    operator,
+    require_number,
+    require_shape,
+    require_tensor,
+    unless_empty,
+)
+
+# %% [markdown]
+# ## The key update
+#
+# A token erases from the memory at its rate $\alpha$, which lies between 0 and 1. A token that erases little should
+# perhaps also write little, with the weaker key $\alpha k$. RWKV-7 lets a learned row $\mu$ choose for each feature
+# between that and the plain $k$. It is a mix again:
+#
+# $$
+# y = k\, \big(1 + (\alpha - 1)\, \mu\big) .
+# $$
+#
+# In the operator's arguments, $\alpha$ is called `a` and $\mu$ is called `ka`.
+
+
+# %% tags=["api"]
+def k_update_ref(k: Tensor, a: Tensor, ka: Tensor) -> Tensor:
+    """`fused_k_rwkv7` in plain PyTorch."""
+    return (k * (1 + (a - 1) * ka.flatten())).to(k.dtype)
+
+
+# %% [markdown]
+# The formula is linear in each input alone, so each gradient is $dy$ times that input's coefficient:
+#
+# $$
+# \begin{aligned}
+# dk &= \big(1 + (\alpha - 1)\, \mu\big)\, dy, \\
+# d\alpha &= k\, \mu\, dy, \\
+# d\mu &= \textstyle\sum_t k_t\, (\alpha_t - 1)\, dy_t .
+# \end{aligned}
+# $$
+
+# %%
+k, alpha, mu = (lab.randn(*shape, dtype=torch.float64).requires_grad_() for shape in [(5, 8), (5, 8), (8,)])
+dy = lab.randn(5, 8, dtype=torch.float64)
+dk, dalpha, dmu = torch.autograd.grad(k_update_ref(k, alpha, mu), (k, alpha, mu), dy)
+
+lab.assert_close(dk, (1 + (alpha - 1) * mu) * dy)
+lab.assert_close(dalpha, k * mu * dy)
+lab.assert_close(dmu, (k * (alpha - 1) * dy).sum(0))
+
+# %% [markdown]
+# The forward makes three passes and the backward five. The kernels are the last chapter's strips, with other formulas
+# in the middle.
+
+
+# %% tags=["ops"]
+@jit(do_not_specialize=["T"])
+def key_update_kernel(
+    k_ptr: tl.tensor,
+    alpha_ptr: tl.tensor,
+    mu_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    T: tl.int64,
+    D: tl.constexpr,
+    BT: tl.constexpr,
+    BD: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    tile, columns = slot_and_channels(D, BD)
+    t, d = tile * BT + tl.arange(0, BT)[:, None], columns[None, :]
+    at, inside = t * D + d, (t < T) & (d < D)
+    k, alpha, mu = load(k_ptr, at, inside, ACC), load(alpha_ptr, at, inside, ACC), load(mu_ptr, d, d < D, ACC)
+    tl.store(y_ptr + at, k * (1 + (alpha - 1) * mu), mask=inside)
+
+
+@jit(do_not_specialize=["T"])
+def key_update_backward_kernel(
+    k_ptr: tl.tensor,
+    alpha_ptr: tl.tensor,
+    mu_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    dk_ptr: tl.tensor,
+    dalpha_ptr: tl.tensor,
+    dmu_ptr: tl.tensor,
+    T: tl.int64,
+    D: tl.constexpr,
+    BT: tl.constexpr,
+    BD: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    d = tl.program_id(1).to(tl.int64) * BD + tl.arange(0, BD)[None, :]
+    mu, dmu = load(mu_ptr, d, d < D, ACC), tl.zeros([BT, BD], ACC)
+    for first in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
+        t = first + tl.arange(0, BT)[:, None]
+        at, inside = t * D + d, (t < T) & (d < D)
+        k, alpha, dy = load(k_ptr, at, inside, ACC), load(alpha_ptr, at, inside, ACC), load(dy_ptr, at, inside, ACC)
+        store_if_wanted(dk_ptr, at, (1 + (alpha - 1) * mu) * dy, inside)
+        store_if_wanted(dalpha_ptr, at, k * mu * dy, inside)
+        dmu += k * (alpha - 1) * dy
+    store_partial(dmu_ptr, dmu, d, D)
+
+
+# %% [markdown]
+# So is the host's side.
+
+
+# %% tags=["ops"]
+KEY_FORWARD, KEY_BACKWARD = Tuning(2048, 4), Tuning(1024, 4, 3, 4)
+
+
+@operator
+def key_update(k: Tensor, alpha: Tensor, mu: Tensor) -> Tensor:
+    T, D, y = math.prod(k.shape[:-1]), k.shape[-1], k.new_empty(k.shape)
+    if not is_traced(k):
+        BT, BD = strip_tile(D, KEY_FORWARD)
+        key_update_kernel[(cdiv(T, BT) * cdiv(D, BD),)](
+            *map(contiguous, (k, alpha, mu)), y, T, D, BT, BD, accumulator(k.dtype), num_warps=KEY_FORWARD.warps
+        )
+    return y
+
+
+@operator
+def key_update_backward(
+    k: Tensor, alpha: Tensor, mu: Tensor, dy: Tensor, wanted: list[bool]
+) -> tuple[Tensor, Tensor, Tensor]:
+    T, D = math.prod(k.shape[:-1]), k.shape[-1]
+    dk, dalpha, dmu = allocate_gradients([k, alpha, mu], wanted)
+    if not is_traced(k):
+        BT, BD = strip_tile(D, KEY_BACKWARD)
+        grid = strip_grid(k, cdiv(T, BT), cdiv(D, BD), KEY_BACKWARD)
+        partials = allocate_partials(dmu, grid[0])
+        pointers = *map(contiguous, (k, alpha, mu, dy)), *unless_empty(dk, dalpha, partials)
+        numbers = T, D, BT, BD, stages_for(KEY_BACKWARD, k, alpha), accumulator(k.dtype)
+        key_update_backward_kernel[grid](*pointers, *numbers, num_warps=KEY_BACKWARD.warps)
+        sum_partials(partials, dmu)
+    return dk, dalpha, dmu
+
+
+@key_update.backward(saving=["k", "alpha", "mu"])
+def key_update_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
+    names = "k", "alpha", "mu"
+    return dict(zip(names, key_update_backward(call.k, call.alpha, call.mu, dy, call.wants(*names)), strict=True))
+
+
+# %% tags=["api"]
+def fused_k_rwkv7(k: Tensor, a: Tensor, ka: Tensor) -> Tensor:
+    """RWKV-7's key for writing: `k · (1 + (a − 1) · ka)`.
+
+    Args:
+        k: `[..., D]`.
+        a: The rate, shaped like `k`.
+        ka: `[D]` or `[1, 1, D]`.
+
+    Returns:
+        A tensor with the shape and dtype of `k`.
+    """
+    require_tensor("k", k, "... D")
+    require_shape("a", a, k.shape, "like k", k.device)
+    require_row("ka", ka, k)
+    return key_update(k, a, ka)
+
+
+# %% [markdown]
+# ## Keys of unit length
+#
+# The direction $\kappa$ in which a token erases must have length one, or it would erase too much, and the memory could
+# grow without bound. So each head's vector is divided by its length:
+#
+# $$
+# y = s\, x, \qquad s = \frac{1}{\sqrt{\sum_i x_i^2 + \varepsilon}} .
+# $$
+
+
+# %% tags=["api"]
+def l2norm_ref(x: Tensor, eps: float = 1e-6) -> Tensor:
+    """`l2norm` in plain PyTorch."""
+    wide = x.to(accumulator_dtype(x.dtype))
+    return (wide * (wide.square().sum(-1, keepdim=True) + eps).rsqrt()).to(x.dtype)
+
+
+# %% [markdown]
+# We have met this before. It is [RMS norm](08_normalisation.py) with no weight, and with a sum in place of the mean. So
+# its gradient is that chapter's, with the same change:
+#
+# $$
+# dx = s\, \Big(dy - y \sum_i y_i\, dy_i\Big) .
+# $$
+
+# %%
+x, dy = lab.randn(5, 8, dtype=torch.float64).requires_grad_(), lab.randn(5, 8, dtype=torch.float64)
+y, s = l2norm_ref(x, 0.1), (x.square().sum(-1, keepdim=True) + 0.1).rsqrt()
+lab.assert_close(torch.autograd.grad(y, x, dy)[0], s * (dy - y * (y * dy).sum(-1, keepdim=True)))
+
+# %% [markdown]
+# The norm's functions use their argument `D` only to turn sums into means, so passing 1 gives us just what we need. A
+# tile holds whole rows, and each row is one head of one token. The backward makes $y$ and $s$ again from $x$, which
+# costs no more passes than reading $y$ would, and avoids its rounding. It therefore begins as the forward does, and the
+# two share a kernel.
+
+
+# %% tags=["ops"]
+@jit(do_not_specialize=["rows"])
+def l2norm_kernel(
+    x_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    eps: tl.float64,
+    rows: tl.int64,
+    K: tl.constexpr,
+    BT: tl.constexpr,
+    BK: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    row, i = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)[:, None], tl.arange(0, BK)[None, :]
+    at, inside = row * K + i, (row < rows) & (i < K)
+    y, _, s = normalise(load(x_ptr, at, inside, ACC), i < K, eps, D=1, RMS=True)
+    result = y if dy_ptr is None else normalise_backward(y, load(dy_ptr, at, inside, ACC), s, D=1, RMS=True)
+    tl.store(result_ptr + at, result, mask=inside)
+
+
+def launch_l2norm(x: Tensor, dy: Tensor | None, eps: float) -> Tensor:
+    rows, K, result = math.prod(x.shape[:-1]), x.shape[-1], x.new_empty(x.shape)
+    if not is_traced(x):
+        tile = choose_tile(K)
+        numbers = eps, rows, K, tile.BT, tile.BD, accumulator(x.dtype)
+        l2norm_kernel[(cdiv(rows, tile.BT),)](
+            x.contiguous(), contiguous(dy), result, *numbers, num_warps=tile.forward_warps
+        )
+    return result
+
+
+@operator
+def to_unit_length(x: Tensor, eps: float) -> Tensor:
+    return launch_l2norm(x, None, eps)
+
+
+@operator
+def to_unit_length_backward(x: Tensor, dy: Tensor, eps: float) -> Tensor:
+    return launch_l2norm(x, dy, eps)
+
+
+@to_unit_length.backward(saving=["x"])
+def to_unit_length_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
+    return {"x": to_unit_length_backward(call.x, dy, call.eps)}
+
+
+# %% tags=["api"]
+def l2norm(x: Tensor, eps: float = 1e-6) -> Tensor:
+    """`x / sqrt(Σx² + eps)`, with the sum along the last axis.
+
+    Args:
+        x: `[..., K]`, with K at most 16,384.
+        eps: Added under the root. `torch.nn.functional.normalize` instead bounds the length from below.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+    """
+    require_tensor("x", x, "... K")
+    if x.shape[-1] > WIDEST:
+        raise ValueError(f"x has {x.shape[-1]} features; expected at most {WIDEST}")
+    return to_unit_length(x, require_number("eps", eps, at_least=0))
+
+
+# %% [markdown]
+# ## The gated output
+#
+# What a head has read from its memory is $o$. Two things happen to it. First the token gets a *bonus*: a direct share
+# of its own value, which does not pass through the memory. The size $c$ of that share is the match between its query
+# and its key, with a learned weight $\rho_i$ on each feature. Then the gate $g$ scales the result. For one head,
+#
+# $$
+# c = \sum_i r_i\, k_i\, \rho_i, \qquad y_j = (o_j + c\, v_j)\, g_j .
+# $$
+#
+# The argument for $\rho$ is called `r_k`. In the model, $o$ and $g$ come with their heads joined into one axis, so the
+# reference reshapes to fit.
+
+
+# %% tags=["api"]
+def gate_output_correction_ref(o: Tensor, r: Tensor, k: Tensor, r_k: Tensor, v: Tensor, g: Tensor) -> Tensor:
+    """`gate_output_correction` in plain PyTorch."""
+    c = (r * k * r_k).sum(-1, keepdim=True)
+    return ((o + (c * v).reshape(o.shape)) * g.reshape(o.shape)).to(o.dtype)
+
+
+# %% [markdown]
+# Backward, the gate comes off first: $do = g\, dy$, and $dg = (o + c\, v)\, dy$. The bonus $c\, v$ has the same gradient
+# as $o$. The single number $c$ was spread over all $j$, so its gradient is a sum, and it was itself a sum over $i$, so
+# that gradient is spread again:
+#
+# $$
+# \begin{aligned}
+# dv &= c\, do, & dc &= \textstyle\sum_j v_j\, do_j, \\
+# dr &= dc\, k\, \rho, & dk &= dc\, r\, \rho, \\
+# d\rho &= \textstyle\sum_t dc_t\, r_t\, k_t .
+# \end{aligned}
+# $$
+
+# %%
+shapes = [(5, 4), (5, 8), (5, 8), (8,), (5, 4), (5, 4)]
+o, r, k, rho, v, g = inputs = [lab.randn(*shape, dtype=torch.float64).requires_grad_() for shape in shapes]
+dy = lab.randn(5, 4, dtype=torch.float64)
+
+c, do = (r * k * rho).sum(-1, keepdim=True), g * dy
+dc = (v * do).sum(-1, keepdim=True)
+by_hand = do, dc * k * rho, dc * r * rho, (dc * r * k).sum(0), c * do, (o + c * v) * dy
+for ours, expected in zip(by_hand, torch.autograd.grad(gate_output_correction_ref(*inputs), inputs, dy), strict=True):
+    lab.assert_close(ours, expected)
+
+# %% [markdown]
+# The forward reads five tensors and writes one. The backward reads those five and $dy$, and writes five: 17 passes in
+# all. It makes $c$ again, as it holds $r$ and $k$ anyway.
+#
+# Both kinds of sum are here. For $c$, a tile must hold whole heads. For $d\rho$, a program must stay with the *same*
+# heads from token to token. So we use strips that are cut between heads. A tile is `BH` heads of one token, with a head
+# in each row.
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+lab.draw_boxes(
+    "One token's four heads, cut into two strips; a strip is folded into a tile with a head in each row",
+    {
+        "A token's features, in two strips of BH = 2 heads": [
+            lab.Boxes([f"head {h}"], h // 2, width=2) for h in range(4)
+        ],
+        "The first strip as a tile, and the sum of each row": [lab.Boxes(["head 0"], 0, 2), lab.GAP, lab.Boxes("c", 2)],
+        " ": [lab.Boxes(["head 1"], 0, 2), lab.GAP, lab.Boxes("c", 2)],
+    },
+)
+
+# %% [markdown]
+# `head_tile` gives the addresses and the mask of such a tile, for keys or for values.
+
+
+# %% tags=["ops"]
+@jit
+def head_tile(t: tl.tensor, h: tl.tensor, H: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tuple[Any, Any]:
+    i = tl.arange(0, BLOCK)[None, :]
+    return (t * H + h[:, None]) * SIZE + i, (h[:, None] < H) & (i < SIZE)
+
+
+@jit
+def gate_kernel(
+    input_ptrs: tl.tuple,
+    y_ptr: tl.tensor,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BH: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    o_ptr, r_ptr, k_ptr, rho_ptr, v_ptr, g_ptr = input_ptrs
+    t, h = slot_and_channels(H, BH)
+    key, in_key = head_tile(t, h, H, K, BK)
+    value, in_value = head_tile(t, h, H, V, BV)
+    r, k = load(r_ptr, key, in_key, ACC), load(k_ptr, key, in_key, ACC)
+    o, v, g = load(o_ptr, value, in_value, ACC), load(v_ptr, value, in_value, ACC), load(g_ptr, value, in_value, ACC)
+    c = tl.sum(r * k * load(rho_ptr, key - t * H * K, in_key, ACC), axis=1, keep_dims=True)
+    tl.store(y_ptr + value, (o + c * v) * g, mask=in_value)
+
+
+@jit(do_not_specialize=["T"])
+def gate_backward_kernel(
+    input_ptrs: tl.tuple,
+    dy_ptr: tl.tensor,
+    gradient_ptrs: tl.tuple,
+    T: tl.int64,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BH: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    o_ptr, r_ptr, k_ptr, rho_ptr, v_ptr, g_ptr = input_ptrs
+    do_ptr, dr_ptr, dk_ptr, drho_ptr, dv_ptr, dg_ptr = gradient_ptrs
+    h = tl.program_id(1).to(tl.int64) * BH + tl.arange(0, BH)
+    weight, in_weight = head_tile(0, h, H, K, BK)
+    rho, drho = load(rho_ptr, weight, in_weight, ACC), tl.zeros([BH, BK], ACC)
+    for t in tl.range(tl.program_id(0).to(tl.int64), T, tl.num_programs(0), num_stages=STAGES):
+        key, in_key = head_tile(t, h, H, K, BK)
+        value, in_value = head_tile(t, h, H, V, BV)
+        r, k = load(r_ptr, key, in_key, ACC), load(k_ptr, key, in_key, ACC)
+        o, v = load(o_ptr, value, in_value, ACC), load(v_ptr, value, in_value, ACC)
+        g, dy = load(g_ptr, value, in_value, ACC), load(dy_ptr, value, in_value, ACC)
+        c, do = tl.sum(r * k * rho, axis=1, keep_dims=True), g * dy
+        dc = tl.sum(v * do, axis=1, keep_dims=True)
+        store_if_wanted(do_ptr, value, do, in_value)
+        store_if_wanted(dg_ptr, value, (o + c * v) * dy, in_value)
+        store_if_wanted(dv_ptr, value, c * do, in_value)
+        store_if_wanted(dr_ptr, key, dc * k * rho, in_key)
+        store_if_wanted(dk_ptr, key, dc * r * rho, in_key)
+        drho += dc * r * k
+    store_partial(drho_ptr, drho[None, :, :], tl.where(in_weight, weight, H * K)[None, :, :], H * K)
+
+
+# %% [markdown]
+# Heads are limited to 256 features, here and in the recurrence.
+
+
+# %% tags=["ops"]
+LARGEST_HEAD = 256
+GATE_FORWARD, GATE_BACKWARD = Tuning(1024, 4), Tuning(1024, 4, 3, 3)
+
+
+def require_heads(name: str, value: Tensor, layout: str, device: torch.device | None = None) -> None:
+    require_tensor(name, value, layout, device=device)
+    if value.shape[-1] > LARGEST_HEAD:
+        raise ValueError(f"{name} has heads of {value.shape[-1]} features; expected at most {LARGEST_HEAD}")
+
+
+def gate_sizes(k: Tensor, v: Tensor, tuning: Tuning) -> tuple[int, ...]:
+    (H, K), V = k.shape[-2:], v.shape[-1]
+    BK, BV = next_power_of_2(K), next_power_of_2(V)
+    return math.prod(k.shape[:-2]), H, K, V, min(next_power_of_2(H), tuning.elements // max(BK, BV)), BK, BV
+
+
+@operator
+def gate(o: Tensor, r: Tensor, k: Tensor, rho: Tensor, v: Tensor, g: Tensor) -> Tensor:
+    y = o.new_empty(o.shape)
+    if not is_traced(o):
+        T, H, K, V, BH, BK, BV = gate_sizes(k, v, GATE_FORWARD)
+        inputs = tuple(map(contiguous, (o, r, k, rho, v, g)))
+        gate_kernel[(T * cdiv(H, BH),)](
+            inputs, y, H, K, V, BH, BK, BV, accumulator(o.dtype), num_warps=GATE_FORWARD.warps
+        )
+    return y
+
+
+@operator
+def gate_backward(
+    o: Tensor, r: Tensor, k: Tensor, rho: Tensor, v: Tensor, g: Tensor, dy: Tensor, wanted: list[bool]
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    do, dr, dk, drho, dv, dg = allocate_gradients([o, r, k, rho, v, g], wanted)
+    if not is_traced(o):
+        T, H, K, V, BH, BK, BV = gate_sizes(k, v, GATE_BACKWARD)
+        grid = strip_grid(o, T, cdiv(H, BH), GATE_BACKWARD)
+        partials = allocate_partials(drho, grid[0])
+        inputs = tuple(map(contiguous, (o, r, k, rho, v, g)))
+        gradients = tuple(unless_empty(do, dr, dk, partials, dv, dg))
+        numbers = T, H, K, V, BH, BK, BV, stages_for(GATE_BACKWARD, o, r, k, v, g), accumulator(o.dtype)
+        gate_backward_kernel[grid](inputs, dy.contiguous(), gradients, *numbers, num_warps=GATE_BACKWARD.warps)
+        sum_partials(partials, drho)
+    return do, dr, dk, drho, dv, dg
+
+
+GATE_INPUTS = "o", "r", "k", "rho", "v", "g"
+
+
+@gate.backward(saving=GATE_INPUTS)
+def gate_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
+    gradients = gate_backward(call.o, call.r, call.k, call.rho, call.v, call.g, dy, call.wants(*GATE_INPUTS))
+    return dict(zip(GATE_INPUTS, gradients, strict=True))
+
+
+# %% tags=["api"]
+def gate_output_correction(o: Tensor, r: Tensor, k: Tensor, r_k: Tensor, v: Tensor, g: Tensor) -> Tensor:
+    """RWKV-7's gated output: `(o + Σ(r · k · r_k) · v) · g`, with the sum over each head's features.
+
+    Args:
+        o: `[B, T, H · V]` or `[B, T, H, V]`.
+        r: `[B, T, H, K]`, with K at most 256.
+        k: Shaped like `r`.
+        r_k: `[H, K]`.
+        v: `[B, T, H, V]`, with V at most 256.
+        g: `[B, T, H · V]` or `[B, T, H, V]`.
+
+    Returns:
+        A tensor with the shape and dtype of `o`.
+    """
+    require_tensor("o", o)
+    require_heads("r", r, "B T H K", o.device)
+    require_heads("v", v, "B T H V", o.device)
+    (B, T, H, K), V = r.shape, v.shape[-1]
+    for name, tensor, shape in [("k", k, (B, T, H, K)), ("r_k", r_k, (H, K)), ("v", v, (B, T, H, V))]:
+        require_shape(name, tensor, shape, "to match r", o.device)
+    for name, tensor in [("o", o), ("g", g)]:
+        require_shape(name, tensor, (B, T, H * V), "to match v", o.device, also=(B, T, H, V))
+    return gate(o, r, k, r_k, v, g)
+
+
+# %% [markdown]
+# ## Checks
+#
+# The cases have ragged strips, heads that are no power of two, keys and values of different sizes, and a length past
+# 65,535.
+
+
+# %% tags=["checks"]
+def key_inputs(shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Any]:
+    k, a = lab.randn(*shape, dtype=dtype), lab.randn(*shape, dtype=dtype).sigmoid()
+    return {"k": k, "a": a, "ka": lab.randn(shape[-1], dtype=dtype)}
+
+
+def gate_inputs(shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Any]:
+    B, T, H, K, V = shape
+    key, joined = (B, T, H, K), (B, T, H * V)
+    shapes = {"o": joined, "r": key, "k": key, "r_k": (H, K), "v": (B, T, H, V), "g": joined}
+    return {name: lab.randn(*each, dtype=dtype) for name, each in shapes.items()}
+
+
+@lab.check(
+    lab.case(shape=(2, 37, 100), dtype=FP32),
+    lab.case(shape=(1, 5, 1100), dtype=BF16),
+    lab.full_size(shape=(8, 4096, 4096), dtype=BF16),
+    lab.full_size(shape=(2, 65540, 101), dtype=FP32),
+)
+def key_update_matches_reference(shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    lab.assert_matches_reference(fused_k_rwkv7, k_update_ref, **key_inputs(shape, dtype))
+
+
+@lab.check(
+    lab.case(shape=(2, 9, 3, 50), dtype=FP32, size=1),
+    lab.case(shape=(3, 64), dtype=FP32, size=0),
+    lab.case(shape=(3, 64), dtype=FP32, size=1e-4),
+    lab.case(shape=(3, 64), dtype=FP16, size=300),
+    lab.full_size(shape=(8, 4096, 64, 64), dtype=BF16, size=1),
+    lab.full_size(shape=(99, 16384), dtype=FP32, size=1),
+)
+def l2norm_matches_reference(shape: tuple[int, ...], dtype: torch.dtype, size: float) -> None:
+    lab.assert_matches_reference(l2norm, l2norm_ref, x=size * lab.randn(*shape, dtype=dtype))
+
+
+@lab.check(
+    lab.case(shape=(2, 5, 3, 20, 7), dtype=FP32),
+    lab.case(shape=(1, 3, 5, 64, 256), dtype=BF16),
+    lab.full_size(shape=(8, 4096, 64, 64, 64), dtype=BF16),
+    lab.full_size(shape=(1, 65537, 2, 8, 8), dtype=FP32),
+    lab.full_size(shape=(3, 1001, 12, 256, 100), dtype=FP16),
+)
+def gate_matches_reference(shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    lab.assert_matches_reference(gate_output_correction, gate_output_correction_ref, **gate_inputs(shape, dtype))
+
+
+@lab.check()
+def keys_and_gates_pass_gradcheck() -> None:
+    lab.assert_gradcheck(fused_k_rwkv7, **key_inputs((2, 3, 5), torch.float64))
+    lab.assert_gradcheck(l2norm, x=lab.randn(3, 5, dtype=torch.float64))
+    lab.assert_gradcheck(gate_output_correction, **gate_inputs((1, 3, 2, 5, 3), torch.float64))
+
+
+# %%
+lab.run(key_update_matches_reference, l2norm_matches_reference, gate_matches_reference, keys_and_gates_pass_gradcheck)
+
+# %% [markdown]
+# A tempting shortcut is to let the sum for $c$ run over the whole token. With one head nothing changes, which is why
+# the cases have several.
+
+
+# %%
+def one_bonus_for_all_heads(o, r, k, r_k, v, g):
+    return (o + (r * k * r_k).sum((2, 3))[..., None] * v.flatten(2)) * g
+
+
+lab.assert_matches_reference(one_bonus_for_all_heads, gate_output_correction_ref, **gate_inputs((2, 5, 1, 8, 8), FP32))
+with lab.rejected():
+    inputs = gate_inputs((2, 5, 3, 8, 8), FP32)
+    lab.assert_matches_reference(one_bonus_for_all_heads, gate_output_correction_ref, **inputs)
+
+
+# %% tags=["checks"]
+@lab.example(fused_k_rwkv7, k_update_ref)
+def key_update_example(sample: lab.Sample) -> dict[str, Any]:
+    D = sample.H * sample.D
+    return {"k": sample.tokens(D), "a": sample.tokens(D), "ka": sample.parameter(*sample.choose((D,), (1, 1, D)))}
+
+
+@lab.example(l2norm, l2norm_ref)
+def l2norm_example(sample: lab.Sample) -> dict[str, Any]:
+    return {"x": sample.tokens(sample.H, sample.D), "eps": 0.5}
+
+
+@lab.example(gate_output_correction, gate_output_correction_ref)
+def gate_example(sample: lab.Sample) -> dict[str, Any]:
+    H, V, K = sample.H, sample.D, sample.choose(sample.D, sample.D // 2 + 1)
+    o, g = (sample.tokens(*sample.choose((H * V,), (H, V))) for _ in range(2))
+    r, k, v = sample.tokens(H, K), sample.tokens(H, K), sample.tokens(H, V)
+    return {"o": o, "r": r, "k": k, "r_k": sample.parameter(H, K), "v": v, "g": g}
+
+
+# %% [markdown]
+# ## Performance
+#
+# All three are timed on 64 heads of 64 features. Each floor is its count of passes: 8, 5 and 17.
+
+
+# %% tags=["checks"]
+SIZES, VARIANTS = [256, 1024, 4096, 16384], {"an odd length": {"T": 4099}, "ten times the length": {"T": 40960}}
+
+
+def workload_of(function: Any, reference: Any, in_fla: str, inputs: dict[str, Any], passes: int) -> lab.Workload:
+    peers = lab.installed_peer(in_fla, function.__name__) | lab.torch_peers(reference)
+    least_bytes = passes * next(iter(inputs.values())).nbytes
+    return lab.Workload(function, reference, inputs, least_bytes, backward=True, peers=peers)
+
+
+@lab.benchmark(
+    "Key update, forward and backward, 8 × T × 4096", sizes=SIZES, target=lab.NearFloor(1.12), variants=VARIANTS
+)
+def key_update_speed(T: int = 4096) -> lab.Workload:
+    return workload_of(fused_k_rwkv7, k_update_ref, "fla.ops.rwkv7.fused_k_update", key_inputs((8, T, 4096), BF16), 8)
+
+
+@lab.benchmark("l2norm, forward and backward, 8 × T × 64 × 64", sizes=SIZES, variants=VARIANTS)
+def l2norm_speed(T: int = 4096) -> lab.Workload:
+    return workload_of(l2norm, l2norm_ref, "fla.modules.norm.l2norm", {"x": lab.randn(8, T, 64, 64, dtype=BF16)}, 5)
+
+
+@lab.benchmark("Gate, forward and backward, 8 × T × 64 × 64", sizes=SIZES, target=lab.NearFloor(1.1), variants=VARIANTS)
+def gate_speed(T: int = 4096) -> lab.Workload:
+    inputs, in_fla = gate_inputs((8, T, 64, 64, 64), BF16), "fla.ops.rwkv7.gate_output_correction"
+    return workload_of(gate_output_correction, gate_output_correction_ref, in_fla, inputs, 17)
+
+
+# %%
+for benchmark in (key_update_speed, l2norm_speed, gate_speed):
+    lab.show(benchmark)
+
+# %% [markdown]
+# PERF14
+#
+# ## Takeaways
+#
+# - A sum along a row wants the whole row in one tile. A sum over the tokens wants a program that keeps its columns.
+#   Strips that are cut between heads give both.
+# - A value that follows from tensors that the backward reads anyway is free to make again.
+# - Look for an old operator inside a new one.
+#
+# ## Exercises
+#
+# **1.** Show that the gradient of `l2norm` is at right angles to $x$ when $\varepsilon = 0$. Why must that be so?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# With $\sum_i y_i^2 = 1$, the formula for $dx$ gives $\sum_i y_i\, dx_i = 0$, and $x$ points the same way as $y$.
+# Stretching $x$ leaves $y$ as it is, so the loss has no slope in that direction.
+#
+# </details>
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 1, in code
+x = lab.randn(3, 8, dtype=torch.float64).requires_grad_()
+(dx,) = torch.autograd.grad(l2norm(x, 0), x, torch.randn_like(x))
+assert (x * dx).sum(-1).abs().max() < 1e-12
+
+# %% [markdown]
+# **2.** Suppose that only $\rho$ is being trained. How many passes does the gate's backward kernel make?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# Five. It stores no large tensor, and $d\rho$ needs only $r$, $k$, $v$, $g$ and $dy$. The source still loads $o$, but
+# nothing uses the value once `dg_ptr` is `None`, so the compiler drops the load.
+#
+# </details>
+#
+# ## Sources
+#
+# - The three formulas are those of RWKV-LM's
+#   [demonstration model](https://github.com/BlinkDL/RWKV-LM/blob/main/RWKV-v7/rwkv_v7_demo.py). The operators' names and
+#   arguments are [fla's](https://github.com/fla-org/flash-linear-attention).

@@ -1,0 +1,580 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # The recurrence
+#
+# We have reached the centre of [the block](13_mixing.py). Attention keeps every past token, and looks through them all
+# at each step. A linear-attention model instead keeps a matrix of fixed size, and edits it as each token arrives. This
+# chapter derives the rule for that edit, and runs it in the most direct way, one token after another. That is how a
+# model generates text. The [next chapter](18_recurrence_backward.py) adds the backward pass, and the public functions.
+
+# %%
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.checks.mixing import BF16, FP16, FP32
+from fla_book.ops.finding_chunks import count_sequences
+from fla_book.ops.keys_and_gates import l2norm_ref, require_heads
+from fla_book.ops.local_cumsum import slot_and_channels
+from fla_book.ops.mixing import Tuning, load, store_if_wanted
+from fla_book.ops.packed_sequences import sequence_bounds
+from fla_book.ops.token_shift import each_sequence
+from fla_book.runtime import (
+    accumulator,
+    accumulator_dtype,
+    allocate,
+    cdiv,
+    check_bounds,
+    contiguous,
+    is_traced,
+    jit,
+    next_power_of_2,
+    require_flag,
+    require_number,
+    require_sequences,
+    require_shape,
+    unless_empty,
+)
+
+# %% [markdown]
+# ## A matrix as a memory
+#
+# Take one head of one sequence. Its *state* $S$ is a $K \times V$ matrix. In this chapter vectors are columns, so
+# $k\, v^\top$ is a matrix of that shape. We find the rule in four steps.
+#
+# **Write and read.** To file a value $v$ under a key $k$, add $k\, v^\top$ to the state. To read with a *query* $q$,
+# take $S^\top q$. After several writes, that is $\sum_s (k_s \cdot q)\, v_s$: each value, weighted by how well its key
+# matches. This is attention without the softmax, hence *linear attention*. If the keys have length one and are at right
+# angles to each other, a key reads back exactly its own value.
+#
+# **Erase.** Writing twice under one key leaves the sum of the two values, where we usually want the newer. So first
+# read what is there, $S^\top k$, and take the share $\alpha$ of it away:
+#
+# $$
+# S \leftarrow S - \alpha\, k\, (S^\top k)^\top + k\, v^\top .
+# $$
+
+# %%
+k1, k2, v1, v2, v3 = torch.tensor([[0.6, 0.8], [-0.8, 0.6], [1, 2], [3, 4], [5, 6]])
+S = k1.outer(v1) + k2.outer(v2)
+lab.assert_close(S.T @ k1, v1)
+lab.assert_close((S + k1.outer(v3)).T @ k1, v1 + v3)
+
+S = S - k1.outer(S.T @ k1) + k1.outer(v3)
+lab.assert_close(S.T @ k1, v3)
+lab.assert_close(S.T @ k2, v2)
+
+# %% [markdown]
+# **Fade.** Old entries that nobody erases would crowd the state for ever. So let row $i$ shrink by a factor $e^{w_i}$
+# at each step. The *decay* $w$ is given as a logarithm, from 0, which keeps everything, to $-\infty$, which keeps
+# nothing.
+#
+# **Untie.** The key now plays three parts: where to read the old value, where to take it away, and where to write the
+# new one. Let these be three separate vectors, $a$, $b$ and $k$, with the minus sign and $\alpha$ folded into them:
+#
+# $$
+# \begin{aligned}
+# u_t &= S_{t-1}^\top\, a_t, \\
+# S_t &= \operatorname{diag}(e^{w_t})\, S_{t-1} + b_t\, u_t^\top + k_t\, v_t^\top, \\
+# o_t &= \text{scale} \cdot S_t^\top\, q_t .
+# \end{aligned}
+# $$
+#
+# Mind the order. The old value $u$ is read *before* the state fades, and the output $o$ is read *after* the write. The
+# state before the first token, $S_{-1}$, is the *initial state*, or zero.
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+lab.draw_flow(
+    "One step: the old state is read and faded, two outer products are added, and the new state is read",
+    [
+        [lab.Step("the state before token t", 0, 7.8, 3)],
+        [lab.Step("fade by exp(w)", 0, 3.7, inputs={1.85: ""}), lab.Step("read with a", 4.1, 7.8, inputs={5.95: ""})],
+        [lab.Step("write u under b", 4.1, 7.8, inputs={5.95: "u"}), lab.Step("write v under k", 8.2, 12)],
+        [lab.Step("their sum: the state after token t", 0, 12, 3, {1.85: "", 5.95: "", 10.1: ""})],
+        [lab.Step("read with q, to get o", 3, 9, inputs={6: ""})],
+    ],
+)
+
+# %% [markdown]
+# Put $u$ back into the second line, and the old state is multiplied by the $K \times K$ matrix
+# $\operatorname{diag}(e^w) + b\, a^\top$. It is a diagonal matrix plus one of rank one, which gives the rule its name:
+# *diagonal plus low rank*, or DPLR. We never form that matrix, since multiplying by it would take $K$ times the work.
+#
+# The reference is the three lines in a loop. It can also walk from the last token to the first, for models that read
+# both ways. As with the [token shift](15_token_shift.py), `each_sequence` extends it to packed input.
+
+
+# %% tags=["ops"]
+def walk_batch(v: Tensor, q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, S: Tensor, reverse: bool) -> Any:
+    if reverse:
+        o, S = walk_batch(*(each.flip(1) for each in (v, q, k, a, b, w)), S, reverse=False)  # type: ignore
+        return o.flip(1), S
+    outputs = [v[:, :0]]
+    for t in range(v.shape[1]):
+        q_t, k_t, a_t, b_t, w_t = (each[:, t, :, :, None] for each in (q, k, a, b, w))
+        u = (a_t * S).sum(-2, keepdim=True)
+        S = w_t.exp() * S + b_t * u + k_t * v[:, t, :, None, :]
+        outputs.append((q_t * S).sum(-2)[:, None])
+    return torch.cat(outputs, dim=1), S
+
+
+def default_scale(scale: float | None, K: int) -> float:
+    return max(K, 1) ** -0.5 if scale is None else require_number("scale", scale)
+
+
+# %% [markdown]
+# The public reference has fla's arguments, where $w$ is called `gk`. The state is kept in `float32` whatever the inputs
+# hold, because it gathers thousands of small changes.
+
+
+# %% tags=["api"]
+def fused_recurrent_dplr_delta_rule_ref(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    gk: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`fused_recurrent_dplr_delta_rule` in plain PyTorch."""
+    wide, shape = accumulator_dtype(v.dtype), (count_sequences(v, cu_seqlens), *k.shape[2:], v.shape[3])
+    S = v.new_zeros(shape, dtype=wide) if initial_state is None else initial_state.to(wide)
+    tensors = [each.to(wide) for each in (v, q, k, a, b, gk)]
+    o, S = each_sequence(functools.partial(walk_batch, reverse=reverse), tensors, S, cu_seqlens)
+    return (default_scale(scale, k.shape[3]) * o).to(v.dtype), S if output_final_state else None
+
+
+# %% [markdown]
+# ## RWKV-7 is one case
+#
+# RWKV-7 calls its query $r$, and erases in a direction $\kappa$ of length one, with a rate for each feature:
+#
+# $$
+# q = r, \qquad a = -\kappa, \qquad b = \kappa\, \alpha \quad \text{(elementwise)} .
+# $$
+#
+# In code $\kappa$ is `kk`. Beware that fla's name for the rate $\alpha$ is `a`, which is not the $a$ above.
+
+
+# %% tags=["api"]
+def fused_mul_recurrent_rwkv7_ref(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kk: Tensor,
+    a: Tensor,
+    scale: float | None = 1.0,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """`fused_mul_recurrent_rwkv7` in plain PyTorch."""
+    b = kk.to(accumulator_dtype(v.dtype)) * a
+    return fused_recurrent_dplr_delta_rule_ref(r, k, v, -kk, b, w, scale, *args, **kwargs)
+
+
+# %% [markdown]
+# The model's authors publish their own kernels, in RWKV-LM. Those compute the same thing in other conventions, and
+# mixing the two gives numbers that look plausible and are wrong.
+#
+# | | Here, and in fla | In RWKV-LM's `wkv7` kernel |
+# |---|---|---|
+# | The decay factor | $e^{w}$ | $e^{-e^{w}}$, so pass us `-w.exp()` |
+# | From the linear map's output $x$ | $w = -e^{-1/2}\, \text{sigmoid}(x)$ | $w = -\text{softplus}(-x) - 1/2$ |
+# | The state | $K \times V$, read as $S^\top r$ | $V \times K$, read as $S\, r$, so pass us `state.mT` |
+# | The update | $(\operatorname{diag} + b\, a^\top)\, S + k\, v^\top$ | $S\, (\operatorname{diag} + a\, b^\top) + v\, k^\top$ |
+# | The scale | $K^{-1/2}$ if it is `None` | None is applied, so pass us `scale=1.0` |
+#
+# Since $K = V$ in the model, no shape check can catch a transposed state. Here is one step in their conventions, and in
+# ours.
+
+# %%
+r, x, k, v, a, b = lab.randn(6, 4, dtype=torch.float64)
+their_state, their_w = lab.randn(4, 4, dtype=torch.float64), -torch.nn.functional.softplus(-x) - 0.5
+after = their_state @ ((-their_w.exp()).exp().diag() + a.outer(b)) + v.outer(k)
+
+w = -their_w.exp()
+lab.assert_close(w, -(torch.e**-0.5) * x.sigmoid())
+token = [each.view(1, 1, 1, 4) for each in (r, k, v, a, b, w)]
+o, S = fused_recurrent_dplr_delta_rule_ref(*token, 1.0, their_state.mT[None, None], output_final_state=True)
+lab.assert_close(o.flatten(), after @ r)
+lab.assert_close(S[0, 0].mT, after)
+
+# %% [markdown]
+# ## The cost
+#
+# Two quite different cases matter. *Decoding* takes one token for each of many sequences. The state comes from memory
+# and goes back, and it is far larger than the token, so this is a copy.
+#
+# On a *long sequence* the state can stay in registers throughout, and only the vectors move: seven passes. But each
+# element of the state takes five instructions a step, counting a multiply-and-add as one: one for $u$, three for the
+# update and one for $o$. None of them is a matrix product that the tensor cores could take. An H100 has 132
+# multiprocessors, each of which does 128 such instructions in a cycle, at up to 1.98 GHz. With 64 heads of 64 × 64:
+
+# %%
+bytes_per_ms = lab.recorded("squared_relu_speed").machine.bytes_per_second / 1e3
+print(f"Decoding 256 sequences: {256 * 64 * (2 * 64 * 64 * 4 + 7 * 64 * 2) / bytes_per_ms:.3f} ms of memory")
+print(f"8 × 4,096 tokens: {8 * 4096 * 64 * 7 * 64 * 2 / bytes_per_ms:.2f} ms of memory", end=", ")
+print(f"and {8 * 4096 * 64 * 5 * 64 * 64 / (132 * 128 * 1.98e6):.2f} ms of arithmetic")
+
+# %% [markdown]
+# For the first time, a kernel of ours will be limited by arithmetic, and cannot reach the floor. It has a second
+# problem too. Each step needs the one before, so any wait within a step is paid $T$ times over.
+#
+# ## The kernel
+#
+# Heads and sequences are independent. So are the *columns* of one state: $u_j$, $o_j$ and the update of column $j$ all
+# use only column $j$. A program therefore takes all $K$ rows and `BV` of the columns, and never hears from another.
+#
+# At each step it needs five vectors of length $K$. We shape them as columns, so that they broadcast across the tile.
+# With `RATE`, the last two arrive as $\kappa$ and $\alpha$, and become $a$ and $b$ here. That saves the caller a kernel
+# that writes them. Nothing else differs, so one body serves all three public functions.
+
+
+# %% tags=["ops"]
+@jit
+def load_keys(
+    ptrs: tl.tuple, row: tl.tensor, i: tl.tensor, K: tl.constexpr, RATE: tl.constexpr, ACC: tl.constexpr
+) -> Any:
+    q_ptr, k_ptr, a_ptr, b_ptr, w_ptr = ptrs
+    at, inside = row * K + i, i < K
+    q, k = load(q_ptr, at, inside, ACC), load(k_ptr, at, inside, ACC)
+    a, b = load(a_ptr, at, inside, ACC), load(b_ptr, at, inside, ACC)
+    if RATE:
+        a, b = -a, a * b
+    return q[:, None], k[:, None], a[:, None], b[:, None], tl.exp(load(w_ptr, at, inside, ACC))[:, None]
+
+
+# %% [markdown]
+# A *row* here is one head of one token. `row_at` finds it for a given step of the walk, from either end. `state_tile`
+# gives the addresses of a program's part of the state, where `head` numbers all $N \cdot H$ of them.
+
+
+# %% tags=["ops"]
+@jit
+def row_at(
+    step: tl.tensor, first: tl.tensor, stop: tl.tensor, h: tl.tensor, H: tl.constexpr, REVERSE: tl.constexpr
+) -> Any:
+    return (stop - 1 - step if REVERSE else first + step) * H + h
+
+
+@jit
+def state_tile(head: tl.tensor, i: tl.tensor, j: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> Any:
+    return (head * K + i[:, None]) * V + j[None, :], (i[:, None] < K) & (j[None, :] < V)
+
+
+# %% [markdown]
+# The loop's body is the three lines of the rule. The kernel can also write $u$, and a copy of the state every $C$ steps.
+# Those are for the next chapter, and cost nothing while their pointers are `None`.
+
+
+# %% tags=["ops"]
+@jit(do_not_specialize=["given", "T", "C"])
+def walk_kernel(
+    key_ptrs: tl.tuple,
+    v_ptr: tl.tensor,
+    initial_ptr: tl.tensor,
+    o_ptr: tl.tensor,
+    final_ptr: tl.tensor,
+    u_ptr: tl.tensor,
+    checkpoints_ptr: tl.tensor,
+    cu_seqlens: tl.tensor,
+    scale: tl.float64,
+    given: tl.int64,
+    T: tl.int64,
+    C: tl.int64,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    RATE: tl.constexpr,
+    REVERSE: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    head, j = slot_and_channels(V, BV)
+    n, h, i = head // H, head % H, tl.arange(0, BK)
+    first, stop = sequence_bounds(cu_seqlens, n, T)
+    state, inside = state_tile(head, i, j, K, V)
+    S = load(initial_ptr, state, inside & (n < given), ACC)
+    v = load(v_ptr, row_at(0, first, stop, h, H, REVERSE) * V + j, (j < V) & (first < stop), ACC)
+    for step in tl.range(0, stop - first, num_stages=STAGES):
+        if checkpoints_ptr is not None and step & (C - 1) == 0:
+            slot = (first + step) // C + n
+            tl.store(checkpoints_ptr + state + (slot - n) * H * K * V, S, mask=inside)
+        row, next_row = row_at(step, first, stop, h, H, REVERSE), row_at(step + 1, first, stop, h, H, REVERSE)
+        next_v = load(v_ptr, next_row * V + j, (j < V) & (step + 1 < stop - first), ACC)
+        q, k, a, b, decay = load_keys(key_ptrs, row, i, K, RATE, ACC)
+
+        u = tl.sum(a * S, axis=0)
+        S = decay * S + b * u[None, :] + k * v[None, :]
+        store_if_wanted(o_ptr, row * V + j, scale.to(ACC) * tl.sum(q * S, axis=0), j < V)
+        store_if_wanted(u_ptr, row * V + j, u, j < V)
+        v = next_v
+    store_if_wanted(final_ptr, state, S, inside)
+
+
+# %% [markdown]
+# TRICKS17
+
+
+# %% tags=["ops"]
+LONG_WALK, DECODING = Tuning(2048, 1, 4), Tuning(4096, 4, 1)
+
+
+class Walk(NamedTuple):
+    scale: float
+    rate: bool
+    reverse: bool
+    keep_final: bool
+
+
+def states_or_none(states: Tensor | None, v: Tensor) -> tuple[Tensor, int]:
+    """A pointer that a kernel can always load from, and how many sequences' states lie there."""
+    return (
+        (v.new_empty(0, dtype=accumulator_dtype(v.dtype)), 0) if states is None else (states.contiguous(), len(states))
+    )
+
+
+def by_columns(k: Tensor, v: Tensor, N: int, options: Walk, tuning: Tuning) -> tuple[tuple[int], dict[str, Any]]:
+    """The grid and the constants of a kernel whose programs hold whole columns of a state."""
+    (H, K), V, BK = k.shape[2:], v.shape[3], next_power_of_2(k.shape[3])
+    BV = min(next_power_of_2(V), tuning.elements // BK)
+    sizes = {"H": H, "K": K, "V": V, "BK": BK, "BV": BV, "ACC": accumulator(v.dtype)}
+    flags = {"RATE": options.rate, "REVERSE": options.reverse, "STAGES": tuning.stages, "num_warps": tuning.warps}
+    return (N * H * cdiv(V, BV),), sizes | flags
+
+
+def run_walk(
+    keys: tuple[Tensor, ...],
+    v: Tensor,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    options: Walk,
+    tuning: Tuning | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`keys` are q, k, a, b and w."""
+    N, (B, T, H, V), K = count_sequences(v, cu_seqlens), v.shape, keys[0].shape[3]
+    check_bounds(cu_seqlens, total=T)
+    o, final = (
+        v.new_empty(v.shape),
+        allocate(v, (N, H, K, V), accumulator_dtype(v.dtype) if options.keep_final else None),
+    )
+    if not is_traced(v):
+        grid, constants = by_columns(keys[0], v, N, options, tuning or (DECODING if B * T <= N else LONG_WALK))
+        states, given = states_or_none(initial, v)
+        pointers = tuple(map(contiguous, keys)), v.contiguous(), states, o, *unless_empty(final), None, None
+        walk_kernel[grid](*pointers, contiguous(cu_seqlens), options.scale, given, T, 1, **constants)
+    return o, final
+
+
+# %% [markdown]
+# The three public functions name their tensors differently, and an error should use the caller's names. So the function
+# that checks them takes a dictionary.
+
+
+# %% tags=["ops"]
+def checked_walk(
+    keys: dict[str, Tensor], v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, asked: Any
+) -> Walk:
+    """`asked` is a `Walk` as the caller gave it. The result is safe to use."""
+    (query, q), *others = keys.items()
+    require_heads(query, q, "B T H K")
+    require_sequences(query, q, cu_seqlens)
+    for name, tensor in others:
+        require_shape(name, tensor, q.shape, f"like {query}", q.device)
+    require_heads("v", v, "B T H V", q.device)
+    require_shape("v", v, (*q.shape[:3], v.shape[3]), f"to match {query}", q.device)
+    if initial_state is not None:
+        shape = count_sequences(q, cu_seqlens), *q.shape[2:], v.shape[3]
+        require_shape("initial_state", initial_state, shape, "which is [N, H, K, V]", q.device)
+    require_flag("reverse", asked.reverse)
+    require_flag("output_final_state", asked.keep_final)
+    return asked._replace(scale=default_scale(asked.scale, q.shape[3]))
+
+
+# %% [markdown]
+# ## Checks
+#
+# The inputs matter more here than in any earlier chapter. Decays must be slow, so that a token still matters hundreds of
+# steps later, and $\kappa$ must have length one, or the state grows until it overflows. Decays are spread over channels,
+# from those of a real model down to a thousand times slower.
+
+
+# %% tags=["checks"]
+def rwkv7_inputs(
+    shape: tuple[int, ...], dtype: torch.dtype = FP32, lengths: list[int] | None = None, slowest: float = 1e-3
+) -> dict[str, Any]:
+    """The arguments of `fused_mul_recurrent_rwkv7`, for a shape of B, T, H, K, V."""
+    B, T, H, K, V = shape
+    r, w, k, kk, alpha = (lab.randn(B, T, H, K, dtype=dtype) for _ in range(5))
+    v, cu_seqlens = lab.sequences((B, T, H, V), dtype, lengths)
+    w = -0.6065 * w.sigmoid() * slowest ** torch.linspace(0, 1, K, dtype=dtype, device=lab.DEVICE)
+    S = lab.randn(count_sequences(v, cu_seqlens), H, K, V, dtype=accumulator_dtype(dtype))
+    tensors = {"r": r, "w": w, "k": k, "v": v, "kk": l2norm_ref(kk), "a": alpha.uniform_()}
+    return tensors | {"initial_state": S, "output_final_state": True, "cu_seqlens": cu_seqlens}
+
+
+def rwkv7_forward(r: Tensor, w: Tensor, k: Tensor, v: Tensor, kk: Tensor, a: Tensor, **options: Any) -> Any:
+    """`fused_mul_recurrent_rwkv7`, so far without a backward pass."""
+    keys = {"r": r, "k": k, "kk": kk, "a": a, "w": w}
+    initial, cu_seqlens = options.get("initial_state"), options.get("cu_seqlens")
+    asked = Walk(1.0, True, options.get("reverse", False), options.get("output_final_state", False))
+    walk = checked_walk(keys, v, initial, cu_seqlens, asked)
+    o, final = run_walk(tuple(keys.values()), v, initial, cu_seqlens, walk, options.get("tuning"))
+    return o, final if walk.keep_final else None
+
+
+def assert_forward_matches(function: Any, inputs: dict[str, Any]) -> None:
+    o, S = function(**inputs)
+    exact_o, exact_S = lab.evaluate_exactly(fused_mul_recurrent_rwkv7_ref, inputs, None).values()
+    lab.assert_close(o, exact_o, dtype=inputs["v"].dtype, name="o")
+    lab.assert_close(S, exact_S, dtype=FP32, name="the final state")
+
+
+@lab.check(
+    lab.case(shape=(2, 40, 2, 20, 7)),
+    lab.case(shape=(3, 1, 2, 64, 64), dtype=BF16),
+    lab.case(shape=(1, 9, 1, 256, 20), dtype=FP16, reverse=True),
+    lab.case(shape=(1, 40, 2, 8, 12), lengths=[0, 16, 24, 0], reverse=True),
+    lab.case(shape=(1, 3, 2, 8, 12), lengths=[0, 2, 1], initial_state=None),
+    lab.full_size(shape=(8, 4096, 64, 64, 64), dtype=BF16),
+    lab.full_size(shape=(256, 1, 64, 64, 64), dtype=BF16),
+    *(
+        lab.full_size(shape=(9, T, 3, K, V))
+        for T in (1, 300)
+        for K, V in [(16, 16), (128, 128), (256, 256), (100, 201)]
+    ),
+)
+def walk_matches_reference(
+    shape: tuple[int, ...], dtype: torch.dtype = FP32, lengths: list[int] | None = None, **changes: Any
+) -> None:
+    assert_forward_matches(rwkv7_forward, rwkv7_inputs(shape, dtype, lengths) | changes)
+
+
+# %%
+lab.run(walk_matches_reference)
+
+# %% [markdown]
+# Why insist on slow decays? Here is a "recurrence" that has no memory at all: it treats each token as a sequence of its
+# own. With $w = -7$ and a small rate, the state has all but vanished after one step, and it passes in `bfloat16`. With
+# our inputs it does not.
+
+
+# %%
+def without_memory(r, k, v, **others):
+    return (r.double() * k).sum(-1, keepdim=True).mul(v).to(v.dtype)
+
+
+inputs = rwkv7_inputs((1, 50, 2, 64, 64), BF16) | {"initial_state": None}
+easy = inputs | {"w": torch.full_like(inputs["w"], -7), "a": inputs["a"] / 1000}
+lab.assert_close(without_memory(**easy), fused_mul_recurrent_rwkv7_ref(**easy)[0], tolerance=0.01)
+with lab.rejected():
+    lab.assert_close(without_memory(**inputs), fused_mul_recurrent_rwkv7_ref(**inputs)[0], tolerance=0.01)
+
+# %% [markdown]
+# ## Performance
+#
+# We time both cases, with decays like a real model's. Each has the other's tuning as an alternative.
+
+
+# %% tags=["checks"]
+def walk_workload(inputs: dict[str, Any], states: int, alternatives: dict[str, Tuning]) -> lab.Workload:
+    return lab.Workload(
+        rwkv7_forward,
+        fused_mul_recurrent_rwkv7_ref,
+        inputs,
+        least_bytes=7 * inputs["v"].nbytes + states,
+        peers=lab.installed_peer("fla.ops.rwkv7.fused_recurrent", "fused_mul_recurrent_rwkv7"),
+        alternatives={name: functools.partial(rwkv7_forward, tuning=each) for name, each in alternatives.items()},
+    )
+
+
+@lab.benchmark("One decoding step, B × 1 × 64 × 64", sizes=[4, 16, 64, 256, 1024, 2560], target=lab.NearFloor(1.05))
+def decoding_speed(B: int = 256) -> lab.Workload:
+    inputs = rwkv7_inputs((B, 1, 64, 64, 64), BF16, slowest=1)
+    return walk_workload(inputs, 2 * inputs["initial_state"].nbytes, {"one warp": LONG_WALK})
+
+
+@lab.benchmark(
+    "The recurrence, forward, B × 4096 × 64 × 64",
+    sizes=[1, 2, 4, 8, 16, 32],
+    target=lab.FasterThan(2, "fla"),
+    variants={"packed sequences": {"packed": True}, "an odd length": {"T": 4099}, "ten times the length": {"T": 40960}},
+)
+def walk_speed(B: int = 8, T: int = 4096, packed: bool = False) -> lab.Workload:
+    shape, lengths = ((1, B * T, 64, 64, 64), lab.mixed_lengths(B * T)) if packed else ((B, T, 64, 64, 64), None)
+    inputs = rwkv7_inputs(shape, BF16, lengths, slowest=1) | {"initial_state": None, "output_final_state": False}
+    return walk_workload(inputs, 0, {"four warps": DECODING, "no prefetching": LONG_WALK._replace(stages=1)})
+
+
+# %%
+lab.show(decoding_speed)
+lab.show(walk_speed)
+
+# %% [markdown]
+# PERF17
+#
+# ## Takeaways
+#
+# - The DPLR rule reads an old value, fades the state, and adds two outer products. RWKV-7 is one choice of $a$ and $b$.
+# - The columns of a state never meet, so they can go to separate programs.
+# - In a long chain of small steps, remove the waits: keep the sums within a warp, and ask early for every load.
+# - Test a memory with inputs that it has to remember.
+#
+# ## Exercises
+#
+# **1.** Choose $a$, $b$ and $w$ so that the rule is plain linear attention. Then write its outputs with no loop.
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# Set all three to zero. Then $o_t = \text{scale} \cdot \sum_{s \le t} (q_t \cdot k_s)\, v_s$, which is the matrix of all
+# the matches, cut off above its diagonal, times the values.
+#
+# </details>
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 1, in code
+q, k, v = lab.randn(3, 1, 9, 1, 4)
+o, _ = rwkv7_forward(q, 0 * k, k, v, 0 * k, 0 * k)
+lab.assert_close(o.squeeze(), (q.squeeze() @ k.squeeze().T).tril() @ v.squeeze())
+
+# %% [markdown]
+# **2.** With no decay and one rate $\alpha$ for all features, the state is multiplied by $I - \alpha\, \kappa\,
+# \kappa^\top$. What does that do to a column of the state, and what goes wrong if $\kappa$ has length 2?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# It leaves alone whatever is at right angles to $\kappa$, and multiplies the part along $\kappa$ by
+# $1 - \alpha \lVert \kappa \rVert^2$. With length one that lies between 0 and 1. With length 2 and $\alpha = 1$ it is
+# −3, so the state can triple at every step. This is why the block has an `l2norm`.
+#
+# </details>
+#
+# ## Sources
+#
+# - Bo Peng and others introduce RWKV-7 as a generalised *delta rule*, which is the name for our step "erase". The
+#   conventions in our table are those of RWKV-LM's
+#   [demonstration model](https://github.com/BlinkDL/RWKV-LM/blob/main/RWKV-v7/rwkv_v7_demo.py) and
+#   [CUDA kernel](https://github.com/BlinkDL/RWKV-LM/blob/main/RWKV-v7/train_temp/cuda/wkv7_cuda_fp32.cu).
+# - The name DPLR for this rule, and the functions' arguments, are
+#   [fla's](https://github.com/fla-org/flash-linear-attention).

@@ -1,0 +1,361 @@
+# Extracted from chapters/14_keys_and_gates.py. Edit there, and run `fla-book extract`.
+"""Keys and gates: references, kernels and operators."""
+
+import math
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fla_book.ops.local_cumsum import slot_and_channels
+from fla_book.ops.mixing import (
+    Tuning,
+    allocate_partials,
+    load,
+    require_row,
+    stages_for,
+    store_if_wanted,
+    strip_grid,
+    strip_tile,
+)
+from fla_book.ops.normalisation import WIDEST, choose_tile, normalise, normalise_backward, store_partial, sum_partials
+from fla_book.runtime import (
+    Call,
+    accumulator,
+    accumulator_dtype,
+    allocate_gradients,
+    cdiv,
+    contiguous,
+    is_traced,
+    jit,
+    next_power_of_2,
+    operator,
+    require_number,
+    require_shape,
+    require_tensor,
+    unless_empty,
+)
+
+
+def k_update_ref(k: Tensor, a: Tensor, ka: Tensor) -> Tensor:
+    """`fused_k_rwkv7` in plain PyTorch."""
+    return (k * (1 + (a - 1) * ka.flatten())).to(k.dtype)
+
+
+@jit(do_not_specialize=["T"])
+def key_update_kernel(
+    k_ptr: tl.tensor,
+    alpha_ptr: tl.tensor,
+    mu_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    T: tl.int64,
+    D: tl.constexpr,
+    BT: tl.constexpr,
+    BD: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    tile, columns = slot_and_channels(D, BD)
+    t, d = tile * BT + tl.arange(0, BT)[:, None], columns[None, :]
+    at, inside = t * D + d, (t < T) & (d < D)
+    k, alpha, mu = load(k_ptr, at, inside, ACC), load(alpha_ptr, at, inside, ACC), load(mu_ptr, d, d < D, ACC)
+    tl.store(y_ptr + at, k * (1 + (alpha - 1) * mu), mask=inside)
+
+
+@jit(do_not_specialize=["T"])
+def key_update_backward_kernel(
+    k_ptr: tl.tensor,
+    alpha_ptr: tl.tensor,
+    mu_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    dk_ptr: tl.tensor,
+    dalpha_ptr: tl.tensor,
+    dmu_ptr: tl.tensor,
+    T: tl.int64,
+    D: tl.constexpr,
+    BT: tl.constexpr,
+    BD: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    d = tl.program_id(1).to(tl.int64) * BD + tl.arange(0, BD)[None, :]
+    mu, dmu = load(mu_ptr, d, d < D, ACC), tl.zeros([BT, BD], ACC)
+    for first in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
+        t = first + tl.arange(0, BT)[:, None]
+        at, inside = t * D + d, (t < T) & (d < D)
+        k, alpha, dy = load(k_ptr, at, inside, ACC), load(alpha_ptr, at, inside, ACC), load(dy_ptr, at, inside, ACC)
+        store_if_wanted(dk_ptr, at, (1 + (alpha - 1) * mu) * dy, inside)
+        store_if_wanted(dalpha_ptr, at, k * mu * dy, inside)
+        dmu += k * (alpha - 1) * dy
+    store_partial(dmu_ptr, dmu, d, D)
+
+
+KEY_FORWARD, KEY_BACKWARD = Tuning(2048, 4), Tuning(1024, 4, 3, 4)
+
+
+@operator
+def key_update(k: Tensor, alpha: Tensor, mu: Tensor) -> Tensor:
+    T, D, y = math.prod(k.shape[:-1]), k.shape[-1], k.new_empty(k.shape)
+    if not is_traced(k):
+        BT, BD = strip_tile(D, KEY_FORWARD)
+        key_update_kernel[(cdiv(T, BT) * cdiv(D, BD),)](
+            *map(contiguous, (k, alpha, mu)), y, T, D, BT, BD, accumulator(k.dtype), num_warps=KEY_FORWARD.warps
+        )
+    return y
+
+
+@operator
+def key_update_backward(
+    k: Tensor, alpha: Tensor, mu: Tensor, dy: Tensor, wanted: list[bool]
+) -> tuple[Tensor, Tensor, Tensor]:
+    T, D = math.prod(k.shape[:-1]), k.shape[-1]
+    dk, dalpha, dmu = allocate_gradients([k, alpha, mu], wanted)
+    if not is_traced(k):
+        BT, BD = strip_tile(D, KEY_BACKWARD)
+        grid = strip_grid(k, cdiv(T, BT), cdiv(D, BD), KEY_BACKWARD)
+        partials = allocate_partials(dmu, grid[0])
+        pointers = *map(contiguous, (k, alpha, mu, dy)), *unless_empty(dk, dalpha, partials)
+        numbers = T, D, BT, BD, stages_for(KEY_BACKWARD, k, alpha), accumulator(k.dtype)
+        key_update_backward_kernel[grid](*pointers, *numbers, num_warps=KEY_BACKWARD.warps)
+        sum_partials(partials, dmu)
+    return dk, dalpha, dmu
+
+
+@key_update.backward(saving=["k", "alpha", "mu"])
+def key_update_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
+    names = "k", "alpha", "mu"
+    return dict(zip(names, key_update_backward(call.k, call.alpha, call.mu, dy, call.wants(*names)), strict=True))
+
+
+def fused_k_rwkv7(k: Tensor, a: Tensor, ka: Tensor) -> Tensor:
+    """RWKV-7's key for writing: `k · (1 + (a − 1) · ka)`.
+
+    Args:
+        k: `[..., D]`.
+        a: The rate, shaped like `k`.
+        ka: `[D]` or `[1, 1, D]`.
+
+    Returns:
+        A tensor with the shape and dtype of `k`.
+    """
+    require_tensor("k", k, "... D")
+    require_shape("a", a, k.shape, "like k", k.device)
+    require_row("ka", ka, k)
+    return key_update(k, a, ka)
+
+
+def l2norm_ref(x: Tensor, eps: float = 1e-6) -> Tensor:
+    """`l2norm` in plain PyTorch."""
+    wide = x.to(accumulator_dtype(x.dtype))
+    return (wide * (wide.square().sum(-1, keepdim=True) + eps).rsqrt()).to(x.dtype)
+
+
+@jit(do_not_specialize=["rows"])
+def l2norm_kernel(
+    x_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    eps: tl.float64,
+    rows: tl.int64,
+    K: tl.constexpr,
+    BT: tl.constexpr,
+    BK: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    row, i = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)[:, None], tl.arange(0, BK)[None, :]
+    at, inside = row * K + i, (row < rows) & (i < K)
+    y, _, s = normalise(load(x_ptr, at, inside, ACC), i < K, eps, D=1, RMS=True)
+    result = y if dy_ptr is None else normalise_backward(y, load(dy_ptr, at, inside, ACC), s, D=1, RMS=True)
+    tl.store(result_ptr + at, result, mask=inside)
+
+
+def launch_l2norm(x: Tensor, dy: Tensor | None, eps: float) -> Tensor:
+    rows, K, result = math.prod(x.shape[:-1]), x.shape[-1], x.new_empty(x.shape)
+    if not is_traced(x):
+        tile = choose_tile(K)
+        numbers = eps, rows, K, tile.BT, tile.BD, accumulator(x.dtype)
+        l2norm_kernel[(cdiv(rows, tile.BT),)](
+            x.contiguous(), contiguous(dy), result, *numbers, num_warps=tile.forward_warps
+        )
+    return result
+
+
+@operator
+def to_unit_length(x: Tensor, eps: float) -> Tensor:
+    return launch_l2norm(x, None, eps)
+
+
+@operator
+def to_unit_length_backward(x: Tensor, dy: Tensor, eps: float) -> Tensor:
+    return launch_l2norm(x, dy, eps)
+
+
+@to_unit_length.backward(saving=["x"])
+def to_unit_length_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
+    return {"x": to_unit_length_backward(call.x, dy, call.eps)}
+
+
+def l2norm(x: Tensor, eps: float = 1e-6) -> Tensor:
+    """`x / sqrt(Σx² + eps)`, with the sum along the last axis.
+
+    Args:
+        x: `[..., K]`, with K at most 16,384.
+        eps: Added under the root. `torch.nn.functional.normalize` instead bounds the length from below.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+    """
+    require_tensor("x", x, "... K")
+    if x.shape[-1] > WIDEST:
+        raise ValueError(f"x has {x.shape[-1]} features; expected at most {WIDEST}")
+    return to_unit_length(x, require_number("eps", eps, at_least=0))
+
+
+def gate_output_correction_ref(o: Tensor, r: Tensor, k: Tensor, r_k: Tensor, v: Tensor, g: Tensor) -> Tensor:
+    """`gate_output_correction` in plain PyTorch."""
+    c = (r * k * r_k).sum(-1, keepdim=True)
+    return ((o + (c * v).reshape(o.shape)) * g.reshape(o.shape)).to(o.dtype)
+
+
+@jit
+def head_tile(t: tl.tensor, h: tl.tensor, H: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tuple[Any, Any]:
+    i = tl.arange(0, BLOCK)[None, :]
+    return (t * H + h[:, None]) * SIZE + i, (h[:, None] < H) & (i < SIZE)
+
+
+@jit
+def gate_kernel(
+    input_ptrs: tl.tuple,
+    y_ptr: tl.tensor,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BH: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    o_ptr, r_ptr, k_ptr, rho_ptr, v_ptr, g_ptr = input_ptrs
+    t, h = slot_and_channels(H, BH)
+    key, in_key = head_tile(t, h, H, K, BK)
+    value, in_value = head_tile(t, h, H, V, BV)
+    r, k = load(r_ptr, key, in_key, ACC), load(k_ptr, key, in_key, ACC)
+    o, v, g = load(o_ptr, value, in_value, ACC), load(v_ptr, value, in_value, ACC), load(g_ptr, value, in_value, ACC)
+    c = tl.sum(r * k * load(rho_ptr, key - t * H * K, in_key, ACC), axis=1, keep_dims=True)
+    tl.store(y_ptr + value, (o + c * v) * g, mask=in_value)
+
+
+@jit(do_not_specialize=["T"])
+def gate_backward_kernel(
+    input_ptrs: tl.tuple,
+    dy_ptr: tl.tensor,
+    gradient_ptrs: tl.tuple,
+    T: tl.int64,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BH: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    o_ptr, r_ptr, k_ptr, rho_ptr, v_ptr, g_ptr = input_ptrs
+    do_ptr, dr_ptr, dk_ptr, drho_ptr, dv_ptr, dg_ptr = gradient_ptrs
+    h = tl.program_id(1).to(tl.int64) * BH + tl.arange(0, BH)
+    weight, in_weight = head_tile(0, h, H, K, BK)
+    rho, drho = load(rho_ptr, weight, in_weight, ACC), tl.zeros([BH, BK], ACC)
+    for t in tl.range(tl.program_id(0).to(tl.int64), T, tl.num_programs(0), num_stages=STAGES):
+        key, in_key = head_tile(t, h, H, K, BK)
+        value, in_value = head_tile(t, h, H, V, BV)
+        r, k = load(r_ptr, key, in_key, ACC), load(k_ptr, key, in_key, ACC)
+        o, v = load(o_ptr, value, in_value, ACC), load(v_ptr, value, in_value, ACC)
+        g, dy = load(g_ptr, value, in_value, ACC), load(dy_ptr, value, in_value, ACC)
+        c, do = tl.sum(r * k * rho, axis=1, keep_dims=True), g * dy
+        dc = tl.sum(v * do, axis=1, keep_dims=True)
+        store_if_wanted(do_ptr, value, do, in_value)
+        store_if_wanted(dg_ptr, value, (o + c * v) * dy, in_value)
+        store_if_wanted(dv_ptr, value, c * do, in_value)
+        store_if_wanted(dr_ptr, key, dc * k * rho, in_key)
+        store_if_wanted(dk_ptr, key, dc * r * rho, in_key)
+        drho += dc * r * k
+    store_partial(drho_ptr, drho[None, :, :], tl.where(in_weight, weight, H * K)[None, :, :], H * K)
+
+
+LARGEST_HEAD = 256
+GATE_FORWARD, GATE_BACKWARD = Tuning(1024, 4), Tuning(1024, 4, 3, 3)
+
+
+def require_heads(name: str, value: Tensor, layout: str, device: torch.device | None = None) -> None:
+    require_tensor(name, value, layout, device=device)
+    if value.shape[-1] > LARGEST_HEAD:
+        raise ValueError(f"{name} has heads of {value.shape[-1]} features; expected at most {LARGEST_HEAD}")
+
+
+def gate_sizes(k: Tensor, v: Tensor, tuning: Tuning) -> tuple[int, ...]:
+    (H, K), V = k.shape[-2:], v.shape[-1]
+    BK, BV = next_power_of_2(K), next_power_of_2(V)
+    return math.prod(k.shape[:-2]), H, K, V, min(next_power_of_2(H), tuning.elements // max(BK, BV)), BK, BV
+
+
+@operator
+def gate(o: Tensor, r: Tensor, k: Tensor, rho: Tensor, v: Tensor, g: Tensor) -> Tensor:
+    y = o.new_empty(o.shape)
+    if not is_traced(o):
+        T, H, K, V, BH, BK, BV = gate_sizes(k, v, GATE_FORWARD)
+        inputs = tuple(map(contiguous, (o, r, k, rho, v, g)))
+        gate_kernel[(T * cdiv(H, BH),)](
+            inputs, y, H, K, V, BH, BK, BV, accumulator(o.dtype), num_warps=GATE_FORWARD.warps
+        )
+    return y
+
+
+@operator
+def gate_backward(
+    o: Tensor, r: Tensor, k: Tensor, rho: Tensor, v: Tensor, g: Tensor, dy: Tensor, wanted: list[bool]
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    do, dr, dk, drho, dv, dg = allocate_gradients([o, r, k, rho, v, g], wanted)
+    if not is_traced(o):
+        T, H, K, V, BH, BK, BV = gate_sizes(k, v, GATE_BACKWARD)
+        grid = strip_grid(o, T, cdiv(H, BH), GATE_BACKWARD)
+        partials = allocate_partials(drho, grid[0])
+        inputs = tuple(map(contiguous, (o, r, k, rho, v, g)))
+        gradients = tuple(unless_empty(do, dr, dk, partials, dv, dg))
+        numbers = T, H, K, V, BH, BK, BV, stages_for(GATE_BACKWARD, o, r, k, v, g), accumulator(o.dtype)
+        gate_backward_kernel[grid](inputs, dy.contiguous(), gradients, *numbers, num_warps=GATE_BACKWARD.warps)
+        sum_partials(partials, drho)
+    return do, dr, dk, drho, dv, dg
+
+
+GATE_INPUTS = "o", "r", "k", "rho", "v", "g"
+
+
+@gate.backward(saving=GATE_INPUTS)
+def gate_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
+    gradients = gate_backward(call.o, call.r, call.k, call.rho, call.v, call.g, dy, call.wants(*GATE_INPUTS))
+    return dict(zip(GATE_INPUTS, gradients, strict=True))
+
+
+def gate_output_correction(o: Tensor, r: Tensor, k: Tensor, r_k: Tensor, v: Tensor, g: Tensor) -> Tensor:
+    """RWKV-7's gated output: `(o + Σ(r · k · r_k) · v) · g`, with the sum over each head's features.
+
+    Args:
+        o: `[B, T, H · V]` or `[B, T, H, V]`.
+        r: `[B, T, H, K]`, with K at most 256.
+        k: Shaped like `r`.
+        r_k: `[H, K]`.
+        v: `[B, T, H, V]`, with V at most 256.
+        g: `[B, T, H · V]` or `[B, T, H, V]`.
+
+    Returns:
+        A tensor with the shape and dtype of `o`.
+    """
+    require_tensor("o", o)
+    require_heads("r", r, "B T H K", o.device)
+    require_heads("v", v, "B T H V", o.device)
+    (B, T, H, K), V = r.shape, v.shape[-1]
+    for name, tensor, shape in [("k", k, (B, T, H, K)), ("r_k", r_k, (H, K)), ("v", v, (B, T, H, V))]:
+        require_shape(name, tensor, shape, "to match r", o.device)
+    for name, tensor in [("o", o), ("g", g)]:
+        require_shape(name, tensor, (B, T, H * V), "to match v", o.device, also=(B, T, H, V))
+    return gate(o, r, k, r_k, v, g)

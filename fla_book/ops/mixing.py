@@ -1,0 +1,224 @@
+# Extracted from chapters/13_mixing.py. Edit there, and run `fla-book extract`.
+"""The RWKV-7 block, and its six mixes: references, kernels and operators."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fla_book.ops.local_cumsum import slot_and_channels
+from fla_book.ops.normalisation import count_programs, store_partial, sum_partials
+from fla_book.runtime import (
+    Call,
+    accumulator,
+    accumulator_dtype,
+    allocate,
+    allocate_gradients,
+    cdiv,
+    contiguous,
+    is_traced,
+    jit,
+    next_power_of_2,
+    operator,
+    require_shape,
+    require_tensor,
+    unless_empty,
+)
+
+
+def torch_addcmul_rwkv7(
+    hidden_states: Tensor,
+    delta: Tensor,
+    xr: Tensor,
+    xw: Tensor,
+    xk: Tensor,
+    xv: Tensor,
+    xa: Tensor,
+    xg: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    """`fused_addcmul_rwkv7` in plain PyTorch."""
+    x, mixes = hidden_states, (xr, xw, xk, xv, xa, xg)
+    return tuple(None if mu is None else torch.addcmul(x, delta, mu.flatten()).to(x.dtype) for mu in mixes)
+
+
+@jit
+def load(ptr: tl.tensor, at: tl.tensor, inside: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
+    return tl.load(ptr + at, mask=inside, other=0).to(ACC)
+
+
+@jit
+def store_if_wanted(ptr: tl.tensor, at: tl.tensor, value: tl.tensor, inside: tl.tensor) -> None:
+    if ptr is not None:
+        tl.store(ptr + at, value, mask=inside)
+
+
+@jit(do_not_specialize=["T"])
+def mix_kernel(
+    x_ptr: tl.tensor,
+    delta_ptr: tl.tensor,
+    mu_ptr: tl.tensor,
+    y_ptrs: tl.tuple,
+    T: tl.int64,
+    D: tl.constexpr,
+    J: tl.constexpr,
+    BT: tl.constexpr,
+    BD: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    tile, columns = slot_and_channels(D, BD)
+    t, d = tile * BT + tl.arange(0, BT)[:, None], columns[None, :]
+    at, inside = t * D + d, (t < T) & (d < D)
+    x, delta = load(x_ptr, at, inside, ACC), load(delta_ptr, at, inside, ACC)
+    for j in tl.static_range(J):
+        tl.store(y_ptrs[j] + at, x + load(mu_ptr, j * D + d, d < D, ACC) * delta, mask=inside)
+
+
+@jit(do_not_specialize=["T"])
+def mix_backward_kernel(
+    delta_ptr: tl.tensor,
+    mu_ptr: tl.tensor,
+    dy_ptrs: tl.tuple,
+    dx_ptr: tl.tensor,
+    ddelta_ptr: tl.tensor,
+    dmu_ptr: tl.tensor,
+    T: tl.int64,
+    D: tl.constexpr,
+    J: tl.constexpr,
+    BT: tl.constexpr,
+    BD: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    d = tl.program_id(1).to(tl.int64) * BD + tl.arange(0, BD)[None, :]
+    mu, dmu = (), ()
+    for j in tl.static_range(J):
+        mu, dmu = mu + (load(mu_ptr, j * D + d, d < D, ACC),), dmu + (tl.zeros([BT, BD], ACC),)
+    for first in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
+        t = first + tl.arange(0, BT)[:, None]
+        at, inside = t * D + d, (t < T) & (d < D)
+        delta = load(delta_ptr, at, inside, ACC)
+        dx, ddelta, updated = tl.zeros_like(delta), tl.zeros_like(delta), ()
+        for j in tl.static_range(J):
+            if dy_ptrs[j] is None:
+                updated += (dmu[j],)
+            else:
+                dy = load(dy_ptrs[j], at, inside, ACC)
+                dx += dy
+                ddelta += mu[j] * dy
+                updated += (dmu[j] + delta * dy,)
+        dmu = updated
+        store_if_wanted(dx_ptr, at, dx, inside)
+        store_if_wanted(ddelta_ptr, at, ddelta, inside)
+    for j in tl.static_range(J):
+        store_partial(dmu_ptr, dmu[j], tl.where(d < D, j * D + d, J * D), J * D)
+
+
+WIDEST_STRIP = 1024
+
+
+class Tuning(NamedTuple):
+    elements: int
+    warps: int
+    stages: int = 1
+    per_multiprocessor: int = 0
+
+
+def strip_tile(D: int, tuning: Tuning) -> tuple[int, int]:
+    BD = min(next_power_of_2(D), WIDEST_STRIP, tuning.elements)
+    return tuning.elements // BD, BD
+
+
+def strip_grid(x: Tensor, tiles: int, strips: int, tuning: Tuning) -> tuple[int, int]:
+    """P programs for each strip: as many in all as the card holds at once."""
+    return max(count_programs(x, tiles * strips, tuning.per_multiprocessor) // max(strips, 1), 1), strips
+
+
+def stages_for(tuning: Tuning, *tensors: Tensor) -> int:
+    return 1 + (tuning.stages - 1) * 2 // max(each.itemsize for each in tensors)
+
+
+def allocate_partials(total: Tensor, P: int) -> Tensor:
+    return total.new_empty(P, total.numel(), dtype=accumulator_dtype(total.dtype))
+
+
+MIX_FORWARD, MIX_BACKWARD = Tuning(2048, 4), Tuning(1024, 4, 3, 3)
+
+
+@operator
+def mix(x: Tensor, delta: Tensor, mu: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    T, (J, D) = math.prod(x.shape[:-1]), mu.shape
+    r, w, k, v, a, g = (allocate(x, x.shape, x.dtype if j < J else None) for j in range(6))
+    if not is_traced(x):
+        BT, BD = strip_tile(D, MIX_FORWARD)
+        pointers = *map(contiguous, (x, delta, mu)), (r, w, k, v, a, g)[:J]
+        mix_kernel[(cdiv(T, BT) * cdiv(D, BD),)](
+            *pointers, T, D, J, BT, BD, accumulator(x.dtype), num_warps=MIX_FORWARD.warps
+        )
+    return r, w, k, v, a, g
+
+
+@operator
+def mix_backward(
+    delta: Tensor,
+    mu: Tensor,
+    dr: Tensor | None,
+    dw: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    da: Tensor | None,
+    dg: Tensor | None,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    T, (J, D) = math.prod(delta.shape[:-1]), mu.shape
+    dy = tuple(map(contiguous, (dr, dw, dk, dv, da, dg)))
+    like_x = next(each for each in dy if each is not None)
+    dx, ddelta, dmu = allocate_gradients([like_x, delta, mu], wanted)
+    if not is_traced(delta):
+        BT, BD = strip_tile(D, MIX_BACKWARD)
+        grid = strip_grid(delta, cdiv(T, BT), cdiv(D, BD), MIX_BACKWARD)
+        partials = allocate_partials(dmu, grid[0])
+        pointers = delta.contiguous(), mu.contiguous(), dy, *unless_empty(dx, ddelta, partials)
+        numbers = T, D, J, BT, BD, stages_for(MIX_BACKWARD, like_x, delta), accumulator(like_x.dtype)
+        mix_backward_kernel[grid](*pointers, *numbers, num_warps=MIX_BACKWARD.warps)
+        sum_partials(partials, dmu)
+    return dx, ddelta, dmu
+
+
+@mix.backward(saving=["delta", "mu"], outputs=["r", "w", "k", "v", "a", "g"])
+def mix_gradients(call: Call, *dy: Any) -> dict[str, Tensor]:
+    names = "x", "delta", "mu"
+    return dict(zip(names, mix_backward(call.delta, call.mu, *dy, call.wants(*names)), strict=True))  # type: ignore
+
+
+def require_row(name: str, value: Any, x: Tensor) -> None:
+    require_shape(name, value, x.shape[-1:], "one number for each feature", x.device, also=(1, 1, x.shape[-1]))
+
+
+def fused_addcmul_rwkv7(
+    hidden_states: Tensor,
+    delta: Tensor,
+    xr: Tensor,
+    xw: Tensor,
+    xk: Tensor,
+    xv: Tensor,
+    xa: Tensor,
+    xg: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    """`hidden_states + mix · delta` for each of the mixes `xr` to `xg`, which are `[D]` or `[1, 1, D]`.
+
+    Args:
+        hidden_states: `[..., D]`.
+        delta: Shaped like `hidden_states`. It usually comes from `token_shift`.
+
+    Returns:
+        Six tensors with the shape and dtype of `hidden_states`. The last is None if `xg` is.
+    """
+    require_tensor("hidden_states", hidden_states, "... D")
+    require_shape("delta", delta, hidden_states.shape, "like hidden_states", hidden_states.device)
+    mixes = {"xr": xr, "xw": xw, "xk": xk, "xv": xv, "xa": xa} | ({} if xg is None else {"xg": xg})
+    for name, mu in mixes.items():
+        require_row(name, mu, hidden_states)
+    r, w, k, v, a, g = mix(hidden_states, delta, torch.stack([mu.flatten() for mu in mixes.values()]))
+    return r, w, k, v, a, None if xg is None else g

@@ -1,0 +1,225 @@
+# Extracted from chapters/17_recurrence.py. Edit there, and run `fla-book extract`.
+"""The recurrence: references, kernels and operators."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fla_book.ops.finding_chunks import count_sequences
+from fla_book.ops.keys_and_gates import require_heads
+from fla_book.ops.local_cumsum import slot_and_channels
+from fla_book.ops.mixing import Tuning, load, store_if_wanted
+from fla_book.ops.packed_sequences import sequence_bounds
+from fla_book.ops.token_shift import each_sequence
+from fla_book.runtime import (
+    accumulator,
+    accumulator_dtype,
+    allocate,
+    cdiv,
+    check_bounds,
+    contiguous,
+    is_traced,
+    jit,
+    next_power_of_2,
+    require_flag,
+    require_number,
+    require_sequences,
+    require_shape,
+    unless_empty,
+)
+
+
+def walk_batch(v: Tensor, q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, S: Tensor, reverse: bool) -> Any:
+    if reverse:
+        o, S = walk_batch(*(each.flip(1) for each in (v, q, k, a, b, w)), S, reverse=False)  # type: ignore
+        return o.flip(1), S
+    outputs = [v[:, :0]]
+    for t in range(v.shape[1]):
+        q_t, k_t, a_t, b_t, w_t = (each[:, t, :, :, None] for each in (q, k, a, b, w))
+        u = (a_t * S).sum(-2, keepdim=True)
+        S = w_t.exp() * S + b_t * u + k_t * v[:, t, :, None, :]
+        outputs.append((q_t * S).sum(-2)[:, None])
+    return torch.cat(outputs, dim=1), S
+
+
+def default_scale(scale: float | None, K: int) -> float:
+    return max(K, 1) ** -0.5 if scale is None else require_number("scale", scale)
+
+
+def fused_recurrent_dplr_delta_rule_ref(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    gk: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`fused_recurrent_dplr_delta_rule` in plain PyTorch."""
+    wide, shape = accumulator_dtype(v.dtype), (count_sequences(v, cu_seqlens), *k.shape[2:], v.shape[3])
+    S = v.new_zeros(shape, dtype=wide) if initial_state is None else initial_state.to(wide)
+    tensors = [each.to(wide) for each in (v, q, k, a, b, gk)]
+    o, S = each_sequence(functools.partial(walk_batch, reverse=reverse), tensors, S, cu_seqlens)
+    return (default_scale(scale, k.shape[3]) * o).to(v.dtype), S if output_final_state else None
+
+
+def fused_mul_recurrent_rwkv7_ref(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kk: Tensor,
+    a: Tensor,
+    scale: float | None = 1.0,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """`fused_mul_recurrent_rwkv7` in plain PyTorch."""
+    b = kk.to(accumulator_dtype(v.dtype)) * a
+    return fused_recurrent_dplr_delta_rule_ref(r, k, v, -kk, b, w, scale, *args, **kwargs)
+
+
+@jit
+def load_keys(
+    ptrs: tl.tuple, row: tl.tensor, i: tl.tensor, K: tl.constexpr, RATE: tl.constexpr, ACC: tl.constexpr
+) -> Any:
+    q_ptr, k_ptr, a_ptr, b_ptr, w_ptr = ptrs
+    at, inside = row * K + i, i < K
+    q, k = load(q_ptr, at, inside, ACC), load(k_ptr, at, inside, ACC)
+    a, b = load(a_ptr, at, inside, ACC), load(b_ptr, at, inside, ACC)
+    if RATE:
+        a, b = -a, a * b
+    return q[:, None], k[:, None], a[:, None], b[:, None], tl.exp(load(w_ptr, at, inside, ACC))[:, None]
+
+
+@jit
+def row_at(
+    step: tl.tensor, first: tl.tensor, stop: tl.tensor, h: tl.tensor, H: tl.constexpr, REVERSE: tl.constexpr
+) -> Any:
+    return (stop - 1 - step if REVERSE else first + step) * H + h
+
+
+@jit
+def state_tile(head: tl.tensor, i: tl.tensor, j: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> Any:
+    return (head * K + i[:, None]) * V + j[None, :], (i[:, None] < K) & (j[None, :] < V)
+
+
+@jit(do_not_specialize=["given", "T", "C"])
+def walk_kernel(
+    key_ptrs: tl.tuple,
+    v_ptr: tl.tensor,
+    initial_ptr: tl.tensor,
+    o_ptr: tl.tensor,
+    final_ptr: tl.tensor,
+    u_ptr: tl.tensor,
+    checkpoints_ptr: tl.tensor,
+    cu_seqlens: tl.tensor,
+    scale: tl.float64,
+    given: tl.int64,
+    T: tl.int64,
+    C: tl.int64,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    RATE: tl.constexpr,
+    REVERSE: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    head, j = slot_and_channels(V, BV)
+    n, h, i = head // H, head % H, tl.arange(0, BK)
+    first, stop = sequence_bounds(cu_seqlens, n, T)
+    state, inside = state_tile(head, i, j, K, V)
+    S = load(initial_ptr, state, inside & (n < given), ACC)
+    v = load(v_ptr, row_at(0, first, stop, h, H, REVERSE) * V + j, (j < V) & (first < stop), ACC)
+    for step in tl.range(0, stop - first, num_stages=STAGES):
+        if checkpoints_ptr is not None and step & (C - 1) == 0:
+            slot = (first + step) // C + n
+            tl.store(checkpoints_ptr + state + (slot - n) * H * K * V, S, mask=inside)
+        row, next_row = row_at(step, first, stop, h, H, REVERSE), row_at(step + 1, first, stop, h, H, REVERSE)
+        next_v = load(v_ptr, next_row * V + j, (j < V) & (step + 1 < stop - first), ACC)
+        q, k, a, b, decay = load_keys(key_ptrs, row, i, K, RATE, ACC)
+
+        u = tl.sum(a * S, axis=0)
+        S = decay * S + b * u[None, :] + k * v[None, :]
+        store_if_wanted(o_ptr, row * V + j, scale.to(ACC) * tl.sum(q * S, axis=0), j < V)
+        store_if_wanted(u_ptr, row * V + j, u, j < V)
+        v = next_v
+    store_if_wanted(final_ptr, state, S, inside)
+
+
+LONG_WALK, DECODING = Tuning(2048, 1, 4), Tuning(4096, 4, 1)
+
+
+class Walk(NamedTuple):
+    scale: float
+    rate: bool
+    reverse: bool
+    keep_final: bool
+
+
+def states_or_none(states: Tensor | None, v: Tensor) -> tuple[Tensor, int]:
+    """A pointer that a kernel can always load from, and how many sequences' states lie there."""
+    return (
+        (v.new_empty(0, dtype=accumulator_dtype(v.dtype)), 0) if states is None else (states.contiguous(), len(states))
+    )
+
+
+def by_columns(k: Tensor, v: Tensor, N: int, options: Walk, tuning: Tuning) -> tuple[tuple[int], dict[str, Any]]:
+    """The grid and the constants of a kernel whose programs hold whole columns of a state."""
+    (H, K), V, BK = k.shape[2:], v.shape[3], next_power_of_2(k.shape[3])
+    BV = min(next_power_of_2(V), tuning.elements // BK)
+    sizes = {"H": H, "K": K, "V": V, "BK": BK, "BV": BV, "ACC": accumulator(v.dtype)}
+    flags = {"RATE": options.rate, "REVERSE": options.reverse, "STAGES": tuning.stages, "num_warps": tuning.warps}
+    return (N * H * cdiv(V, BV),), sizes | flags
+
+
+def run_walk(
+    keys: tuple[Tensor, ...],
+    v: Tensor,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    options: Walk,
+    tuning: Tuning | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`keys` are q, k, a, b and w."""
+    N, (B, T, H, V), K = count_sequences(v, cu_seqlens), v.shape, keys[0].shape[3]
+    check_bounds(cu_seqlens, total=T)
+    o, final = (
+        v.new_empty(v.shape),
+        allocate(v, (N, H, K, V), accumulator_dtype(v.dtype) if options.keep_final else None),
+    )
+    if not is_traced(v):
+        grid, constants = by_columns(keys[0], v, N, options, tuning or (DECODING if B * T <= N else LONG_WALK))
+        states, given = states_or_none(initial, v)
+        pointers = tuple(map(contiguous, keys)), v.contiguous(), states, o, *unless_empty(final), None, None
+        walk_kernel[grid](*pointers, contiguous(cu_seqlens), options.scale, given, T, 1, **constants)
+    return o, final
+
+
+def checked_walk(
+    keys: dict[str, Tensor], v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, asked: Any
+) -> Walk:
+    """`asked` is a `Walk` as the caller gave it. The result is safe to use."""
+    (query, q), *others = keys.items()
+    require_heads(query, q, "B T H K")
+    require_sequences(query, q, cu_seqlens)
+    for name, tensor in others:
+        require_shape(name, tensor, q.shape, f"like {query}", q.device)
+    require_heads("v", v, "B T H V", q.device)
+    require_shape("v", v, (*q.shape[:3], v.shape[3]), f"to match {query}", q.device)
+    if initial_state is not None:
+        shape = count_sequences(q, cu_seqlens), *q.shape[2:], v.shape[3]
+        require_shape("initial_state", initial_state, shape, "which is [N, H, K, V]", q.device)
+    require_flag("reverse", asked.reverse)
+    require_flag("output_final_state", asked.keep_final)
+    return asked._replace(scale=default_scale(asked.scale, q.shape[3]))
