@@ -15,7 +15,7 @@
 
 # %%
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -256,14 +256,16 @@ def mix_backward_kernel(
     ACC: tl.constexpr,
 ) -> None:
     d = tl.program_id(1).to(tl.int64) * BD + tl.arange(0, BD)[None, :]
-    mu, dmu = (), ()
+    mu: tl.tuple = ()
+    dmu: tl.tuple = ()
     for j in tl.static_range(J):
         mu, dmu = mu + (load(mu_ptr, j * D + d, d < D, ACC),), dmu + (tl.zeros([BT, BD], ACC),)
     for first in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
         t = first + tl.arange(0, BT)[:, None]
         at, inside = t * D + d, (t < T) & (d < D)
         delta = load(delta_ptr, at, inside, ACC)
-        dx, ddelta, updated = tl.zeros_like(delta), tl.zeros_like(delta), ()
+        dx, ddelta = tl.zeros_like(delta), tl.zeros_like(delta)
+        updated: tl.tuple = ()
         for j in tl.static_range(J):
             if dy_ptrs[j] is None:
                 updated += (dmu[j],)
@@ -282,35 +284,28 @@ def mix_backward_kernel(
 # %% [markdown]
 # ### Launching
 #
-# The next chapters have more kernels of this shape, so we give the host's side a few shared parts. A strip is at most
-# 1,024 features wide, which is one 16-byte load for each of 128 threads. The other choices are those that we made for
-# the norm, and again come from timing on an H100. Prefetched tiles wait in shared memory, so wide dtypes get fewer
-# stages.
+# The next chapters have more kernels of this shape, so we give the host's side a few shared parts. A tile holds 1,024
+# elements, which is one 16-byte load for each of 128 threads, and is as wide as it can be. The backward
+# [asks early](04_local_cumsum.py) for its next two tiles, or for fewer if a wide dtype would take too much shared
+# memory. Three such programs fit in a multiprocessor's registers, and that keeps the memory busy.
 
 
 # %% tags=["ops"]
-WIDEST_STRIP = 1024
+TILE = 1024
 
 
-class Tuning(NamedTuple):
-    elements: int
-    warps: int
-    stages: int = 1
-    per_multiprocessor: int = 0
+def strip_tile(D: int, elements: int = TILE) -> tuple[int, int]:
+    BD = min(next_power_of_2(D), TILE)
+    return elements // BD, BD
 
 
-def strip_tile(D: int, tuning: Tuning) -> tuple[int, int]:
-    BD = min(next_power_of_2(D), WIDEST_STRIP, tuning.elements)
-    return tuning.elements // BD, BD
-
-
-def strip_grid(x: Tensor, tiles: int, strips: int, tuning: Tuning) -> tuple[int, int]:
+def strip_grid(x: Tensor, tiles: int, strips: int, per_multiprocessor: int = 3) -> tuple[int, int]:
     """P programs for each strip: as many in all as the card holds at once."""
-    return max(count_programs(x, tiles * strips, tuning.per_multiprocessor) // max(strips, 1), 1), strips
+    return max(count_programs(x, tiles * strips, per_multiprocessor) // max(strips, 1), 1), strips
 
 
-def stages_for(tuning: Tuning, *tensors: Tensor) -> int:
-    return 1 + (tuning.stages - 1) * 2 // max(each.itemsize for each in tensors)
+def stages_for(*tensors: Tensor) -> int:
+    return 1 + 4 // max(each.itemsize for each in tensors)
 
 
 def allocate_partials(total: Tensor, P: int) -> Tensor:
@@ -324,7 +319,6 @@ def allocate_partials(total: Tensor, P: int) -> Tensor:
 
 
 # %% tags=["ops"]
-MIX_FORWARD, MIX_BACKWARD = Tuning(2048, 4), Tuning(1024, 4, 3, 3)
 
 
 @operator
@@ -332,11 +326,9 @@ def mix(x: Tensor, delta: Tensor, mu: Tensor) -> tuple[Tensor, Tensor, Tensor, T
     T, (J, D) = math.prod(x.shape[:-1]), mu.shape
     r, w, k, v, a, g = (allocate(x, x.shape, x.dtype if j < J else None) for j in range(6))
     if not is_traced(x):
-        BT, BD = strip_tile(D, MIX_FORWARD)
+        BT, BD = strip_tile(D)
         pointers = *map(contiguous, (x, delta, mu)), (r, w, k, v, a, g)[:J]
-        mix_kernel[(cdiv(T, BT) * cdiv(D, BD),)](
-            *pointers, T, D, J, BT, BD, accumulator(x.dtype), num_warps=MIX_FORWARD.warps
-        )
+        mix_kernel[(cdiv(T, BT) * cdiv(D, BD),)](*pointers, T, D, J, BT, BD, accumulator(x.dtype))
     return r, w, k, v, a, g
 
 
@@ -357,20 +349,21 @@ def mix_backward(
     like_x = next(each for each in dy if each is not None)
     dx, ddelta, dmu = allocate_gradients([like_x, delta, mu], wanted)
     if not is_traced(delta):
-        BT, BD = strip_tile(D, MIX_BACKWARD)
-        grid = strip_grid(delta, cdiv(T, BT), cdiv(D, BD), MIX_BACKWARD)
+        BT, BD = strip_tile(D)
+        grid = strip_grid(delta, cdiv(T, BT), cdiv(D, BD))
         partials = allocate_partials(dmu, grid[0])
         pointers = delta.contiguous(), mu.contiguous(), dy, *unless_empty(dx, ddelta, partials)
-        numbers = T, D, J, BT, BD, stages_for(MIX_BACKWARD, like_x, delta), accumulator(like_x.dtype)
-        mix_backward_kernel[grid](*pointers, *numbers, num_warps=MIX_BACKWARD.warps)
+        numbers = T, D, J, BT, BD, stages_for(like_x, delta), accumulator(like_x.dtype)
+        mix_backward_kernel[grid](*pointers, *numbers)
         sum_partials(partials, dmu)
     return dx, ddelta, dmu
 
 
 @mix.backward(saving=["delta", "mu"], outputs=["r", "w", "k", "v", "a", "g"])
-def mix_gradients(call: Call, *dy: Any) -> dict[str, Tensor]:
+def mix_gradients(call: Call, *dy: Tensor | None) -> dict[str, Tensor]:
     names = "x", "delta", "mu"
-    return dict(zip(names, mix_backward(call.delta, call.mu, *dy, call.wants(*names)), strict=True))  # type: ignore
+    arguments: Any = call.delta, call.mu, *dy, call.wants(*names)
+    return dict(zip(names, mix_backward(*arguments), strict=True))
 
 
 # %% [markdown]
@@ -507,8 +500,8 @@ def gradients_apart(hidden_states: Tensor, delta: Tensor, **mixes: Tensor) -> An
 
         @staticmethod
         def backward(ctx: Any, *dy: Tensor) -> Any:
-            saved: Any = *ctx.saved_tensors, *dy
-            return *mix_backward(*saved, [True, True, False])[:2], mix_backward(*saved, [False, False, True])[2]
+            visits: Any = [(*ctx.saved_tensors, *dy, wanted) for wanted in ([True, True, False], [False, False, True])]
+            return *mix_backward(*visits[0])[:2], mix_backward(*visits[1])[2]
 
     return TwoVisits.apply(hidden_states, delta, torch.stack([mu.flatten() for mu in mixes.values()]))
 
@@ -579,9 +572,9 @@ lab.assert_close(x @ W + delta @ (mu[0, :, None] * W), fused_addcmul_rwkv7(x, de
 # %% [markdown]
 # ## Sources
 #
-# - RWKV-7 is due to Bo Peng and others, in *RWKV-7 "Goose" with Expressive Dynamic State Evolution*. Our picture follows
-#   the [demonstration model](https://github.com/BlinkDL/RWKV-LM/blob/main/RWKV-v7/rwkv_v7_demo.py) in RWKV-LM, and
-#   leaves out details that need no kernel: the activations after some of the linear maps, a learned scale before
+# - RWKV-7 is due to Bo Peng and others, in *RWKV-7 "Goose" with Expressive Dynamic State Evolution*. Our picture
+#   follows the [demonstration model](https://github.com/BlinkDL/RWKV-LM/blob/main/RWKV-v7/rwkv_v7_demo.py) in RWKV-LM,
+#   and leaves out details that need no kernel: the activations after some of the linear maps, a learned scale before
 #   `l2norm`, and the blending of $v$ with the first layer's.
 # - The cut of the block into operators, and their names, are those of `fla/ops/rwkv7` in
 #   [fla](https://github.com/fla-org/flash-linear-attention).

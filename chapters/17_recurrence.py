@@ -27,7 +27,7 @@ from fla_book.checks.mixing import BF16, FP16, FP32
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.keys_and_gates import l2norm_ref, require_heads
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import Tuning, load, store_if_wanted
+from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.ops.token_shift import each_sequence
 from fla_book.runtime import (
@@ -39,6 +39,7 @@ from fla_book.runtime import (
     contiguous,
     is_traced,
     jit,
+    multiprocessors,
     next_power_of_2,
     require_flag,
     require_number,
@@ -117,16 +118,13 @@ lab.draw_flow(
 
 # %% tags=["ops"]
 def walk_batch(v: Tensor, q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, S: Tensor, reverse: bool) -> Any:
-    if reverse:
-        o, S = walk_batch(*(each.flip(1) for each in (v, q, k, a, b, w)), S, reverse=False)  # type: ignore
-        return o.flip(1), S
-    outputs = [v[:, :0]]
-    for t in range(v.shape[1]):
-        q_t, k_t, a_t, b_t, w_t = (each[:, t, :, :, None] for each in (q, k, a, b, w))
-        u = (a_t * S).sum(-2, keepdim=True)
-        S = w_t.exp() * S + b_t * u + k_t * v[:, t, :, None, :]
-        outputs.append((q_t * S).sum(-2)[:, None])
-    return torch.cat(outputs, dim=1), S
+    tokens = list(zip(*(each.unbind(1) for each in (q, k, v, a, b, w)), strict=True))
+    direction, outputs = -1 if reverse else 1, []
+    for q_t, k_t, v_t, a_t, b_t, w_t in tokens[::direction]:
+        u = (a_t[..., None] * S).sum(-2)
+        S = w_t[..., None].exp() * S + b_t[..., None] * u[..., None, :] + k_t[..., None] * v_t[..., None, :]
+        outputs.append((q_t[..., None] * S).sum(-2))
+    return torch.stack(outputs[::direction], dim=1) if outputs else v, S
 
 
 def default_scale(scale: float | None, K: int) -> float:
@@ -198,7 +196,7 @@ def fused_mul_recurrent_rwkv7_ref(
 # | The decay factor | $e^{w}$ | $e^{-e^{w}}$, so pass us `-w.exp()` |
 # | From the linear map's output $x$ | $w = -e^{-1/2}\, \text{sigmoid}(x)$ | $w = -\text{softplus}(-x) - 1/2$ |
 # | The state | $K \times V$, read as $S^\top r$ | $V \times K$, read as $S\, r$, so pass us `state.mT` |
-# | The update | $(\operatorname{diag} + b\, a^\top)\, S + k\, v^\top$ | $S\, (\operatorname{diag} + a\, b^\top) + v\, k^\top$ |
+# | The update's last two terms | $b\, a^\top S + k\, v^\top$ | $S\, a\, b^\top + v\, k^\top$ |
 # | The scale | $K^{-1/2}$ if it is `None` | None is applied, so pass us `scale=1.0` |
 #
 # Since $K = V$ in the model, no shape check can catch a transposed state. Here is one step in their conventions, and in
@@ -280,8 +278,8 @@ def state_tile(head: tl.tensor, i: tl.tensor, j: tl.tensor, K: tl.constexpr, V: 
 
 
 # %% [markdown]
-# The loop's body is the three lines of the rule. The kernel can also write $u$, and a copy of the state every $C$ steps.
-# Those are for the next chapter, and cost nothing while their pointers are `None`.
+# The loop's body is the three lines of the rule. The kernel can also write $u$, and a copy of the state every $C$
+# steps. Those are for the next chapter, and cost nothing while their pointers are `None`.
 
 
 # %% tags=["ops"]
@@ -317,8 +315,7 @@ def walk_kernel(
     v = load(v_ptr, row_at(0, first, stop, h, H, REVERSE) * V + j, (j < V) & (first < stop), ACC)
     for step in tl.range(0, stop - first, num_stages=STAGES):
         if checkpoints_ptr is not None and step & (C - 1) == 0:
-            slot = (first + step) // C + n
-            tl.store(checkpoints_ptr + state + (slot - n) * H * K * V, S, mask=inside)
+            tl.store(checkpoints_ptr + state + (first + step) // C * H * K * V, S, mask=inside)
         row, next_row = row_at(step, first, stop, h, H, REVERSE), row_at(step + 1, first, stop, h, H, REVERSE)
         next_v = load(v_ptr, next_row * V + j, (j < V) & (step + 1 < stop - first), ACC)
         q, k, a, b, decay = load_keys(key_ptrs, row, i, K, RATE, ACC)
@@ -332,11 +329,33 @@ def walk_kernel(
 
 
 # %% [markdown]
-# TRICKS17
+# ### Removing the waits
+#
+# Launched with the usual four warps, this kernel spends most of each step waiting. Four things shorten the wait.
+#
+# - **Ask early.** A load from memory takes longer than a whole step's arithmetic. No address depends on the state, so
+#   with `num_stages` the vectors of the next steps are already [on their way](04_local_cumsum.py). The compiler does
+#   this only for loads of at least four bytes a thread. Our piece of $v$ is smaller, so the kernel fetches `next_v`
+#   itself.
+# - **One warp.** With 32 threads, a 64-element `bfloat16` vector has those four bytes a thread. And the two sums stay
+#   within a warp, whose threads can exchange registers directly, where several warps would have to meet.
+# - **Always load the state.** Triton decides which thread holds which element from the way a tile is loaded. A loaded
+#   tile gives each thread four neighbouring columns, which share the work of converting $a_i$, $b_i$ and the rest, and
+#   of the exponential. A tile from `tl.zeros` gives it one column, and nearly twice the instructions. So when there is
+#   no initial state we load it all the same, under a mask that is false because `given` is 0.
+# - **Narrower tiles for few heads.** A tile of 2,048 elements shares that work best. But a multiprocessor runs four
+#   warps at a time, and if there would be fewer than that, smaller tiles put the idle ones to use.
 
 
 # %% tags=["ops"]
-LONG_WALK, DECODING = Tuning(2048, 1, 4), Tuning(4096, 4, 1)
+class Tuning(NamedTuple):
+    elements: int
+    warps: int = 1
+    stages: int = 4
+
+
+def tune_walk(v: Tensor, state_elements: int) -> Tuning:
+    return Tuning(min(max(next_power_of_2(state_elements // (4 * multiprocessors(v))), 512), 2048))
 
 
 class Walk(NamedTuple):
@@ -353,9 +372,10 @@ def states_or_none(states: Tensor | None, v: Tensor) -> tuple[Tensor, int]:
     )
 
 
-def by_columns(k: Tensor, v: Tensor, N: int, options: Walk, tuning: Tuning) -> tuple[tuple[int], dict[str, Any]]:
+def by_columns(k: Tensor, v: Tensor, N: int, options: Walk, tuning: Tuning | None = None) -> tuple[Any, dict[str, Any]]:
     """The grid and the constants of a kernel whose programs hold whole columns of a state."""
     (H, K), V, BK = k.shape[2:], v.shape[3], next_power_of_2(k.shape[3])
+    tuning = tuning or tune_walk(v, N * H * K * V)
     BV = min(next_power_of_2(V), tuning.elements // BK)
     sizes = {"H": H, "K": K, "V": V, "BK": BK, "BV": BV, "ACC": accumulator(v.dtype)}
     flags = {"RATE": options.rate, "REVERSE": options.reverse, "STAGES": tuning.stages, "num_warps": tuning.warps}
@@ -371,14 +391,14 @@ def run_walk(
     tuning: Tuning | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`keys` are q, k, a, b and w."""
-    N, (B, T, H, V), K = count_sequences(v, cu_seqlens), v.shape, keys[0].shape[3]
+    N, (_, T, H, V), K = count_sequences(v, cu_seqlens), v.shape, keys[0].shape[3]
     check_bounds(cu_seqlens, total=T)
     o, final = (
         v.new_empty(v.shape),
         allocate(v, (N, H, K, V), accumulator_dtype(v.dtype) if options.keep_final else None),
     )
     if not is_traced(v):
-        grid, constants = by_columns(keys[0], v, N, options, tuning or (DECODING if B * T <= N else LONG_WALK))
+        grid, constants = by_columns(keys[0], v, N, options, tuning)
         states, given = states_or_none(initial, v)
         pointers = tuple(map(contiguous, keys)), v.contiguous(), states, o, *unless_empty(final), None, None
         walk_kernel[grid](*pointers, contiguous(cu_seqlens), options.scale, given, T, 1, **constants)
@@ -413,9 +433,9 @@ def checked_walk(
 # %% [markdown]
 # ## Checks
 #
-# The inputs matter more here than in any earlier chapter. Decays must be slow, so that a token still matters hundreds of
-# steps later, and $\kappa$ must have length one, or the state grows until it overflows. Decays are spread over channels,
-# from those of a real model down to a thousand times slower.
+# The inputs matter more here than in any earlier chapter. Decays must be slow, so that a token still matters hundreds
+# of steps later, and $\kappa$ must have length one, or the state grows until it overflows. Decays are spread over
+# channels, from those of a real model down to a thousand times slower.
 
 
 # %% tags=["checks"]
@@ -492,25 +512,29 @@ with lab.rejected():
 # %% [markdown]
 # ## Performance
 #
-# We time both cases, with decays like a real model's. Each has the other's tuning as an alternative.
+# We time both cases, with decays like a real model's. The alternatives are the steps on the way: four warps with
+# no stages, then one warp, then one warp that asks early, with a tile that is always 2,048 elements.
 
 
 # %% tags=["checks"]
-def walk_workload(inputs: dict[str, Any], states: int, alternatives: dict[str, Tuning]) -> lab.Workload:
+SIMPLER = {"four warps": Tuning(4096, 4, 1), "one warp": Tuning(2048, 1, 1), "asking early": Tuning(2048)}
+
+
+def walk_workload(inputs: dict[str, Any], states: int) -> lab.Workload:
     return lab.Workload(
         rwkv7_forward,
         fused_mul_recurrent_rwkv7_ref,
         inputs,
         least_bytes=7 * inputs["v"].nbytes + states,
         peers=lab.installed_peer("fla.ops.rwkv7.fused_recurrent", "fused_mul_recurrent_rwkv7"),
-        alternatives={name: functools.partial(rwkv7_forward, tuning=each) for name, each in alternatives.items()},
+        alternatives={name: functools.partial(rwkv7_forward, tuning=each) for name, each in SIMPLER.items()},
     )
 
 
 @lab.benchmark("One decoding step, B × 1 × 64 × 64", sizes=[4, 16, 64, 256, 1024, 2560], target=lab.NearFloor(1.05))
 def decoding_speed(B: int = 256) -> lab.Workload:
     inputs = rwkv7_inputs((B, 1, 64, 64, 64), BF16, slowest=1)
-    return walk_workload(inputs, 2 * inputs["initial_state"].nbytes, {"one warp": LONG_WALK})
+    return walk_workload(inputs, 2 * inputs["initial_state"].nbytes)
 
 
 @lab.benchmark(
@@ -522,7 +546,7 @@ def decoding_speed(B: int = 256) -> lab.Workload:
 def walk_speed(B: int = 8, T: int = 4096, packed: bool = False) -> lab.Workload:
     shape, lengths = ((1, B * T, 64, 64, 64), lab.mixed_lengths(B * T)) if packed else ((B, T, 64, 64, 64), None)
     inputs = rwkv7_inputs(shape, BF16, lengths, slowest=1) | {"initial_state": None, "output_final_state": False}
-    return walk_workload(inputs, 0, {"four warps": DECODING, "no prefetching": LONG_WALK._replace(stages=1)})
+    return walk_workload(inputs, 0)
 
 
 # %%
@@ -546,8 +570,8 @@ lab.show(walk_speed)
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Set all three to zero. Then $o_t = \text{scale} \cdot \sum_{s \le t} (q_t \cdot k_s)\, v_s$, which is the matrix of all
-# the matches, cut off above its diagonal, times the values.
+# Set all three to zero. Then $o_t = \text{scale} \cdot \sum_{s \le t} (q_t \cdot k_s)\, v_s$, which is the matrix of
+# all the matches, cut off above its diagonal, times the values.
 #
 # </details>
 

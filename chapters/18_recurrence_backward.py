@@ -28,10 +28,10 @@ from fla_book.checks.token_shift import in_pieces
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import Tuning, load, store_if_wanted
+from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.ops.recurrence import (
-    LONG_WALK,
+    Tuning,
     Walk,
     by_columns,
     checked_walk,
@@ -54,6 +54,7 @@ from fla_book.runtime import (
     jit,
     next_power_of_2,
     operator,
+    recorded_launches,
     unless_empty,
 )
 
@@ -168,8 +169,8 @@ lab.draw_boxes(
 # %% [markdown]
 # A sequence of $L$ tokens then needs $L / C + C$ states. That is least when $C = \sqrt{L}$, so 4,096 tokens take 128
 # states, a thirty-second of what we began with. The host knows only the average length of packed sequences, but that
-# is the right one to use for the total. We round $C$ to a power of two, so that the kernel can test for a multiple of it
-# with a bit mask.
+# is the right one to use for the total. We round $C$ to a power of two, so that the kernel can test for a multiple of
+# it with a bit mask.
 
 
 # %% tags=["ops"]
@@ -183,9 +184,9 @@ def checkpoint_interval(tokens: int, N: int) -> int:
 # The forward gave each program some columns of a state. That suits $dv$ and $du$, which sum down a column. But $dq$,
 # $dk$, $da$, $db$ and $dw$ sum along a row, so every program would hold only a share of each.
 #
-# Look at what ties the rows together. In the update of $S$ it is only $u$, and in that of $dS$ only $du$. Once those two
-# are known for every token, *the rows are independent*. So the backward is three walks, and each sum stays within one
-# program.
+# Look at what ties the rows together. In the update of $S$ it is only $u$, and in that of $dS$ only $du$. Once those
+# two are known for every token, *the rows are independent*. So the backward is three walks, and each sum stays within
+# one program.
 #
 # | Walk | A program holds | It writes |
 # |---|---|---|
@@ -331,7 +332,8 @@ def rows_backward_kernel(
 # ### Joining PyTorch
 #
 # Checkpoints are numbered like [slots](03_finding_chunks.py), so the host can size their buffer without reading the
-# bounds. If only the values or the initial state need a gradient, the second walk is enough.
+# bounds. Chunk $c$ of sequence $n$ has the slot `first // C + c + n`, and the `state` addresses already hold the $n$.
+# If only the values or the initial state need a gradient, the second walk is enough.
 
 
 # %% tags=["ops"]
@@ -379,7 +381,7 @@ def walk_backward(
         )
         N, (B, T, H, K), V, wide = count_sequences(v, bounds), k.shape, v.shape[3], accumulator_dtype(v.dtype)
         du = torch.empty_like(v, dtype=wide) if any(wanted[:5]) else None
-        grid, constants = by_columns(k, v, N, options, LONG_WALK)
+        grid, constants = by_columns(k, v, N, options)
         pointers = keys, do, dfinal, du, *unless_empty(dv, dinitial), bounds
         columns_backward_kernel[grid](*pointers, options.scale, dgiven, T, **constants)
         if du is not None:
@@ -408,8 +410,9 @@ WALK_INPUTS = "q", "k", "a", "b", "w", "v", "initial"
 @walk.backward(saving=[*WALK_INPUTS, "cu_seqlens"], outputs=["o", "final"])
 def walk_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
     upstream = torch.zeros_like(call.v) if do is None else do, dfinal if call.options.keep_final else None
-    saved: Any = *(getattr(call, name) for name in WALK_INPUTS), call.cu_seqlens, *upstream
-    return dict(zip(WALK_INPUTS, walk_backward(*saved, call.wants(*WALK_INPUTS), call.options), strict=True))
+    inputs = [getattr(call, name) for name in WALK_INPUTS]
+    arguments: Any = *inputs, call.cu_seqlens, *upstream, call.wants(*WALK_INPUTS), call.options
+    return dict(zip(WALK_INPUTS, walk_backward(*arguments), strict=True))
 
 
 def recur(keys: dict[str, Tensor], v: Tensor, initial: Tensor | None, cu_seqlens: Tensor | None, *asked: Any) -> Any:
@@ -542,7 +545,10 @@ def assert_both_forms_match(inputs: dict[str, Any]) -> None:
     lab.full_size(shape=(2, 4096, 4, 64, 64), dtype=BF16),
     lab.full_size(shape=(1, 780, 40, 64, 64), lengths=range(40), dtype=BF16, reverse=True),
     *(lab.full_size(shape=(3, 130, 3, K, V)) for K, V in [(16, 16), (64, 64), (128, 128), (256, 256), (100, 201)]),
-    *(lab.full_size(shape=(3, 130, 3, K, K), dtype=BF16) for K in (16, 32, 128, 256)),
+    *(
+        lab.full_size(shape=(3, 70, H, K, K), dtype=BF16)
+        for H, K in [(500, 16), (40, 64), (40, 128), (2, 256), (9, 256)]
+    ),
 )
 def recurrence_matches_reference(
     shape: tuple[int, ...], dtype: torch.dtype = FP32, lengths: list[int] | None = None, **changes: Any
@@ -642,7 +648,8 @@ print(f"{scratch_bytes / lab.recorded('squared_relu_speed').machine.bytes_per_se
 )
 def walk_backward_speed(T: int = 1024, packed: bool = False) -> lab.Workload:
     shape, lengths = ((1, 8 * T, 64, 64, 64), lab.mixed_lengths(8 * T)) if packed else ((8, T, 64, 64, 64), None)
-    inputs = rwkv7_inputs(shape, BF16, lengths, slowest=1) | {"initial_state": None, "output_final_state": False}
+    inputs = rwkv7_inputs(shape, BF16, lengths, slowest=1)
+    inputs |= {"initial_state": None, "output_final_state": False}
     peers = {"eager": fused_mul_recurrent_rwkv7_ref} if T <= 1024 else {}
     operators = fused_mul_recurrent_rwkv7, fused_mul_recurrent_rwkv7_ref
     return lab.Workload(*operators, inputs, least_bytes=20 * inputs["v"].nbytes, backward=True, peers=peers)
@@ -674,8 +681,6 @@ lab.show(walk_backward_speed)
 
 # %% jupyter={"source_hidden": true} tags=["solution"]
 # The solution to exercise 1, in code
-from fla_book.runtime import recorded_launches
-
 inputs = rwkv7_inputs((1, 4, 1, 8, 8))
 inputs["initial_state"].requires_grad_()
 o, _ = fused_mul_recurrent_rwkv7(**inputs)

@@ -69,8 +69,8 @@ def gradients_apart(hidden_states: Tensor, delta: Tensor, **mixes: Tensor) -> An
 
         @staticmethod
         def backward(ctx: Any, *dy: Tensor) -> Any:
-            saved: Any = *ctx.saved_tensors, *dy
-            return *mix_backward(*saved, [True, True, False])[:2], mix_backward(*saved, [False, False, True])[2]
+            visits: Any = [(*ctx.saved_tensors, *dy, wanted) for wanted in ([True, True, False], [False, False, True])]
+            return *mix_backward(*visits[0])[:2], mix_backward(*visits[1])[2]
 
     return TwoVisits.apply(hidden_states, delta, torch.stack([mu.flatten() for mu in mixes.values()]))
 

@@ -11,10 +11,8 @@ from fla_book import lab
 from fla_book.checks.mixing import BF16, FP16, FP32
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.keys_and_gates import l2norm_ref
-from fla_book.ops.mixing import Tuning
 from fla_book.ops.recurrence import (
-    DECODING,
-    LONG_WALK,
+    Tuning,
     Walk,
     checked_walk,
     fused_mul_recurrent_rwkv7_ref,
@@ -75,21 +73,24 @@ def walk_matches_reference(
     assert_forward_matches(rwkv7_forward, rwkv7_inputs(shape, dtype, lengths) | changes)
 
 
-def walk_workload(inputs: dict[str, Any], states: int, alternatives: dict[str, Tuning]) -> lab.Workload:
+SIMPLER = {"four warps": Tuning(4096, 4, 1), "one warp": Tuning(2048, 1, 1), "asking early": Tuning(2048)}
+
+
+def walk_workload(inputs: dict[str, Any], states: int) -> lab.Workload:
     return lab.Workload(
         rwkv7_forward,
         fused_mul_recurrent_rwkv7_ref,
         inputs,
         least_bytes=7 * inputs["v"].nbytes + states,
         peers=lab.installed_peer("fla.ops.rwkv7.fused_recurrent", "fused_mul_recurrent_rwkv7"),
-        alternatives={name: functools.partial(rwkv7_forward, tuning=each) for name, each in alternatives.items()},
+        alternatives={name: functools.partial(rwkv7_forward, tuning=each) for name, each in SIMPLER.items()},
     )
 
 
 @lab.benchmark("One decoding step, B × 1 × 64 × 64", sizes=[4, 16, 64, 256, 1024, 2560], target=lab.NearFloor(1.05))
 def decoding_speed(B: int = 256) -> lab.Workload:
     inputs = rwkv7_inputs((B, 1, 64, 64, 64), BF16, slowest=1)
-    return walk_workload(inputs, 2 * inputs["initial_state"].nbytes, {"one warp": LONG_WALK})
+    return walk_workload(inputs, 2 * inputs["initial_state"].nbytes)
 
 
 @lab.benchmark(
@@ -101,4 +102,4 @@ def decoding_speed(B: int = 256) -> lab.Workload:
 def walk_speed(B: int = 8, T: int = 4096, packed: bool = False) -> lab.Workload:
     shape, lengths = ((1, B * T, 64, 64, 64), lab.mixed_lengths(B * T)) if packed else ((B, T, 64, 64, 64), None)
     inputs = rwkv7_inputs(shape, BF16, lengths, slowest=1) | {"initial_state": None, "output_final_state": False}
-    return walk_workload(inputs, 0, {"four warps": DECODING, "no prefetching": LONG_WALK._replace(stages=1)})
+    return walk_workload(inputs, 0)

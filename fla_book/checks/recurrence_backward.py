@@ -43,7 +43,10 @@ def assert_both_forms_match(inputs: dict[str, Any]) -> None:
     lab.full_size(shape=(2, 4096, 4, 64, 64), dtype=BF16),
     lab.full_size(shape=(1, 780, 40, 64, 64), lengths=range(40), dtype=BF16, reverse=True),
     *(lab.full_size(shape=(3, 130, 3, K, V)) for K, V in [(16, 16), (64, 64), (128, 128), (256, 256), (100, 201)]),
-    *(lab.full_size(shape=(3, 130, 3, K, K), dtype=BF16) for K in (16, 32, 128, 256)),
+    *(
+        lab.full_size(shape=(3, 70, H, K, K), dtype=BF16)
+        for H, K in [(500, 16), (40, 64), (40, 128), (2, 256), (9, 256)]
+    ),
 )
 def recurrence_matches_reference(
     shape: tuple[int, ...], dtype: torch.dtype = FP32, lengths: list[int] | None = None, **changes: Any
@@ -102,7 +105,8 @@ def recurrent_rwkv7_example(sample: lab.Sample) -> dict[str, Any]:
 )
 def walk_backward_speed(T: int = 1024, packed: bool = False) -> lab.Workload:
     shape, lengths = ((1, 8 * T, 64, 64, 64), lab.mixed_lengths(8 * T)) if packed else ((8, T, 64, 64, 64), None)
-    inputs = rwkv7_inputs(shape, BF16, lengths, slowest=1) | {"initial_state": None, "output_final_state": False}
+    inputs = rwkv7_inputs(shape, BF16, lengths, slowest=1)
+    inputs |= {"initial_state": None, "output_final_state": False}
     peers = {"eager": fused_mul_recurrent_rwkv7_ref} if T <= 1024 else {}
     operators = fused_mul_recurrent_rwkv7, fused_mul_recurrent_rwkv7_ref
     return lab.Workload(*operators, inputs, least_bytes=20 * inputs["v"].nbytes, backward=True, peers=peers)

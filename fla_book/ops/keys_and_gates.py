@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import (
-    Tuning,
+    TILE,
     allocate_partials,
     load,
     require_row,
@@ -90,16 +90,13 @@ def key_update_backward_kernel(
     store_partial(dmu_ptr, dmu, d, D)
 
 
-KEY_FORWARD, KEY_BACKWARD = Tuning(2048, 4), Tuning(1024, 4, 3, 4)
-
-
 @operator
 def key_update(k: Tensor, alpha: Tensor, mu: Tensor) -> Tensor:
     T, D, y = math.prod(k.shape[:-1]), k.shape[-1], k.new_empty(k.shape)
     if not is_traced(k):
-        BT, BD = strip_tile(D, KEY_FORWARD)
+        BT, BD = strip_tile(D)
         key_update_kernel[(cdiv(T, BT) * cdiv(D, BD),)](
-            *map(contiguous, (k, alpha, mu)), y, T, D, BT, BD, accumulator(k.dtype), num_warps=KEY_FORWARD.warps
+            *map(contiguous, (k, alpha, mu)), y, T, D, BT, BD, accumulator(k.dtype)
         )
     return y
 
@@ -111,12 +108,12 @@ def key_update_backward(
     T, D = math.prod(k.shape[:-1]), k.shape[-1]
     dk, dalpha, dmu = allocate_gradients([k, alpha, mu], wanted)
     if not is_traced(k):
-        BT, BD = strip_tile(D, KEY_BACKWARD)
-        grid = strip_grid(k, cdiv(T, BT), cdiv(D, BD), KEY_BACKWARD)
+        BT, BD = strip_tile(D)
+        grid = strip_grid(k, cdiv(T, BT), cdiv(D, BD))
         partials = allocate_partials(dmu, grid[0])
         pointers = *map(contiguous, (k, alpha, mu, dy)), *unless_empty(dk, dalpha, partials)
-        numbers = T, D, BT, BD, stages_for(KEY_BACKWARD, k, alpha), accumulator(k.dtype)
-        key_update_backward_kernel[grid](*pointers, *numbers, num_warps=KEY_BACKWARD.warps)
+        numbers = T, D, BT, BD, stages_for(k, alpha), accumulator(k.dtype)
+        key_update_backward_kernel[grid](*pointers, *numbers)
         sum_partials(partials, dmu)
     return dk, dalpha, dmu
 
@@ -283,7 +280,6 @@ def gate_backward_kernel(
 
 
 LARGEST_HEAD = 256
-GATE_FORWARD, GATE_BACKWARD = Tuning(1024, 4), Tuning(1024, 4, 3, 3)
 
 
 def require_heads(name: str, value: Tensor, layout: str, device: torch.device | None = None) -> None:
@@ -292,21 +288,19 @@ def require_heads(name: str, value: Tensor, layout: str, device: torch.device | 
         raise ValueError(f"{name} has heads of {value.shape[-1]} features; expected at most {LARGEST_HEAD}")
 
 
-def gate_sizes(k: Tensor, v: Tensor, tuning: Tuning) -> tuple[int, ...]:
+def gate_sizes(k: Tensor, v: Tensor) -> tuple[int, ...]:
     (H, K), V = k.shape[-2:], v.shape[-1]
     BK, BV = next_power_of_2(K), next_power_of_2(V)
-    return math.prod(k.shape[:-2]), H, K, V, min(next_power_of_2(H), tuning.elements // max(BK, BV)), BK, BV
+    return math.prod(k.shape[:-2]), H, K, V, min(next_power_of_2(H), TILE // max(BK, BV)), BK, BV
 
 
 @operator
 def gate(o: Tensor, r: Tensor, k: Tensor, rho: Tensor, v: Tensor, g: Tensor) -> Tensor:
     y = o.new_empty(o.shape)
     if not is_traced(o):
-        T, H, K, V, BH, BK, BV = gate_sizes(k, v, GATE_FORWARD)
+        T, H, K, V, BH, BK, BV = gate_sizes(k, v)
         inputs = tuple(map(contiguous, (o, r, k, rho, v, g)))
-        gate_kernel[(T * cdiv(H, BH),)](
-            inputs, y, H, K, V, BH, BK, BV, accumulator(o.dtype), num_warps=GATE_FORWARD.warps
-        )
+        gate_kernel[(T * cdiv(H, BH),)](inputs, y, H, K, V, BH, BK, BV, accumulator(o.dtype))
     return y
 
 
@@ -316,13 +310,13 @@ def gate_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     do, dr, dk, drho, dv, dg = allocate_gradients([o, r, k, rho, v, g], wanted)
     if not is_traced(o):
-        T, H, K, V, BH, BK, BV = gate_sizes(k, v, GATE_BACKWARD)
-        grid = strip_grid(o, T, cdiv(H, BH), GATE_BACKWARD)
+        T, H, K, V, BH, BK, BV = gate_sizes(k, v)
+        grid = strip_grid(o, T, cdiv(H, BH))
         partials = allocate_partials(drho, grid[0])
         inputs = tuple(map(contiguous, (o, r, k, rho, v, g)))
         gradients = tuple(unless_empty(do, dr, dk, partials, dv, dg))
-        numbers = T, H, K, V, BH, BK, BV, stages_for(GATE_BACKWARD, o, r, k, v, g), accumulator(o.dtype)
-        gate_backward_kernel[grid](inputs, dy.contiguous(), gradients, *numbers, num_warps=GATE_BACKWARD.warps)
+        numbers = T, H, K, V, BH, BK, BV, stages_for(o, r, k, v, g), accumulator(o.dtype)
+        gate_backward_kernel[grid](inputs, dy.contiguous(), gradients, *numbers)
         sum_partials(partials, drho)
     return do, dr, dk, drho, dv, dg
 

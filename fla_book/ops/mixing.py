@@ -2,7 +2,7 @@
 """The RWKV-7 block, and its six mixes: references, kernels and operators."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -92,14 +92,16 @@ def mix_backward_kernel(
     ACC: tl.constexpr,
 ) -> None:
     d = tl.program_id(1).to(tl.int64) * BD + tl.arange(0, BD)[None, :]
-    mu, dmu = (), ()
+    mu: tl.tuple = ()
+    dmu: tl.tuple = ()
     for j in tl.static_range(J):
         mu, dmu = mu + (load(mu_ptr, j * D + d, d < D, ACC),), dmu + (tl.zeros([BT, BD], ACC),)
     for first in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
         t = first + tl.arange(0, BT)[:, None]
         at, inside = t * D + d, (t < T) & (d < D)
         delta = load(delta_ptr, at, inside, ACC)
-        dx, ddelta, updated = tl.zeros_like(delta), tl.zeros_like(delta), ()
+        dx, ddelta = tl.zeros_like(delta), tl.zeros_like(delta)
+        updated: tl.tuple = ()
         for j in tl.static_range(J):
             if dy_ptrs[j] is None:
                 updated += (dmu[j],)
@@ -115,35 +117,25 @@ def mix_backward_kernel(
         store_partial(dmu_ptr, dmu[j], tl.where(d < D, j * D + d, J * D), J * D)
 
 
-WIDEST_STRIP = 1024
+TILE = 1024
 
 
-class Tuning(NamedTuple):
-    elements: int
-    warps: int
-    stages: int = 1
-    per_multiprocessor: int = 0
+def strip_tile(D: int, elements: int = TILE) -> tuple[int, int]:
+    BD = min(next_power_of_2(D), TILE)
+    return elements // BD, BD
 
 
-def strip_tile(D: int, tuning: Tuning) -> tuple[int, int]:
-    BD = min(next_power_of_2(D), WIDEST_STRIP, tuning.elements)
-    return tuning.elements // BD, BD
-
-
-def strip_grid(x: Tensor, tiles: int, strips: int, tuning: Tuning) -> tuple[int, int]:
+def strip_grid(x: Tensor, tiles: int, strips: int, per_multiprocessor: int = 3) -> tuple[int, int]:
     """P programs for each strip: as many in all as the card holds at once."""
-    return max(count_programs(x, tiles * strips, tuning.per_multiprocessor) // max(strips, 1), 1), strips
+    return max(count_programs(x, tiles * strips, per_multiprocessor) // max(strips, 1), 1), strips
 
 
-def stages_for(tuning: Tuning, *tensors: Tensor) -> int:
-    return 1 + (tuning.stages - 1) * 2 // max(each.itemsize for each in tensors)
+def stages_for(*tensors: Tensor) -> int:
+    return 1 + 4 // max(each.itemsize for each in tensors)
 
 
 def allocate_partials(total: Tensor, P: int) -> Tensor:
     return total.new_empty(P, total.numel(), dtype=accumulator_dtype(total.dtype))
-
-
-MIX_FORWARD, MIX_BACKWARD = Tuning(2048, 4), Tuning(1024, 4, 3, 3)
 
 
 @operator
@@ -151,11 +143,9 @@ def mix(x: Tensor, delta: Tensor, mu: Tensor) -> tuple[Tensor, Tensor, Tensor, T
     T, (J, D) = math.prod(x.shape[:-1]), mu.shape
     r, w, k, v, a, g = (allocate(x, x.shape, x.dtype if j < J else None) for j in range(6))
     if not is_traced(x):
-        BT, BD = strip_tile(D, MIX_FORWARD)
+        BT, BD = strip_tile(D)
         pointers = *map(contiguous, (x, delta, mu)), (r, w, k, v, a, g)[:J]
-        mix_kernel[(cdiv(T, BT) * cdiv(D, BD),)](
-            *pointers, T, D, J, BT, BD, accumulator(x.dtype), num_warps=MIX_FORWARD.warps
-        )
+        mix_kernel[(cdiv(T, BT) * cdiv(D, BD),)](*pointers, T, D, J, BT, BD, accumulator(x.dtype))
     return r, w, k, v, a, g
 
 
@@ -176,20 +166,21 @@ def mix_backward(
     like_x = next(each for each in dy if each is not None)
     dx, ddelta, dmu = allocate_gradients([like_x, delta, mu], wanted)
     if not is_traced(delta):
-        BT, BD = strip_tile(D, MIX_BACKWARD)
-        grid = strip_grid(delta, cdiv(T, BT), cdiv(D, BD), MIX_BACKWARD)
+        BT, BD = strip_tile(D)
+        grid = strip_grid(delta, cdiv(T, BT), cdiv(D, BD))
         partials = allocate_partials(dmu, grid[0])
         pointers = delta.contiguous(), mu.contiguous(), dy, *unless_empty(dx, ddelta, partials)
-        numbers = T, D, J, BT, BD, stages_for(MIX_BACKWARD, like_x, delta), accumulator(like_x.dtype)
-        mix_backward_kernel[grid](*pointers, *numbers, num_warps=MIX_BACKWARD.warps)
+        numbers = T, D, J, BT, BD, stages_for(like_x, delta), accumulator(like_x.dtype)
+        mix_backward_kernel[grid](*pointers, *numbers)
         sum_partials(partials, dmu)
     return dx, ddelta, dmu
 
 
 @mix.backward(saving=["delta", "mu"], outputs=["r", "w", "k", "v", "a", "g"])
-def mix_gradients(call: Call, *dy: Any) -> dict[str, Tensor]:
+def mix_gradients(call: Call, *dy: Tensor | None) -> dict[str, Tensor]:
     names = "x", "delta", "mu"
-    return dict(zip(names, mix_backward(call.delta, call.mu, *dy, call.wants(*names)), strict=True))  # type: ignore
+    arguments: Any = call.delta, call.mu, *dy, call.wants(*names)
+    return dict(zip(names, mix_backward(*arguments), strict=True))
 
 
 def require_row(name: str, value: Any, x: Tensor) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.keys_and_gates import require_heads
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import Tuning, load, store_if_wanted
+from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.ops.token_shift import each_sequence
 from fla_book.runtime import (
@@ -23,6 +23,7 @@ from fla_book.runtime import (
     contiguous,
     is_traced,
     jit,
+    multiprocessors,
     next_power_of_2,
     require_flag,
     require_number,
@@ -33,16 +34,13 @@ from fla_book.runtime import (
 
 
 def walk_batch(v: Tensor, q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, S: Tensor, reverse: bool) -> Any:
-    if reverse:
-        o, S = walk_batch(*(each.flip(1) for each in (v, q, k, a, b, w)), S, reverse=False)  # type: ignore
-        return o.flip(1), S
-    outputs = [v[:, :0]]
-    for t in range(v.shape[1]):
-        q_t, k_t, a_t, b_t, w_t = (each[:, t, :, :, None] for each in (q, k, a, b, w))
-        u = (a_t * S).sum(-2, keepdim=True)
-        S = w_t.exp() * S + b_t * u + k_t * v[:, t, :, None, :]
-        outputs.append((q_t * S).sum(-2)[:, None])
-    return torch.cat(outputs, dim=1), S
+    tokens = list(zip(*(each.unbind(1) for each in (q, k, v, a, b, w)), strict=True))
+    direction, outputs = -1 if reverse else 1, []
+    for q_t, k_t, v_t, a_t, b_t, w_t in tokens[::direction]:
+        u = (a_t[..., None] * S).sum(-2)
+        S = w_t[..., None].exp() * S + b_t[..., None] * u[..., None, :] + k_t[..., None] * v_t[..., None, :]
+        outputs.append((q_t[..., None] * S).sum(-2))
+    return torch.stack(outputs[::direction], dim=1) if outputs else v, S
 
 
 def default_scale(scale: float | None, K: int) -> float:
@@ -143,8 +141,7 @@ def walk_kernel(
     v = load(v_ptr, row_at(0, first, stop, h, H, REVERSE) * V + j, (j < V) & (first < stop), ACC)
     for step in tl.range(0, stop - first, num_stages=STAGES):
         if checkpoints_ptr is not None and step & (C - 1) == 0:
-            slot = (first + step) // C + n
-            tl.store(checkpoints_ptr + state + (slot - n) * H * K * V, S, mask=inside)
+            tl.store(checkpoints_ptr + state + (first + step) // C * H * K * V, S, mask=inside)
         row, next_row = row_at(step, first, stop, h, H, REVERSE), row_at(step + 1, first, stop, h, H, REVERSE)
         next_v = load(v_ptr, next_row * V + j, (j < V) & (step + 1 < stop - first), ACC)
         q, k, a, b, decay = load_keys(key_ptrs, row, i, K, RATE, ACC)
@@ -157,7 +154,14 @@ def walk_kernel(
     store_if_wanted(final_ptr, state, S, inside)
 
 
-LONG_WALK, DECODING = Tuning(2048, 1, 4), Tuning(4096, 4, 1)
+class Tuning(NamedTuple):
+    elements: int
+    warps: int = 1
+    stages: int = 4
+
+
+def tune_walk(v: Tensor, state_elements: int) -> Tuning:
+    return Tuning(min(max(next_power_of_2(state_elements // (4 * multiprocessors(v))), 512), 2048))
 
 
 class Walk(NamedTuple):
@@ -174,9 +178,10 @@ def states_or_none(states: Tensor | None, v: Tensor) -> tuple[Tensor, int]:
     )
 
 
-def by_columns(k: Tensor, v: Tensor, N: int, options: Walk, tuning: Tuning) -> tuple[tuple[int], dict[str, Any]]:
+def by_columns(k: Tensor, v: Tensor, N: int, options: Walk, tuning: Tuning | None = None) -> tuple[Any, dict[str, Any]]:
     """The grid and the constants of a kernel whose programs hold whole columns of a state."""
     (H, K), V, BK = k.shape[2:], v.shape[3], next_power_of_2(k.shape[3])
+    tuning = tuning or tune_walk(v, N * H * K * V)
     BV = min(next_power_of_2(V), tuning.elements // BK)
     sizes = {"H": H, "K": K, "V": V, "BK": BK, "BV": BV, "ACC": accumulator(v.dtype)}
     flags = {"RATE": options.rate, "REVERSE": options.reverse, "STAGES": tuning.stages, "num_warps": tuning.warps}
@@ -192,14 +197,14 @@ def run_walk(
     tuning: Tuning | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`keys` are q, k, a, b and w."""
-    N, (B, T, H, V), K = count_sequences(v, cu_seqlens), v.shape, keys[0].shape[3]
+    N, (_, T, H, V), K = count_sequences(v, cu_seqlens), v.shape, keys[0].shape[3]
     check_bounds(cu_seqlens, total=T)
     o, final = (
         v.new_empty(v.shape),
         allocate(v, (N, H, K, V), accumulator_dtype(v.dtype) if options.keep_final else None),
     )
     if not is_traced(v):
-        grid, constants = by_columns(keys[0], v, N, options, tuning or (DECODING if B * T <= N else LONG_WALK))
+        grid, constants = by_columns(keys[0], v, N, options, tuning)
         states, given = states_or_none(initial, v)
         pointers = tuple(map(contiguous, keys)), v.contiguous(), states, o, *unless_empty(final), None, None
         walk_kernel[grid](*pointers, contiguous(cu_seqlens), options.scale, given, T, 1, **constants)

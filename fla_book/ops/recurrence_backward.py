@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import Tuning, load, store_if_wanted
+from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.ops.recurrence import (
-    LONG_WALK,
+    Tuning,
     Walk,
     by_columns,
     checked_walk,
@@ -202,7 +202,7 @@ def walk_backward(
         )
         N, (B, T, H, K), V, wide = count_sequences(v, bounds), k.shape, v.shape[3], accumulator_dtype(v.dtype)
         du = torch.empty_like(v, dtype=wide) if any(wanted[:5]) else None
-        grid, constants = by_columns(k, v, N, options, LONG_WALK)
+        grid, constants = by_columns(k, v, N, options)
         pointers = keys, do, dfinal, du, *unless_empty(dv, dinitial), bounds
         columns_backward_kernel[grid](*pointers, options.scale, dgiven, T, **constants)
         if du is not None:
@@ -231,8 +231,9 @@ WALK_INPUTS = "q", "k", "a", "b", "w", "v", "initial"
 @walk.backward(saving=[*WALK_INPUTS, "cu_seqlens"], outputs=["o", "final"])
 def walk_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
     upstream = torch.zeros_like(call.v) if do is None else do, dfinal if call.options.keep_final else None
-    saved: Any = *(getattr(call, name) for name in WALK_INPUTS), call.cu_seqlens, *upstream
-    return dict(zip(WALK_INPUTS, walk_backward(*saved, call.wants(*WALK_INPUTS), call.options), strict=True))
+    inputs = [getattr(call, name) for name in WALK_INPUTS]
+    arguments: Any = *inputs, call.cu_seqlens, *upstream, call.wants(*WALK_INPUTS), call.options
+    return dict(zip(WALK_INPUTS, walk_backward(*arguments), strict=True))
 
 
 def recur(keys: dict[str, Tensor], v: Tensor, initial: Tensor | None, cu_seqlens: Tensor | None, *asked: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk, split_sequences
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import Tuning, allocate_partials, load, store_if_wanted, strip_grid, strip_tile
+from fla_book.ops.mixing import allocate_partials, load, store_if_wanted, strip_grid, strip_tile
 from fla_book.ops.normalisation import store_partial, sum_partials
 from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.runtime import (
@@ -136,7 +136,7 @@ def shift_backward_kernel(
     store_partial(dmu_ptr, dmu, d, D)
 
 
-SHIFT_FORWARD, SHIFT_BACKWARD = Tuning(4096, 4), Tuning(4096, 4, 1, 8)
+SHIFT_TILE = 4096
 
 
 def bounds_with_slots(x: Tensor, cu_seqlens: Tensor | None) -> Tensor | None:
@@ -152,11 +152,9 @@ def shift(
     check_bounds(cu_seqlens, total=T)
     y, last = x.new_empty(x.shape, dtype=dtype), allocate(x, (N, D), x.dtype if keep_last else None)
     if not is_traced(x):
-        bounds, (BT, BD) = bounds_with_slots(x, cu_seqlens), strip_tile(D, SHIFT_FORWARD)
+        bounds, (BT, BD) = bounds_with_slots(x, cu_seqlens), strip_tile(D, SHIFT_TILE)
         pointers = *map(contiguous, (x, cache, mu)), y, *unless_empty(last), bounds
-        shift_kernel[(count_slots(x, bounds, BT) * cdiv(D, BD),)](
-            *pointers, N, T, D, BT, BD, accumulator(x.dtype), num_warps=SHIFT_FORWARD.warps
-        )
+        shift_kernel[(count_slots(x, bounds, BT) * cdiv(D, BD),)](*pointers, N, T, D, BT, BD, accumulator(x.dtype))
     return y, last
 
 
@@ -179,14 +177,12 @@ def shift_backward(
     N, (_, T, D) = count_sequences(dy, cu_seqlens), dy.shape
     dx, dcache, dmu = map(allocate, [dy] * 3, [dy.shape, (N, D), (D,)], dtypes)
     if not is_traced(dy):
-        bounds, (BT, BD) = bounds_with_slots(dy, cu_seqlens), strip_tile(D, SHIFT_BACKWARD)
+        bounds, (BT, BD) = bounds_with_slots(dy, cu_seqlens), strip_tile(D, SHIFT_TILE)
         slots = count_slots(dy, bounds, BT)
-        grid = strip_grid(dy, slots, cdiv(D, BD), SHIFT_BACKWARD)
+        grid = strip_grid(dy, slots, cdiv(D, BD), per_multiprocessor=8)
         partials = allocate_partials(dmu, grid[0])
         pointers = *map(contiguous, (x, cache, mu, dy, dlast)), *unless_empty(dx, dcache, partials), bounds
-        shift_backward_kernel[grid](
-            *pointers, slots, N, T, D, BT, BD, accumulator(dy.dtype), num_warps=SHIFT_BACKWARD.warps
-        )
+        shift_backward_kernel[grid](*pointers, slots, N, T, D, BT, BD, accumulator(dy.dtype))
         sum_partials(partials, dmu)
     return dx, dcache, dmu
 
