@@ -47,7 +47,8 @@ from fla_book.runtime import (
 # An RWKV-7 model is a stack of identical blocks. Like a transformer's, each has two halves, which read the normalised
 # residual and add their result to it. *Time mixing* stands where attention would, and carries information along the
 # sequence. *Channel mixing* is the feed-forward layer. In the picture, the coloured steps are the kernels of this
-# chapter and the next five. The others are matrix products, which PyTorch already does well, and norms.
+# chapter and the next five. The others are matrix products, which PyTorch already does well, and norms. The maps that
+# give $w$, $\alpha$ and $g$ are small, as each is a product of two thin matrices.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(
@@ -98,7 +99,8 @@ lab.draw_flow(
 # outputs $y^{(j)}$ from the same two inputs.
 #
 # PyTorch calls this formula `addcmul`, hence the operator's name. The six mixes are named after the vectors that they
-# lead to, with `a` for $\alpha$. The gate's is optional.
+# lead to, with `a` for $\alpha$. The gate's is optional. In this chapter and the next few, a reference keeps fla's name
+# for it, where fla has one.
 
 
 # %% tags=["api"]
@@ -235,7 +237,8 @@ lab.draw_boxes(
 # %% [markdown]
 # There are `J` partial sums to keep, so they form a tuple too. A tuple cannot be changed, so each turn of the loop
 # builds a new one. At the end they are stored side by side, as one row of `J * D` numbers, so that a single launch of
-# `sum_partials` finishes them all. An output that was never used has no `dy`, and is skipped.
+# `sum_partials` finishes them all. The `tl.where` moves a padding column past the end of that row, where
+# `store_partial` masks it. An output that was never used has no `dy`, and is skipped.
 
 
 # %% tags=["ops"]
@@ -260,8 +263,8 @@ def mix_backward_kernel(
     dmu: tl.tuple = ()
     for j in tl.static_range(J):
         mu, dmu = mu + (load(mu_ptr, j * D + d, d < D, ACC),), dmu + (tl.zeros([BT, BD], ACC),)
-    for first in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
-        t = first + tl.arange(0, BT)[:, None]
+    for start in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
+        t = start + tl.arange(0, BT)[:, None]
         at, inside = t * D + d, (t < T) & (d < D)
         delta = load(delta_ptr, at, inside, ACC)
         dx, ddelta = tl.zeros_like(delta), tl.zeros_like(delta)
@@ -559,8 +562,8 @@ lab.show(mix_speed)
 # <summary>Solution</summary>
 #
 # Scale row $d$ of $W$ by $\mu_d$, and call the result $W'$. Then $y\, W = x\, W + \delta\, W'$. This avoids writing
-# $y$, but doubles the matrix product. That costs $2D$ more flops for each element, to save 2 bytes, while the card does
-# only a couple of hundred flops in the time of a byte.
+# $y$, but the products then read both $x$ and $\delta$ in its place, so almost no traffic is saved. And it doubles
+# their flops, which cost far more than the mixing did.
 #
 # </details>
 

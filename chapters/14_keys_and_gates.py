@@ -66,7 +66,7 @@ from fla_book.runtime import (
 #
 # A token erases from the memory at its rate $\alpha$, which lies between 0 and 1. A token that erases little should
 # perhaps also write little, with the weaker key $\alpha k$. RWKV-7 lets a learned row $\mu$ choose for each feature
-# between that and the plain $k$. It is a mix again:
+# between that and the plain $k$. It is a mix again, $k + \mu\, (\alpha k - k)$, which is
 #
 # $$
 # y = k\, \big(1 + (\alpha - 1)\, \mu\big) .
@@ -144,8 +144,8 @@ def key_update_backward_kernel(
 ) -> None:
     d = tl.program_id(1).to(tl.int64) * BD + tl.arange(0, BD)[None, :]
     mu, dmu = load(mu_ptr, d, d < D, ACC), tl.zeros([BT, BD], ACC)
-    for first in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
-        t = first + tl.arange(0, BT)[:, None]
+    for start in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
+        t = start + tl.arange(0, BT)[:, None]
         at, inside = t * D + d, (t < T) & (d < D)
         k, alpha, dy = load(k_ptr, at, inside, ACC), load(alpha_ptr, at, inside, ACC), load(dy_ptr, at, inside, ACC)
         store_if_wanted(dk_ptr, at, (1 + (alpha - 1) * mu) * dy, inside)
@@ -381,7 +381,8 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# `head_tile` gives the addresses and the mask of such a tile, for keys or for values.
+# `head_tile` gives the addresses and the mask of such a tile, for keys or for values. With $t = 0$ they are those of
+# $\rho$, and of its partial sums, whose padding we again move past the end.
 
 
 # %% tags=["ops"]

@@ -127,9 +127,9 @@ assert delta.flatten().tolist() == [-3, -2, 1, 0, -7]
 assert last.flatten().tolist() == [5, 7, 9]
 
 # %% [markdown]
-# Time mixing uses $\delta$ six times, so it is worth writing out. Channel mixing uses it once, in the single mix
-# $y = x + \mu\, \delta$. We build that in as an option, and so save [that chapter](16_channel_mixing.py) a kernel and
-# several passes. The output $y$ is then either $\delta$ or the mix.
+# Time mixing takes $\delta$ as a tensor, because fla's interface divides the work there. Channel mixing needs it only
+# in the single mix $y = x + \mu\, \delta$. We build that in as an option, and so save [that
+# chapter](16_channel_mixing.py) a kernel and several passes. The output $y$ is then either $\delta$ or the mix.
 #
 # ## The backward pass
 #
@@ -145,7 +145,8 @@ assert last.flatten().tolist() == [5, 7, 9]
 # whose upstream gradient takes that place. So let us simply call that gradient $d\delta_L$. Then the formulas hold at
 # both ends, and for an empty sequence too.
 #
-# With the mix, $d\delta = \mu\, dy$, and $dx$ gains a term $dy$. As before, $d\mu = \sum_t \delta_t\, dy_t$.
+# With the mix, $d\delta_t = \mu\, dy_t$ for $t < L$, and $dx$ gains a term $dy$. As before,
+# $d\mu = \sum_t \delta_t\, dy_t$.
 
 # %%
 x, cache, mu = (lab.randn(*shape, dtype=torch.float64).requires_grad_() for shape in [(1, 5, 3), (1, 3), (3,)])
@@ -299,11 +300,12 @@ def shift(
 
 
 # %% [markdown]
-# The plain shift is linear, so its backward needs nothing but the bounds. Only $d\mu$ makes it keep $x$.
+# The plain shift is linear, so its backward needs nothing but the bounds. Only $d\mu$ makes it keep $x$. As the tensors
+# themselves may be gone, the backward is told the dtype of each gradient, or `None` if it is not wanted.
 
 
 # %% tags=["ops"]
-class ShiftGradients(NamedTuple):
+class ShiftDtypes(NamedTuple):
     dx: torch.dtype | None
     dcache: torch.dtype | None
     dmu: torch.dtype | None
@@ -317,7 +319,7 @@ def shift_backward(
     cu_seqlens: Tensor | None,
     dy: Tensor,
     dlast: Tensor | None,
-    dtypes: ShiftGradients,
+    dtypes: ShiftDtypes,
 ) -> tuple[Tensor, Tensor, Tensor]:
     N, (_, T, D) = count_sequences(dy, cu_seqlens), dy.shape
     dx, dcache, dmu = map(allocate, [dy] * 3, [dy.shape, (N, D), (D,)], dtypes)
@@ -339,7 +341,7 @@ def needed_for_shift(call: Call) -> list[str]:
 @shift.backward(saving=needed_for_shift, outputs=["y", "last"])
 def shift_gradients(call: Call, dy: Tensor | None, dlast: Any) -> dict[str, Tensor]:
     names = "x", "cache", "mu"
-    dtypes = ShiftGradients(*(getattr(call, name).dtype if name in call.wanted else None for name in names))
+    dtypes = ShiftDtypes(*(getattr(call, name).dtype if name in call.wanted else None for name in names))
     x, cache = (call.x, call.cache) if "mu" in call.wanted else (None, None)
     dy = dlast.new_zeros(call.y.shape, dtype=call.y.dtype) if dy is None else dy
     gradients = shift_backward(x, cache, call.mu, call.cu_seqlens, dy, dlast if call.keep_last else None, dtypes)
@@ -514,7 +516,7 @@ lab.show(shift_speed)
 # <summary>Solution</summary>
 #
 # The differences telescope: $x_t = x_{-1} - \sum_{s \le t} \delta_s$. So it is the
-# [global cumulative sum](05_global_cumsum.py), with a scale of −1.
+# [global cumulative sum](05_global_cumsum.py), with a scale of −1, plus the cache if there was one.
 #
 # </details>
 

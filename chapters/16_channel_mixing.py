@@ -144,7 +144,7 @@ print(f"One wide tensor takes {T * F * 2 / 1e6:.0f} MB.")
 # |---|---|---|
 # | $h$ and $z$ | 2 | None |
 # | Neither | 0 | A seventh product and two passes, to make both again |
-# | $h$ | 1 | One pass, to write $z$ again |
+# | $h$ | 1 | One pass, if the kernel for $dh$ also writes $z$ |
 # | $z$ | 1 | A square root for each element, which hides behind the memory |
 #
 # We hold $z$. Then $h$ is dead as soon as it has been squared, so $z$ can be written over it. In the same way $dh$ can

@@ -79,10 +79,11 @@ lab.assert_close(S.T @ k2, v2)
 # %% [markdown]
 # **Fade.** Old entries that nobody erases would crowd the state for ever. So let row $i$ shrink by a factor $e^{w_i}$
 # at each step. The *decay* $w$ is given as a logarithm, from 0, which keeps everything, to $-\infty$, which keeps
-# nothing.
+# nothing. We call $e^w$ the *factor*.
 #
 # **Untie.** The key now plays three parts: where to read the old value, where to take it away, and where to write the
-# new one. Let these be three separate vectors, $a$, $b$ and $k$, with the minus sign and $\alpha$ folded into them:
+# new one. Let these be three separate vectors, $a$, $b$ and $k$, so that the rule above is the case $a = -k$ and
+# $b = \alpha\, k$:
 #
 # $$
 # \begin{aligned}
@@ -161,7 +162,8 @@ def fused_recurrent_dplr_delta_rule_ref(
 # %% [markdown]
 # ## RWKV-7 is one case
 #
-# RWKV-7 calls its query $r$, and erases in a direction $\kappa$ of length one, with a rate for each feature:
+# RWKV-7 calls its query $r$, and erases in a direction $\kappa$ of length one, which need not be its key. Its rate
+# $\alpha$ is a vector, with a number for each feature:
 #
 # $$
 # q = r, \qquad a = -\kappa, \qquad b = \kappa\, \alpha \quad \text{(elementwise)} .
@@ -197,7 +199,7 @@ def fused_mul_recurrent_rwkv7_ref(
 # | From the linear map's output $x$ | $w = -e^{-1/2}\, \text{sigmoid}(x)$ | $w = -\text{softplus}(-x) - 1/2$ |
 # | The state | $K \times V$, read as $S^\top r$ | $V \times K$, read as $S\, r$, so pass us `state.mT` |
 # | The update's last two terms | $b\, a^\top S + k\, v^\top$ | $S\, a\, b^\top + v\, k^\top$ |
-# | The scale | $K^{-1/2}$ if it is `None` | None is applied, so pass us `scale=1.0` |
+# | The scale | $K^{-1/2}$ if it is `None` | There is no scale, so pass us `scale=1.0` |
 #
 # Since $K = V$ in the model, no shape check can catch a transposed state. Here is one step in their conventions, and in
 # ours.
@@ -240,18 +242,19 @@ print(f"and {8 * 4096 * 64 * 5 * 64 * 64 / (132 * 128 * 1.98e6):.2f} ms of arith
 # Heads and sequences are independent. So are the *columns* of one state: $u_j$, $o_j$ and the update of column $j$ all
 # use only column $j$. A program therefore takes all $K$ rows and `BV` of the columns, and never hears from another.
 #
-# At each step it needs five vectors of length $K$. We shape them as columns, so that they broadcast across the tile.
-# With `RATE`, the last two arrive as $\kappa$ and $\alpha$, and become $a$ and $b$ here. That saves the caller a kernel
-# that writes them. Nothing else differs, so one body serves all three public functions.
+# At each step it needs five vectors of length $K$: $q$, $k$, $a$, $b$ and $w$. We shape them as columns, so that they
+# broadcast across the tile. With `RATE`, the pointers for $a$ and $b$ hold $\kappa$ and $\alpha$, and we convert them
+# here. That saves the caller a kernel that writes $a$ and $b$. Nothing else differs, so one body serves both forms. A
+# `place` numbers one head of one token, among all of them.
 
 
 # %% tags=["ops"]
 @jit
 def load_keys(
-    ptrs: tl.tuple, row: tl.tensor, i: tl.tensor, K: tl.constexpr, RATE: tl.constexpr, ACC: tl.constexpr
+    ptrs: tl.tuple, place: tl.tensor, i: tl.tensor, K: tl.constexpr, RATE: tl.constexpr, ACC: tl.constexpr
 ) -> Any:
     q_ptr, k_ptr, a_ptr, b_ptr, w_ptr = ptrs
-    at, inside = row * K + i, i < K
+    at, inside = place * K + i, i < K
     q, k = load(q_ptr, at, inside, ACC), load(k_ptr, at, inside, ACC)
     a, b = load(a_ptr, at, inside, ACC), load(b_ptr, at, inside, ACC)
     if RATE:
@@ -260,13 +263,13 @@ def load_keys(
 
 
 # %% [markdown]
-# A *row* here is one head of one token. `row_at` finds it for a given step of the walk, from either end. `state_tile`
+# `place_at` finds the place for a given step of the walk, from either end. `state_tile`
 # gives the addresses of a program's part of the state, where `head` numbers all $N \cdot H$ of them.
 
 
 # %% tags=["ops"]
 @jit
-def row_at(
+def place_at(
     step: tl.tensor, first: tl.tensor, stop: tl.tensor, h: tl.tensor, H: tl.constexpr, REVERSE: tl.constexpr
 ) -> Any:
     return (stop - 1 - step if REVERSE else first + step) * H + h
@@ -279,7 +282,9 @@ def state_tile(head: tl.tensor, i: tl.tensor, j: tl.tensor, K: tl.constexpr, V: 
 
 # %% [markdown]
 # The loop's body is the three lines of the rule. The kernel can also write $u$, and a copy of the state every $C$
-# steps. Those are for the next chapter, and cost nothing while their pointers are `None`.
+# steps. Those are for the next chapter, and cost nothing while their pointers are `None`. Two more details serve speed,
+# and are explained below: `given`, the number of sequences that have an initial state, and `next_v`, which is loaded a
+# step early.
 
 
 # %% tags=["ops"]
@@ -312,18 +317,18 @@ def walk_kernel(
     first, stop = sequence_bounds(cu_seqlens, n, T)
     state, inside = state_tile(head, i, j, K, V)
     S = load(initial_ptr, state, inside & (n < given), ACC)
-    v = load(v_ptr, row_at(0, first, stop, h, H, REVERSE) * V + j, (j < V) & (first < stop), ACC)
+    v = load(v_ptr, place_at(0, first, stop, h, H, REVERSE) * V + j, (j < V) & (first < stop), ACC)
     for step in tl.range(0, stop - first, num_stages=STAGES):
         if checkpoints_ptr is not None and step & (C - 1) == 0:
             tl.store(checkpoints_ptr + state + (first + step) // C * H * K * V, S, mask=inside)
-        row, next_row = row_at(step, first, stop, h, H, REVERSE), row_at(step + 1, first, stop, h, H, REVERSE)
-        next_v = load(v_ptr, next_row * V + j, (j < V) & (step + 1 < stop - first), ACC)
-        q, k, a, b, decay = load_keys(key_ptrs, row, i, K, RATE, ACC)
+        place, next_place = place_at(step, first, stop, h, H, REVERSE), place_at(step + 1, first, stop, h, H, REVERSE)
+        next_v = load(v_ptr, next_place * V + j, (j < V) & (step + 1 < stop - first), ACC)
+        q, k, a, b, factor = load_keys(key_ptrs, place, i, K, RATE, ACC)
 
         u = tl.sum(a * S, axis=0)
-        S = decay * S + b * u[None, :] + k * v[None, :]
-        store_if_wanted(o_ptr, row * V + j, scale.to(ACC) * tl.sum(q * S, axis=0), j < V)
-        store_if_wanted(u_ptr, row * V + j, u, j < V)
+        S = factor * S + b * u[None, :] + k * v[None, :]
+        store_if_wanted(o_ptr, place * V + j, scale.to(ACC) * tl.sum(q * S, axis=0), j < V)
+        store_if_wanted(u_ptr, place * V + j, u, j < V)
         v = next_v
     store_if_wanted(final_ptr, state, S, inside)
 
@@ -343,8 +348,9 @@ def walk_kernel(
 #   tile gives each thread four neighbouring columns, which share the work of converting $a_i$, $b_i$ and the rest, and
 #   of the exponential. A tile from `tl.zeros` gives it one column, and nearly twice the instructions. So when there is
 #   no initial state we load it all the same, under a mask that is false because `given` is 0.
-# - **Narrower tiles for few heads.** A tile of 2,048 elements shares that work best. But a multiprocessor runs four
-#   warps at a time, and if there would be fewer than that, smaller tiles put the idle ones to use.
+# - **Narrower tiles for few heads.** A tile of 2,048 elements shares that work best. But a multiprocessor can advance
+#   four warps in each cycle. If the grid has fewer than four programs for each multiprocessor, smaller tiles give it
+#   more.
 
 
 # %% tags=["ops"]
@@ -358,6 +364,14 @@ def tune_walk(v: Tensor, state_elements: int) -> Tuning:
     return Tuning(min(max(next_power_of_2(state_elements // (4 * multiprocessors(v))), 512), 2048))
 
 
+# %% [markdown]
+# ### Launching
+#
+# `Walk` holds the options. `by_columns` works out the grid and the constants, which the next chapter needs too, and
+# `run_walk` allocates the results and launches the kernel.
+
+
+# %% tags=["ops"]
 class Walk(NamedTuple):
     scale: float
     rate: bool
@@ -406,7 +420,7 @@ def run_walk(
 
 
 # %% [markdown]
-# The three public functions name their tensors differently, and an error should use the caller's names. So the function
+# The public functions name their tensors differently, and an error should use the caller's names. So the function
 # that checks them takes a dictionary.
 
 
@@ -435,7 +449,8 @@ def checked_walk(
 #
 # The inputs matter more here than in any earlier chapter. Decays must be slow, so that a token still matters hundreds
 # of steps later, and $\kappa$ must have length one, or the state grows until it overflows. Decays are spread over
-# channels, from those of a real model down to a thousand times slower.
+# channels, from those of a real model down to a thousand times slower, so that small errors in the state have time to
+# build up.
 
 
 # %% tags=["checks"]
@@ -494,8 +509,8 @@ lab.run(walk_matches_reference)
 
 # %% [markdown]
 # Why insist on slow decays? Here is a "recurrence" that has no memory at all: it treats each token as a sequence of its
-# own. With $w = -7$ and a small rate, the state has all but vanished after one step, and it passes in `bfloat16`. With
-# our inputs it does not.
+# own. With $w = -7$ and a small rate, the state has all but vanished after one step, and it passes the 1% tolerance
+# that is common for `bfloat16`. With our inputs it does not.
 
 
 # %%

@@ -38,7 +38,7 @@ from fla_book.ops.recurrence import (
     fused_mul_recurrent_rwkv7_ref,
     fused_recurrent_dplr_delta_rule_ref,
     load_keys,
-    row_at,
+    place_at,
     run_walk,
     state_tile,
     states_or_none,
@@ -61,7 +61,8 @@ from fla_book.runtime import (
 # %% [markdown]
 # ## The gradients
 #
-# Here is one step again. To keep the scale out of the formulas, we let $do$ include it.
+# Here is one step again. To keep the scale out of the formulas, $do$ will stand for the scale times the output's
+# upstream gradient.
 #
 # $$
 # \begin{aligned}
@@ -103,7 +104,8 @@ from fla_book.runtime import (
 # $$
 #
 # What is left in $dS$ at the end is the gradient of the initial state. Notice that $dS$ obeys a DPLR rule of its own,
-# with $a$ and $b$ exchanged, and with $q$ and $do$ as its key and value.
+# with $a$ and $b$ exchanged, and with $q$ and $do$ as its key and value. Only the timing differs: here the write comes
+# first in a step.
 
 # %%
 q, k, v, a, b, w = inputs = lab.randn(6, 5, 3, dtype=torch.float64).requires_grad_()
@@ -138,11 +140,11 @@ lab.assert_close(dS, dinitial)
 
 # %%
 for w in (-0.1, -0.6, -5.0):
-    element, decay, writes = torch.tensor(1.0), math.exp(w), torch.arange(16.0).sin()
+    element, factor, writes = torch.tensor(1.0), math.exp(w), torch.arange(16.0).sin()
     for write in writes:
-        element = decay * element + write
+        element = factor * element + write
     for write in writes.flip(0):
-        element = (element - write) / decay
+        element = (element - write) / factor
     print(f"With w = {w}, the 1 comes back as {element.item():.6g}")
 
 # %% [markdown]
@@ -168,9 +170,9 @@ lab.draw_boxes(
 
 # %% [markdown]
 # A sequence of $L$ tokens then needs $L / C + C$ states. That is least when $C = \sqrt{L}$, so 4,096 tokens take 128
-# states, a thirty-second of what we began with. The host knows only the average length of packed sequences, but that
-# is the right one to use for the total. We round $C$ to a power of two, so that the kernel can test for a multiple of
-# it with a bit mask.
+# states, a thirty-second of what we began with. $N$ packed sequences with $T$ tokens in all need $T / C + N C$ states,
+# so for them $L$ is the average length, which the host knows. We take the nearest power of two, by rounding
+# $\sqrt{L / 2}$ up, so that a kernel can test for a multiple of $C$ with a bit mask.
 
 
 # %% tags=["ops"]
@@ -194,8 +196,12 @@ def checkpoint_interval(tokens: int, N: int) -> int:
 # | 2. Backwards | Columns of $dS$ | $du$, $dv$ and the initial state's gradient |
 # | 3. Backwards by chunks, with replays | Rows of $S$ and $dS$ | $dq$, $dk$, $da$, $db$ and $dw$ |
 #
+# Storing $u$ and $du$ takes one row of a state for each, for every token. With $K = 64$ and 4,096 tokens that is as
+# much as another 128 states, so the backward works in a sixteenth of the memory that autograd would hold.
+#
 # The first walk repeats the forward. That costs a little time, and in return a layer holds nothing but its inputs until
-# its backward begins. The second never mentions $S$, and is the forward's mirror image.
+# its backward begins. The second never mentions $S$, so the two can run in either order. It is the forward's mirror
+# image.
 
 
 # %% tags=["ops"]
@@ -227,14 +233,14 @@ def columns_backward_kernel(
     state, inside = state_tile(head, i, j, K, V)
     dS = load(dfinal_ptr, state, inside & (n < given), ACC)
     for step in tl.range(0, stop - first, num_stages=STAGES):
-        row = row_at(step, first, stop, h, H, not REVERSE)
-        value = row * V + j
-        q, k, a, b, decay = load_keys(key_ptrs, row, i, K, RATE, ACC)
+        place = place_at(step, first, stop, h, H, not REVERSE)
+        value = place * V + j
+        q, k, a, b, factor = load_keys(key_ptrs, place, i, K, RATE, ACC)
         dS += q * (scale.to(ACC) * load(do_ptr, value, j < V, ACC))[None, :]
         du = tl.sum(b * dS, axis=0)
         store_if_wanted(du_ptr, value, du, j < V)
         store_if_wanted(dv_ptr, value, tl.sum(k * dS, axis=0), j < V)
-        dS = decay * dS + a * du[None, :]
+        dS = factor * dS + a * du[None, :]
     store_if_wanted(dinitial_ptr, state, dS, inside)
 
 
@@ -266,6 +272,11 @@ def store_erasure(
 # and the way back. A program writes the scratch and reads it again, and nothing says that the same thread does both. So
 # `tl.debug_barrier`, despite its name, is needed: it makes all the program's threads finish one loop before any begins
 # the next.
+#
+# Two addresses need a word. Checkpoints are numbered like [slots](03_finding_chunks.py): chunk $c$ of sequence $n$ has
+# number `first // C + c + n`, and `state` already holds the $n$. The scratch is `[N · H, C, K, V]`, so a head's part
+# begins at `head * C * K * V`, and `state` already holds one of those $C$. On the way back, $dS$ is multiplied by the
+# factor just before $dw$ is summed, which supplies that formula's $e^w$.
 
 
 # %% tags=["ops"]
@@ -305,24 +316,24 @@ def rows_backward_kernel(
         S = load(checkpoints_ptr, state + (first // C + c) * H * K * V, inside, ACC)
         for s in tl.range(0, L, num_stages=STAGES):
             tl.store(scratch_ptr + scratch + s * K * V, S, mask=inside)
-            row = row_at(c * C + s, first, stop, h, H, REVERSE)
-            value = (row * V + j)[None, :]
-            q, k, a, b, decay = load_keys(key_ptrs, row, i, K, RATE, ACC)
-            S = decay * S + b * load(u_ptr, value, j < V, ACC) + k * load(v_ptr, value, j < V, ACC)
+            place = place_at(c * C + s, first, stop, h, H, REVERSE)
+            value = (place * V + j)[None, :]
+            q, k, a, b, factor = load_keys(key_ptrs, place, i, K, RATE, ACC)
+            S = factor * S + b * load(u_ptr, value, j < V, ACC) + k * load(v_ptr, value, j < V, ACC)
             dq = scale.to(ACC) * tl.sum(S * load(do_ptr, value, j < V, ACC), axis=1)
-            store_if_wanted(dq_ptr, row * K + i, dq, i < K)
+            store_if_wanted(dq_ptr, place * K + i, dq, i < K)
         tl.debug_barrier()
         for back in tl.range(0, L, num_stages=STAGES):
             s = L - 1 - back
             S = load(scratch_ptr, scratch + s * K * V, inside, ACC)
-            row = row_at(c * C + s, first, stop, h, H, REVERSE)
-            key, value = row * K + i, (row * V + j)[None, :]
-            q, k, a, b, decay = load_keys(key_ptrs, row, i, K, RATE, ACC)
+            place = place_at(c * C + s, first, stop, h, H, REVERSE)
+            key, value = place * K + i, (place * V + j)[None, :]
+            q, k, a, b, factor = load_keys(key_ptrs, place, i, K, RATE, ACC)
             u, du = load(u_ptr, value, j < V, ACC), load(du_ptr, value, j < V, ACC)
             dS += q * (scale.to(ACC) * load(do_ptr, value, j < V, ACC))
             store_if_wanted(dk_ptr, key, tl.sum(dS * load(v_ptr, value, j < V, ACC), axis=1), i < K)
             store_erasure(key_ptrs, gradient_ptrs, key, i < K, tl.sum(S * du, axis=1), tl.sum(dS * u, axis=1), RATE)
-            dS *= decay
+            dS *= factor
             store_if_wanted(dw_ptr, key, tl.sum(dS * S, axis=1), i < K)
             dS += a * du
         tl.debug_barrier()
@@ -331,9 +342,8 @@ def rows_backward_kernel(
 # %% [markdown]
 # ### Joining PyTorch
 #
-# Checkpoints are numbered like [slots](03_finding_chunks.py), so the host can size their buffer without reading the
-# bounds. Chunk $c$ of sequence $n$ has the slot `first // C + c + n`, and the `state` addresses already hold the $n$.
-# If only the values or the initial state need a gradient, the second walk is enough.
+# The host can size the buffers without reading the bounds. It launches the second walk before the first, because if
+# only the values or the initial state need a gradient, that one is enough.
 
 
 # %% tags=["ops"]
@@ -423,7 +433,13 @@ def recur(keys: dict[str, Tensor], v: Tensor, initial: Tensor | None, cu_seqlens
 
 
 # %% [markdown]
-# The three public functions differ only in their arguments' names, order and defaults, which are fla's.
+# There are three public functions, whose names, arguments and defaults are fla's.
+#
+# | `fused_…` | Erases with | Default scale | By default returns the state | Has `reverse` |
+# |---|---|---|---|---|
+# | `recurrent_dplr_delta_rule` | $a$, $b$ | $K^{-1/2}$ | No | Yes |
+# | `mul_recurrent_rwkv7` | $\kappa$, $\alpha$ | 1 | No | Yes |
+# | `recurrent_rwkv7` | $a$, $b$ | $K^{-1/2}$ | Yes | No |
 
 
 # %% tags=["api"]
@@ -474,7 +490,7 @@ def fused_mul_recurrent_rwkv7(
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_recurrent_dplr_delta_rule(r, k, v, -kk, kk * a, w, ...)`, with a default scale of 1.
 
-    `kk` should have length one in each head, and `a` is the rate. `w` is the logarithm of the decay factor.
+    `kk` should have length one in each head, and `a` is the rate. `w` is the logarithm of the factor factor.
     """
     keys = {"r": r, "k": k, "kk": kk, "a": a, "w": w}
     return recur(keys, v, initial_state, cu_seqlens, scale, True, reverse, output_final_state)
@@ -494,7 +510,7 @@ def fused_recurrent_rwkv7(
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_recurrent_dplr_delta_rule(r, k, v, a, b, w, ...)`, which by default returns the final state.
 
-    An RWKV-7 model needs `scale=1.0`. `w` is the logarithm of the decay factor.
+    An RWKV-7 model needs `scale=1.0`. `w` is the logarithm of the factor factor.
     """
     keys = {"r": r, "k": k, "a": a, "b": b, "w": w}
     return recur(keys, v, initial_state, cu_seqlens, scale, False, False, output_final_state)
@@ -695,7 +711,8 @@ assert [launch.kernel for launch in launches] == [columns_backward_kernel]
 # <summary>Solution</summary>
 #
 # With three levels that each divide by $\sqrt[3]{L}$, we hold $3 \sqrt[3]{L}$ states: 48 in place of 128 for 4,096
-# tokens. Each level costs one more forward walk. Halving at every level needs only about $\log_2 L$ states.
+# tokens. Each level costs one more forward walk. Halving at every level needs only about $\log_2 L$ states. For us the
+# gain would be less than twofold, as $u$ and $du$ stay.
 #
 # </details>
 #

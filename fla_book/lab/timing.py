@@ -30,7 +30,7 @@ from fla_book.lab.measurements import OURS, Machine, Measurement, MeasurementErr
 from fla_book.runtime.kernel import CAN_COMPILE
 
 ROUNDS = 5
-SLOW_MS = 5  # the host cannot disturb a call that takes longer, so one round will do
+SLOW_MS = 20  # a longer call gets one round, to bound the time that a benchmark takes
 METHOD = (
     f"The contenders take turns for {ROUNDS} rounds of triton.testing.do_bench, which clears the L2 cache before "
     "every call. Each time is the lowest of the rounds' medians, since a busy host only ever adds time; "

@@ -80,8 +80,8 @@ def key_update_backward_kernel(
 ) -> None:
     d = tl.program_id(1).to(tl.int64) * BD + tl.arange(0, BD)[None, :]
     mu, dmu = load(mu_ptr, d, d < D, ACC), tl.zeros([BT, BD], ACC)
-    for first in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
-        t = first + tl.arange(0, BT)[:, None]
+    for start in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
+        t = start + tl.arange(0, BT)[:, None]
         at, inside = t * D + d, (t < T) & (d < D)
         k, alpha, dy = load(k_ptr, at, inside, ACC), load(alpha_ptr, at, inside, ACC), load(dy_ptr, at, inside, ACC)
         store_if_wanted(dk_ptr, at, (1 + (alpha - 1) * mu) * dy, inside)

@@ -96,8 +96,8 @@ def mix_backward_kernel(
     dmu: tl.tuple = ()
     for j in tl.static_range(J):
         mu, dmu = mu + (load(mu_ptr, j * D + d, d < D, ACC),), dmu + (tl.zeros([BT, BD], ACC),)
-    for first in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
-        t = first + tl.arange(0, BT)[:, None]
+    for start in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
+        t = start + tl.arange(0, BT)[:, None]
         at, inside = t * D + d, (t < T) & (d < D)
         delta = load(delta_ptr, at, inside, ACC)
         dx, ddelta = tl.zeros_like(delta), tl.zeros_like(delta)

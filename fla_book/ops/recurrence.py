@@ -86,10 +86,10 @@ def fused_mul_recurrent_rwkv7_ref(
 
 @jit
 def load_keys(
-    ptrs: tl.tuple, row: tl.tensor, i: tl.tensor, K: tl.constexpr, RATE: tl.constexpr, ACC: tl.constexpr
+    ptrs: tl.tuple, place: tl.tensor, i: tl.tensor, K: tl.constexpr, RATE: tl.constexpr, ACC: tl.constexpr
 ) -> Any:
     q_ptr, k_ptr, a_ptr, b_ptr, w_ptr = ptrs
-    at, inside = row * K + i, i < K
+    at, inside = place * K + i, i < K
     q, k = load(q_ptr, at, inside, ACC), load(k_ptr, at, inside, ACC)
     a, b = load(a_ptr, at, inside, ACC), load(b_ptr, at, inside, ACC)
     if RATE:
@@ -98,7 +98,7 @@ def load_keys(
 
 
 @jit
-def row_at(
+def place_at(
     step: tl.tensor, first: tl.tensor, stop: tl.tensor, h: tl.tensor, H: tl.constexpr, REVERSE: tl.constexpr
 ) -> Any:
     return (stop - 1 - step if REVERSE else first + step) * H + h
@@ -138,18 +138,18 @@ def walk_kernel(
     first, stop = sequence_bounds(cu_seqlens, n, T)
     state, inside = state_tile(head, i, j, K, V)
     S = load(initial_ptr, state, inside & (n < given), ACC)
-    v = load(v_ptr, row_at(0, first, stop, h, H, REVERSE) * V + j, (j < V) & (first < stop), ACC)
+    v = load(v_ptr, place_at(0, first, stop, h, H, REVERSE) * V + j, (j < V) & (first < stop), ACC)
     for step in tl.range(0, stop - first, num_stages=STAGES):
         if checkpoints_ptr is not None and step & (C - 1) == 0:
             tl.store(checkpoints_ptr + state + (first + step) // C * H * K * V, S, mask=inside)
-        row, next_row = row_at(step, first, stop, h, H, REVERSE), row_at(step + 1, first, stop, h, H, REVERSE)
-        next_v = load(v_ptr, next_row * V + j, (j < V) & (step + 1 < stop - first), ACC)
-        q, k, a, b, decay = load_keys(key_ptrs, row, i, K, RATE, ACC)
+        place, next_place = place_at(step, first, stop, h, H, REVERSE), place_at(step + 1, first, stop, h, H, REVERSE)
+        next_v = load(v_ptr, next_place * V + j, (j < V) & (step + 1 < stop - first), ACC)
+        q, k, a, b, factor = load_keys(key_ptrs, place, i, K, RATE, ACC)
 
         u = tl.sum(a * S, axis=0)
-        S = decay * S + b * u[None, :] + k * v[None, :]
-        store_if_wanted(o_ptr, row * V + j, scale.to(ACC) * tl.sum(q * S, axis=0), j < V)
-        store_if_wanted(u_ptr, row * V + j, u, j < V)
+        S = factor * S + b * u[None, :] + k * v[None, :]
+        store_if_wanted(o_ptr, place * V + j, scale.to(ACC) * tl.sum(q * S, axis=0), j < V)
+        store_if_wanted(u_ptr, place * V + j, u, j < V)
         v = next_v
     store_if_wanted(final_ptr, state, S, inside)
 

@@ -19,7 +19,7 @@ from fla_book.ops.recurrence import (
     checked_walk,
     fused_recurrent_dplr_delta_rule_ref,
     load_keys,
-    row_at,
+    place_at,
     run_walk,
     state_tile,
     states_or_none,
@@ -71,14 +71,14 @@ def columns_backward_kernel(
     state, inside = state_tile(head, i, j, K, V)
     dS = load(dfinal_ptr, state, inside & (n < given), ACC)
     for step in tl.range(0, stop - first, num_stages=STAGES):
-        row = row_at(step, first, stop, h, H, not REVERSE)
-        value = row * V + j
-        q, k, a, b, decay = load_keys(key_ptrs, row, i, K, RATE, ACC)
+        place = place_at(step, first, stop, h, H, not REVERSE)
+        value = place * V + j
+        q, k, a, b, factor = load_keys(key_ptrs, place, i, K, RATE, ACC)
         dS += q * (scale.to(ACC) * load(do_ptr, value, j < V, ACC))[None, :]
         du = tl.sum(b * dS, axis=0)
         store_if_wanted(du_ptr, value, du, j < V)
         store_if_wanted(dv_ptr, value, tl.sum(k * dS, axis=0), j < V)
-        dS = decay * dS + a * du[None, :]
+        dS = factor * dS + a * du[None, :]
     store_if_wanted(dinitial_ptr, state, dS, inside)
 
 
@@ -135,24 +135,24 @@ def rows_backward_kernel(
         S = load(checkpoints_ptr, state + (first // C + c) * H * K * V, inside, ACC)
         for s in tl.range(0, L, num_stages=STAGES):
             tl.store(scratch_ptr + scratch + s * K * V, S, mask=inside)
-            row = row_at(c * C + s, first, stop, h, H, REVERSE)
-            value = (row * V + j)[None, :]
-            q, k, a, b, decay = load_keys(key_ptrs, row, i, K, RATE, ACC)
-            S = decay * S + b * load(u_ptr, value, j < V, ACC) + k * load(v_ptr, value, j < V, ACC)
+            place = place_at(c * C + s, first, stop, h, H, REVERSE)
+            value = (place * V + j)[None, :]
+            q, k, a, b, factor = load_keys(key_ptrs, place, i, K, RATE, ACC)
+            S = factor * S + b * load(u_ptr, value, j < V, ACC) + k * load(v_ptr, value, j < V, ACC)
             dq = scale.to(ACC) * tl.sum(S * load(do_ptr, value, j < V, ACC), axis=1)
-            store_if_wanted(dq_ptr, row * K + i, dq, i < K)
+            store_if_wanted(dq_ptr, place * K + i, dq, i < K)
         tl.debug_barrier()
         for back in tl.range(0, L, num_stages=STAGES):
             s = L - 1 - back
             S = load(scratch_ptr, scratch + s * K * V, inside, ACC)
-            row = row_at(c * C + s, first, stop, h, H, REVERSE)
-            key, value = row * K + i, (row * V + j)[None, :]
-            q, k, a, b, decay = load_keys(key_ptrs, row, i, K, RATE, ACC)
+            place = place_at(c * C + s, first, stop, h, H, REVERSE)
+            key, value = place * K + i, (place * V + j)[None, :]
+            q, k, a, b, factor = load_keys(key_ptrs, place, i, K, RATE, ACC)
             u, du = load(u_ptr, value, j < V, ACC), load(du_ptr, value, j < V, ACC)
             dS += q * (scale.to(ACC) * load(do_ptr, value, j < V, ACC))
             store_if_wanted(dk_ptr, key, tl.sum(dS * load(v_ptr, value, j < V, ACC), axis=1), i < K)
             store_erasure(key_ptrs, gradient_ptrs, key, i < K, tl.sum(S * du, axis=1), tl.sum(dS * u, axis=1), RATE)
-            dS *= decay
+            dS *= factor
             store_if_wanted(dw_ptr, key, tl.sum(dS * S, axis=1), i < K)
             dS += a * du
         tl.debug_barrier()
@@ -290,7 +290,7 @@ def fused_mul_recurrent_rwkv7(
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_recurrent_dplr_delta_rule(r, k, v, -kk, kk * a, w, ...)`, with a default scale of 1.
 
-    `kk` should have length one in each head, and `a` is the rate. `w` is the logarithm of the decay factor.
+    `kk` should have length one in each head, and `a` is the rate. `w` is the logarithm of the factor factor.
     """
     keys = {"r": r, "k": k, "kk": kk, "a": a, "w": w}
     return recur(keys, v, initial_state, cu_seqlens, scale, True, reverse, output_final_state)
@@ -310,7 +310,7 @@ def fused_recurrent_rwkv7(
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_recurrent_dplr_delta_rule(r, k, v, a, b, w, ...)`, which by default returns the final state.
 
-    An RWKV-7 model needs `scale=1.0`. `w` is the logarithm of the decay factor.
+    An RWKV-7 model needs `scale=1.0`. `w` is the logarithm of the factor factor.
     """
     keys = {"r": r, "k": k, "a": a, "b": b, "w": w}
     return recur(keys, v, initial_state, cu_seqlens, scale, False, False, output_final_state)

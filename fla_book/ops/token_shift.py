@@ -158,7 +158,7 @@ def shift(
     return y, last
 
 
-class ShiftGradients(NamedTuple):
+class ShiftDtypes(NamedTuple):
     dx: torch.dtype | None
     dcache: torch.dtype | None
     dmu: torch.dtype | None
@@ -172,7 +172,7 @@ def shift_backward(
     cu_seqlens: Tensor | None,
     dy: Tensor,
     dlast: Tensor | None,
-    dtypes: ShiftGradients,
+    dtypes: ShiftDtypes,
 ) -> tuple[Tensor, Tensor, Tensor]:
     N, (_, T, D) = count_sequences(dy, cu_seqlens), dy.shape
     dx, dcache, dmu = map(allocate, [dy] * 3, [dy.shape, (N, D), (D,)], dtypes)
@@ -194,7 +194,7 @@ def needed_for_shift(call: Call) -> list[str]:
 @shift.backward(saving=needed_for_shift, outputs=["y", "last"])
 def shift_gradients(call: Call, dy: Tensor | None, dlast: Any) -> dict[str, Tensor]:
     names = "x", "cache", "mu"
-    dtypes = ShiftGradients(*(getattr(call, name).dtype if name in call.wanted else None for name in names))
+    dtypes = ShiftDtypes(*(getattr(call, name).dtype if name in call.wanted else None for name in names))
     x, cache = (call.x, call.cache) if "mu" in call.wanted else (None, None)
     dy = dlast.new_zeros(call.y.shape, dtype=call.y.dtype) if dy is None else dy
     gradients = shift_backward(x, cache, call.mu, call.cu_seqlens, dy, dlast if call.keep_last else None, dtypes)
