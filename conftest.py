@@ -1,9 +1,9 @@
-"""Has nbval run each chapter as a notebook. On its own it collects only .ipynb files."""
+"""Has nbval, which on its own collects only .ipynb files, run each chapter. Skips the tests that need a GPU."""
 
 import pytest
 
 from fla_book.lab.catalogue import catalogue
-from fla_book.lab.checks import Check
+from fla_book.lab.checks import DEVICE, Check
 from fla_book.tools.chapters import FILE_NAME, Chapter
 
 pytest_plugins = ["pytester"]
@@ -41,3 +41,8 @@ def pytest_collect_file(file_path, parent):
     if file_path.parent.name == "chapters" and FILE_NAME.fullmatch(file_path.name):
         return [chapter_collector(file_path, parent)]
     return collectors
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and DEVICE.type != "cuda":
+        pytest.skip("needs a GPU")

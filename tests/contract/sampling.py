@@ -4,7 +4,6 @@ import contextlib
 import inspect
 from unittest import mock
 
-import pytest
 import torch
 from hypothesis import strategies as st
 
@@ -15,8 +14,6 @@ from fla_book.runtime import host, interpreter, kernel, products
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 SEEDS = range(6)
-
-needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
 
 class Unfilled(Sample):
@@ -41,7 +38,9 @@ def takes_sequences(example):
 
 def affordable(example, sample):
     """The interpreter pays by the row, and an operator that knows no sequences gains nothing from long ones."""
-    if DEVICE.type == "cpu" and (example.stepwise or not takes_sequences(example)):
+    if DEVICE.type == "cpu" and example.stepwise:
+        sample.lengths = [min(length, 1 + length % 3) for length in sample.lengths]
+    elif DEVICE.type == "cpu" and not takes_sequences(example):
         sample.lengths = [min(length, 2 + length % 5) for length in sample.lengths]
     return example.arguments(sample)
 

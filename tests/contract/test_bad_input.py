@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sampling import SEEDS, forward_and_backward, needs_gpu, small_calls
+from sampling import SEEDS, forward_and_backward, small_calls
 
 import fla_book
 from fla_book.lab.checks import DEVICE
@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 
 
 def with_bounds(example, bounds, **options):
-    arguments = example.arguments(Sample([9, 0, 14], **options))
+    arguments = example.arguments(Sample([9, 0, 14], H=1 if example.stepwise else 2, **options))
     if "cu_seqlens" not in arguments:
         pytest.skip("takes no cu_seqlens")
     return arguments | {"cu_seqlens": torch.tensor(bounds).to(arguments["cu_seqlens"])}
@@ -88,7 +88,7 @@ def test_bad_bounds_stay_in_bounds_when_unchecked(example, bounds, seed):
         assert skipped.called
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", SEEDS)
 def test_debug_switch_raises_on_a_gpu(example, seed):
     arguments = with_bounds(example, [0, 2**30, -5, 23], seed=seed, device=DEVICE)

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch._inductor.config
-from sampling import affordable, assert_same_bits, forward_and_backward, needs_gpu, small_calls, upstream_for
+from sampling import affordable, assert_same_bits, forward_and_backward, small_calls, upstream_for
 
 import fla_book
 from fla_book.lab.checks import DEVICE
@@ -38,7 +38,7 @@ def test_contents_are_not_read_on_the_host(example):
             assert shapes[0] == shapes[1]
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(6))
 def test_graph_replay_follows_new_contents(example, seed):
     """Capturing also proves that nothing synchronises."""

@@ -8,7 +8,6 @@ from sampling import (
     Unfilled,
     forward_and_backward,
     launches_of,
-    needs_gpu,
     only_last_programs,
     parameter_gradients,
     takes_sequences,
@@ -47,7 +46,7 @@ class SameLastSequence(Sample):
         return values
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("packed", [False, True])
 def test_last_sequence_of_a_huge_tensor_is_as_if_alone(example, packed):
     def results(**sizes):
@@ -74,7 +73,7 @@ def test_grids_fit_with_many_sequences(example, sizes):
     assert all(size <= limit for each in launches for size, limit in zip(each.grid, GRID_LIMITS, strict=False))
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("sizes", MANY[:2], ids=["batch", "packed"])
 def test_many_sequences(example, sizes):
     example.assert_matches_reference(example.arguments(Sample(**sizes, D=16)))

@@ -11,8 +11,6 @@ import fla_book
 from fla_book.lab import DEVICE, assert_close, randn
 from fla_book.runtime import recorded_launches
 
-needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
-
 
 @pytest.mark.parametrize(
     ("ours", "theirs"), [(fla_book.DropoutAddLayerNorm, nn.LayerNorm), (fla_book.DropoutAddRMSNorm, nn.RMSNorm)]
@@ -112,7 +110,7 @@ def test_gradients_flow_under_vmap():
     assert_close(*(torch.autograd.grad(each(x0, x1), x0, dy)[0] for each in (torch.vmap(norm), norm)))
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_each_replay_of_a_graph_drops_other_elements():
     norm, x = fla_book.DropoutAddRMSNorm(256, prenorm=True, p=0.5, device=DEVICE), randn(8, 256)
     norm(x)

@@ -228,3 +228,19 @@ def test_a_single_masked_lane_gets_its_zero():
     x = torch.ones(1)
     kernel[(1,)](x)
     assert x.item() == 0
+
+
+@jit
+def scatter_kernel(x_ptr, y_ptrs, SIZE: tl.constexpr):
+    i = tl.arange(0, SIZE)
+    for j in tl.static_range(len(y_ptrs)):
+        if y_ptrs[j] is not None:
+            tl.store(y_ptrs[j] + i, j + tl.load(x_ptr + i))
+
+
+def test_a_tuple_of_pointers_is_checked_like_any_other():
+    x, first, last = torch.ones(4), torch.empty(4), torch.empty(4)
+    scatter_kernel[(1,)](x, (first, None, last), 4)
+    assert [first.tolist(), last.tolist()] == [[1] * 4, [3] * 4]
+    with pytest.raises(IndexError, match="element 3 of `y_ptrs`, which has 2"):
+        scatter_kernel[(1,)](x, (first, torch.empty(2)), 4)
