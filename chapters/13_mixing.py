@@ -15,7 +15,7 @@
 
 # %%
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -29,7 +29,6 @@ from fla_book.runtime import (
     accumulator,
     accumulator_dtype,
     allocate,
-    allocate_gradients,
     cdiv,
     contiguous,
     is_traced,
@@ -266,8 +265,8 @@ def mix_backward_kernel(
     for start in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
         t = start + tl.arange(0, BT)[:, None]
         at, inside = t * D + d, (t < T) & (d < D)
-        delta = load(delta_ptr, at, inside, ACC)
-        dx, ddelta = tl.zeros_like(delta), tl.zeros_like(delta)
+        delta = 0 if delta_ptr is None else load(delta_ptr, at, inside, ACC)
+        dx, ddelta = tl.zeros([BT, BD], ACC), tl.zeros([BT, BD], ACC)
         updated: tl.tuple = ()
         for j in tl.static_range(J):
             if dy_ptrs[j] is None:
@@ -316,9 +315,10 @@ def allocate_partials(total: Tensor, P: int) -> Tensor:
 
 
 # %% [markdown]
-# The backward saves $\delta$ and the mixes, but not $x$, which no gradient mentions. `call.wants` says which gradients
-# are needed, and `allocate_gradients` makes room for just those. They are always new tensors. Writing $dx$ over $x$
-# would save memory, but would corrupt the gradient of any earlier step that had saved its own output.
+# No gradient mentions $x$, and only $d\mu$ mentions $\delta$, so with frozen mixes the backward holds neither. As for
+# the norm, it is told the dtype of each gradient, or `None` if that one is not wanted. The gradients are always new
+# tensors. Writing $dx$ over $x$ would save memory, but would corrupt the gradient of any earlier step that had saved
+# its own output.
 
 
 # %% tags=["ops"]
@@ -335,9 +335,15 @@ def mix(x: Tensor, delta: Tensor, mu: Tensor) -> tuple[Tensor, Tensor, Tensor, T
     return r, w, k, v, a, g
 
 
+class MixDtypes(NamedTuple):
+    dx: torch.dtype | None
+    ddelta: torch.dtype | None
+    dmu: torch.dtype | None
+
+
 @operator
 def mix_backward(
-    delta: Tensor,
+    delta: Tensor | None,
     mu: Tensor,
     dr: Tensor | None,
     dw: Tensor | None,
@@ -345,27 +351,26 @@ def mix_backward(
     dv: Tensor | None,
     da: Tensor | None,
     dg: Tensor | None,
-    wanted: list[bool],
+    dtypes: MixDtypes,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    T, (J, D) = math.prod(delta.shape[:-1]), mu.shape
     dy = tuple(map(contiguous, (dr, dw, dk, dv, da, dg)))
-    like_x = next(each for each in dy if each is not None)
-    dx, ddelta, dmu = allocate_gradients([like_x, delta, mu], wanted)
-    if not is_traced(delta):
-        BT, BD = strip_tile(D)
-        grid = strip_grid(delta, cdiv(T, BT), cdiv(D, BD))
+    read = [each for each in (*dy, delta) if each is not None]
+    shape, (J, D) = read[0].shape, mu.shape
+    dx, ddelta, dmu = map(allocate, [mu] * 3, [shape, shape, (J, D)], dtypes)
+    if not is_traced(mu):
+        T, (BT, BD) = math.prod(shape[:-1]), strip_tile(D)
+        grid = strip_grid(mu, cdiv(T, BT), cdiv(D, BD))
         partials = allocate_partials(dmu, grid[0])
-        pointers = delta.contiguous(), mu.contiguous(), dy, *unless_empty(dx, ddelta, partials)
-        numbers = T, D, J, BT, BD, stages_for(like_x, delta), accumulator(like_x.dtype)
-        mix_backward_kernel[grid](*pointers, *numbers)
+        pointers = contiguous(delta), mu.contiguous(), dy, *unless_empty(dx, ddelta, partials)
+        mix_backward_kernel[grid](*pointers, T, D, J, BT, BD, stages_for(*read), accumulator(read[0].dtype))
         sum_partials(partials, dmu)
     return dx, ddelta, dmu
 
 
-@mix.backward(saving=["delta", "mu"], outputs=["r", "w", "k", "v", "a", "g"])
+@mix.backward(saving=lambda call: ["mu", "delta"] if "mu" in call.wanted else ["mu"], outputs=list("rwkvag"))
 def mix_gradients(call: Call, *dy: Tensor | None) -> dict[str, Tensor]:
-    names = "x", "delta", "mu"
-    arguments: Any = call.delta, call.mu, *dy, call.wants(*names)
+    names, delta = ("x", "delta", "mu"), call.delta if "mu" in call.wanted else None
+    arguments: Any = delta, call.mu, *dy, MixDtypes(*call.gradient_dtypes(*names))
     return dict(zip(names, mix_backward(*arguments), strict=True))
 
 
@@ -403,7 +408,9 @@ def fused_addcmul_rwkv7(
     mixes = {"xr": xr, "xw": xw, "xk": xk, "xv": xv, "xa": xa} | ({} if xg is None else {"xg": xg})
     for name, mu in mixes.items():
         require_row(name, mu, hidden_states)
-    r, w, k, v, a, g = mix(hidden_states, delta, torch.stack([mu.flatten() for mu in mixes.values()]))
+    with torch.autocast("cpu", enabled=False):  # under it, stack refuses the other 16-bit dtype
+        stacked = torch.stack([mu.flatten() for mu in mixes.values()])
+    r, w, k, v, a, g = mix(hidden_states, delta, stacked)
     return r, w, k, v, a, None if xg is None else g
 
 
@@ -503,7 +510,8 @@ def gradients_apart(hidden_states: Tensor, delta: Tensor, **mixes: Tensor) -> An
 
         @staticmethod
         def backward(ctx: Any, *dy: Tensor) -> Any:
-            visits: Any = [(*ctx.saved_tensors, *dy, wanted) for wanted in ([True, True, False], [False, False, True])]
+            delta, mu = ctx.saved_tensors
+            visits: Any = [(None, mu, *dy, MixDtypes(BF16, BF16, None)), (delta, mu, *dy, MixDtypes(None, None, BF16))]
             return *mix_backward(*visits[0])[:2], mix_backward(*visits[1])[2]
 
     return TwoVisits.apply(hidden_states, delta, torch.stack([mu.flatten() for mu in mixes.values()]))

@@ -155,7 +155,8 @@ def key_update_backward_kernel(
 
 
 # %% [markdown]
-# So is the host's side.
+# So is the host's side. Here every input is saved, so `allocate_gradients` can shape each gradient after its input. It
+# makes room only for those that `call.wants`.
 
 
 # %% tags=["ops"]

@@ -106,8 +106,9 @@ def each_sequence(
 
 
 def shift_batch(x: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
-    rows = torch.cat([cache[:, None], x], dim=1)
-    return (rows[:, :-1] - x).to(x.dtype), rows[:, -1].to(x.dtype)
+    with torch.autocast("cpu", enabled=False):  # under it, cat refuses the other 16-bit dtype
+        rows = torch.cat([cache[:, None], x], dim=1)
+    return (rows[:, :-1] - x).to(x.dtype), rows[:, -1].to(x.dtype, copy=True)
 
 
 # %% tags=["api"]
@@ -300,8 +301,7 @@ def shift(
 
 
 # %% [markdown]
-# The plain shift is linear, so its backward needs nothing but the bounds. Only $d\mu$ makes it keep $x$. As the tensors
-# themselves may be gone, the backward is told the dtype of each gradient, or `None` if it is not wanted.
+# The plain shift is linear, so its backward needs nothing but the bounds. Only $d\mu$ makes it keep $x$.
 
 
 # %% tags=["ops"]
@@ -341,7 +341,7 @@ def needed_for_shift(call: Call) -> list[str]:
 @shift.backward(saving=needed_for_shift, outputs=["y", "last"])
 def shift_gradients(call: Call, dy: Tensor | None, dlast: Any) -> dict[str, Tensor]:
     names = "x", "cache", "mu"
-    dtypes = ShiftDtypes(*(getattr(call, name).dtype if name in call.wanted else None for name in names))
+    dtypes = ShiftDtypes(*call.gradient_dtypes(*names))
     x, cache = (call.x, call.cache) if "mu" in call.wanted else (None, None)
     dy = dlast.new_zeros(call.y.shape, dtype=call.y.dtype) if dy is None else dy
     gradients = shift_backward(x, cache, call.mu, call.cu_seqlens, dy, dlast if call.keep_last else None, dtypes)

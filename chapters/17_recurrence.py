@@ -153,7 +153,7 @@ def fused_recurrent_dplr_delta_rule_ref(
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_recurrent_dplr_delta_rule` in plain PyTorch."""
     wide, shape = accumulator_dtype(v.dtype), (count_sequences(v, cu_seqlens), *k.shape[2:], v.shape[3])
-    S = v.new_zeros(shape, dtype=wide) if initial_state is None else initial_state.to(wide)
+    S = v.new_zeros(shape, dtype=wide) if initial_state is None else initial_state.to(wide, copy=True)
     tensors = [each.to(wide) for each in (v, q, k, a, b, gk)]
     o, S = each_sequence(functools.partial(walk_batch, reverse=reverse), tensors, S, cu_seqlens)
     return (default_scale(scale, k.shape[3]) * o).to(v.dtype), S if output_final_state else None

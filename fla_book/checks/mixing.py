@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.ops.mixing import (
+    MixDtypes,
     fused_addcmul_rwkv7,
     mix,
     mix_backward,
@@ -69,7 +70,8 @@ def gradients_apart(hidden_states: Tensor, delta: Tensor, **mixes: Tensor) -> An
 
         @staticmethod
         def backward(ctx: Any, *dy: Tensor) -> Any:
-            visits: Any = [(*ctx.saved_tensors, *dy, wanted) for wanted in ([True, True, False], [False, False, True])]
+            delta, mu = ctx.saved_tensors
+            visits: Any = [(None, mu, *dy, MixDtypes(BF16, BF16, None)), (delta, mu, *dy, MixDtypes(None, None, BF16))]
             return *mix_backward(*visits[0])[:2], mix_backward(*visits[1])[2]
 
     return TwoVisits.apply(hidden_states, delta, torch.stack([mu.flatten() for mu in mixes.values()]))

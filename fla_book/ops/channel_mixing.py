@@ -20,6 +20,7 @@ from fla_book.runtime import (
     require_flag,
     require_shape,
     require_tensor,
+    wants_gradient,
 )
 
 
@@ -61,9 +62,9 @@ def feed_forward(m: Tensor, Wk: Tensor, Wv: Tensor, inplace: bool) -> tuple[Tens
 
 @operator
 def feed_forward_backward(
-    m: Tensor, Wk: Tensor, Wv: Tensor, z: Tensor, h: Tensor | None, dy: Tensor, wanted: list[bool]
+    m: Tensor | None, Wk: Tensor, Wv: Tensor, z: Tensor, h: Tensor | None, dy: Tensor, wanted: list[bool]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dm, dWk, dWv = allocate_gradients([m, Wk, Wv], wanted)
+    dm, dWk, dWv = allocate_gradients([dy, Wk, Wv], wanted)
     wants_m, wants_Wk, wants_Wv = wanted
     dy = dy.contiguous()
     if wants_Wv:
@@ -73,17 +74,21 @@ def feed_forward_backward(
         multiply(dy, Wv.T, out=dz)
         kernel, held = (from_square_kernel, z) if h is None else (squared_relu_backward_kernel, h)
         kernel[(cdiv(z.numel(), BLOCK),)](held, dz, dh, z.numel(), BLOCK, accumulator(z.dtype))
-    if wants_Wk:
+    if m is not None:
         multiply(m.T, dh, out=dWk)
     if wants_m:
         multiply(dh, Wk.T, out=dm)
     return dm, dWk, dWv
 
 
-@feed_forward.backward(saving=["m", "Wk", "Wv", "z", "h"], outputs=["y"], by_products=["z", "h"])
+def needed_for_products(call: Call) -> list[str]:
+    return ["Wk", "Wv", "z", "h", *(["m"] if "Wk" in call.wanted else [])]
+
+
+@feed_forward.backward(saving=needed_for_products, outputs=["y"], by_products=["z", "h"])
 def feed_forward_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
-    names, h = ("m", "Wk", "Wv"), None if call.inplace else call.h
-    gradients = feed_forward_backward(call.m, call.Wk, call.Wv, call.z, h, dy, call.wants(*names))
+    names, m, h = ("m", "Wk", "Wv"), call.m if "Wk" in call.wanted else None, None if call.inplace else call.h
+    gradients = feed_forward_backward(m, call.Wk, call.Wv, call.z, h, dy, call.wants(*names))
     return dict(zip(names, gradients, strict=True))
 
 
@@ -122,6 +127,8 @@ def channel_mixing_rwkv7(
             raise TypeError(f"{name} has dtype {weight.dtype}; expected x's {x.dtype}, or autocast to join them")
     require_flag("inplace", inplace)
 
+    if x_prev is not None and wants_gradient(x_k):
+        x_prev = x_prev.clone()  # the backward reads it, and by then the caller may have stored the new one there
     m, last = shift(x, x_prev, x_k.flatten(), cu_seqlens, dtype, True)
     y, _, _ = feed_forward(m.flatten(0, 1), key_weight.to(dtype), value_weight.to(dtype), inplace)
     return y.view(x.shape), last

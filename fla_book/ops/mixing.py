@@ -2,7 +2,7 @@
 """The RWKV-7 block, and its six mixes: references, kernels and operators."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -15,7 +15,6 @@ from fla_book.runtime import (
     accumulator,
     accumulator_dtype,
     allocate,
-    allocate_gradients,
     cdiv,
     contiguous,
     is_traced,
@@ -99,8 +98,8 @@ def mix_backward_kernel(
     for start in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
         t = start + tl.arange(0, BT)[:, None]
         at, inside = t * D + d, (t < T) & (d < D)
-        delta = load(delta_ptr, at, inside, ACC)
-        dx, ddelta = tl.zeros_like(delta), tl.zeros_like(delta)
+        delta = 0 if delta_ptr is None else load(delta_ptr, at, inside, ACC)
+        dx, ddelta = tl.zeros([BT, BD], ACC), tl.zeros([BT, BD], ACC)
         updated: tl.tuple = ()
         for j in tl.static_range(J):
             if dy_ptrs[j] is None:
@@ -149,9 +148,15 @@ def mix(x: Tensor, delta: Tensor, mu: Tensor) -> tuple[Tensor, Tensor, Tensor, T
     return r, w, k, v, a, g
 
 
+class MixDtypes(NamedTuple):
+    dx: torch.dtype | None
+    ddelta: torch.dtype | None
+    dmu: torch.dtype | None
+
+
 @operator
 def mix_backward(
-    delta: Tensor,
+    delta: Tensor | None,
     mu: Tensor,
     dr: Tensor | None,
     dw: Tensor | None,
@@ -159,27 +164,26 @@ def mix_backward(
     dv: Tensor | None,
     da: Tensor | None,
     dg: Tensor | None,
-    wanted: list[bool],
+    dtypes: MixDtypes,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    T, (J, D) = math.prod(delta.shape[:-1]), mu.shape
     dy = tuple(map(contiguous, (dr, dw, dk, dv, da, dg)))
-    like_x = next(each for each in dy if each is not None)
-    dx, ddelta, dmu = allocate_gradients([like_x, delta, mu], wanted)
-    if not is_traced(delta):
-        BT, BD = strip_tile(D)
-        grid = strip_grid(delta, cdiv(T, BT), cdiv(D, BD))
+    read = [each for each in (*dy, delta) if each is not None]
+    shape, (J, D) = read[0].shape, mu.shape
+    dx, ddelta, dmu = map(allocate, [mu] * 3, [shape, shape, (J, D)], dtypes)
+    if not is_traced(mu):
+        T, (BT, BD) = math.prod(shape[:-1]), strip_tile(D)
+        grid = strip_grid(mu, cdiv(T, BT), cdiv(D, BD))
         partials = allocate_partials(dmu, grid[0])
-        pointers = delta.contiguous(), mu.contiguous(), dy, *unless_empty(dx, ddelta, partials)
-        numbers = T, D, J, BT, BD, stages_for(like_x, delta), accumulator(like_x.dtype)
-        mix_backward_kernel[grid](*pointers, *numbers)
+        pointers = contiguous(delta), mu.contiguous(), dy, *unless_empty(dx, ddelta, partials)
+        mix_backward_kernel[grid](*pointers, T, D, J, BT, BD, stages_for(*read), accumulator(read[0].dtype))
         sum_partials(partials, dmu)
     return dx, ddelta, dmu
 
 
-@mix.backward(saving=["delta", "mu"], outputs=["r", "w", "k", "v", "a", "g"])
+@mix.backward(saving=lambda call: ["mu", "delta"] if "mu" in call.wanted else ["mu"], outputs=list("rwkvag"))
 def mix_gradients(call: Call, *dy: Tensor | None) -> dict[str, Tensor]:
-    names = "x", "delta", "mu"
-    arguments: Any = call.delta, call.mu, *dy, call.wants(*names)
+    names, delta = ("x", "delta", "mu"), call.delta if "mu" in call.wanted else None
+    arguments: Any = delta, call.mu, *dy, MixDtypes(*call.gradient_dtypes(*names))
     return dict(zip(names, mix_backward(*arguments), strict=True))
 
 
@@ -211,5 +215,7 @@ def fused_addcmul_rwkv7(
     mixes = {"xr": xr, "xw": xw, "xk": xk, "xv": xv, "xa": xa} | ({} if xg is None else {"xg": xg})
     for name, mu in mixes.items():
         require_row(name, mu, hidden_states)
-    r, w, k, v, a, g = mix(hidden_states, delta, torch.stack([mu.flatten() for mu in mixes.values()]))
+    with torch.autocast("cpu", enabled=False):  # under it, stack refuses the other 16-bit dtype
+        stacked = torch.stack([mu.flatten() for mu in mixes.values()])
+    r, w, k, v, a, g = mix(hidden_states, delta, stacked)
     return r, w, k, v, a, None if xg is None else g

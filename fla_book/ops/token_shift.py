@@ -45,8 +45,9 @@ def each_sequence(
 
 
 def shift_batch(x: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
-    rows = torch.cat([cache[:, None], x], dim=1)
-    return (rows[:, :-1] - x).to(x.dtype), rows[:, -1].to(x.dtype)
+    with torch.autocast("cpu", enabled=False):  # under it, cat refuses the other 16-bit dtype
+        rows = torch.cat([cache[:, None], x], dim=1)
+    return (rows[:, :-1] - x).to(x.dtype), rows[:, -1].to(x.dtype, copy=True)
 
 
 def token_shift_ref(
@@ -194,7 +195,7 @@ def needed_for_shift(call: Call) -> list[str]:
 @shift.backward(saving=needed_for_shift, outputs=["y", "last"])
 def shift_gradients(call: Call, dy: Tensor | None, dlast: Any) -> dict[str, Tensor]:
     names = "x", "cache", "mu"
-    dtypes = ShiftDtypes(*(getattr(call, name).dtype if name in call.wanted else None for name in names))
+    dtypes = ShiftDtypes(*call.gradient_dtypes(*names))
     x, cache = (call.x, call.cache) if "mu" in call.wanted else (None, None)
     dy = dlast.new_zeros(call.y.shape, dtype=call.y.dtype) if dy is None else dy
     gradients = shift_backward(x, cache, call.mu, call.cu_seqlens, dy, dlast if call.keep_last else None, dtypes)

@@ -26,6 +26,10 @@ class Call(types.SimpleNamespace):
     def wants(self, *names: str) -> list[bool]:
         return [name in self.wanted for name in names]
 
+    def gradient_dtypes(self, *names: str) -> list[torch.dtype | None]:
+        """None for each gradient that is not wanted."""
+        return [getattr(self, name).dtype if name in self.wanted else None for name in names]
+
 
 class Outline(NamedTuple):
     shape: torch.Size

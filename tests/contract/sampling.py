@@ -39,7 +39,7 @@ def takes_sequences(example):
 def affordable(example, sample):
     """The interpreter pays by the row, and an operator that knows no sequences gains nothing from long ones."""
     if DEVICE.type == "cpu" and example.stepwise:
-        sample.lengths = [min(length, 1 + length % 3) for length in sample.lengths]
+        sample.lengths = [min(length, 2 + length % 3) for length in sample.lengths]
     elif DEVICE.type == "cpu" and not takes_sequences(example):
         sample.lengths = [min(length, 2 + length % 5) for length in sample.lengths]
     return example.arguments(sample)

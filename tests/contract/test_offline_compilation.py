@@ -23,10 +23,15 @@ SIZES = [
 ]
 
 
+STEPWISE = [each for each in everything(Example) if each.stepwise]
+
+
 def distinct_launches(example):
+    # The stepwise operators share their kernels, which are slow to compile, so they also share out the sizes.
+    share = slice(STEPWISE.index(example), None, len(STEPWISE)) if example.stepwise else slice(None)
     launches = [
         launch
-        for i, sizes in enumerate(SIZES)
+        for i, sizes in list(enumerate(SIZES))[share]
         for packed in (False, True)
         for launch in launches_of(example, **sizes, packed=packed, seed=2 * i + packed)
     ]

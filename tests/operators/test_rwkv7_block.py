@@ -154,6 +154,42 @@ def test_channel_mixing_keeps_small_float16_gradients_when_not_in_place():
     assert_close(ours, exact, dtype=FP16, tolerance=2e-3)
 
 
+@pytest.mark.parametrize(
+    ("name", "trained", "narrow"), [("fused_addcmul_rwkv7", "delta", (2, 3, 8)), ("channel_mixing_rwkv7", "x", (6, 8))]
+)
+def test_no_activation_is_held_for_frozen_parameters(name, trained, narrow):
+    inputs = INPUTS[name]()
+    inputs[trained].requires_grad_()
+    with saved_tensors() as saved:
+        getattr(fla_book, name)(**inputs)
+    assert saved
+    assert not {narrow, (2, 3, 8)} & {each.shape for each in saved}
+
+
+def test_channel_mixings_cache_may_be_refilled_before_the_backward():
+    inputs = INPUTS["channel_mixing_rwkv7"]()
+    x_k = inputs["x_k"].requires_grad_()
+    (expected,) = torch.autograd.grad(fla_book.channel_mixing_rwkv7_torch(**inputs)[0].sum(), x_k)
+    y, last = fla_book.channel_mixing_rwkv7(**inputs)
+    inputs["x_prev"].copy_(last.detach())
+    assert_close(torch.autograd.grad(y.sum(), x_k)[0], expected)
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_float16_under_bfloat16_autocast(name):
+    torch.manual_seed(0)
+    inputs = {key: each.half() if is_floating(each) else each for key, each in INPUTS[name]().items()}
+    with torch.autocast(DEVICE.type, BF16):
+        assert_matches_reference(getattr(fla_book, name), REFERENCES[name], roundings=3, **inputs)
+
+
+def test_references_return_states_of_their_own():
+    _, cache = fla_book.token_shift_ref(randn(1, 500, 4), output_cache=True)
+    assert cache.untyped_storage().nbytes() == cache.nbytes
+    inputs = rwkv7_inputs((1, 0, 1, 4, 4))
+    assert fla_book.fused_mul_recurrent_rwkv7_ref(**inputs)[1].data_ptr() != inputs["initial_state"].data_ptr()
+
+
 def test_the_recurrence_holds_only_its_inputs():
     inputs = as_leaves(INPUTS["fused_mul_recurrent_rwkv7"]())
     with saved_tensors() as saved:
