@@ -12,10 +12,11 @@ from fla_book.checks.keys_and_gates import gate_inputs, key_inputs
 from fla_book.checks.mixing import BF16, FP16, FP32, mix_inputs
 from fla_book.checks.recurrence import rwkv7_inputs
 from fla_book.checks.token_shift import shift_inputs
-from fla_book.lab import DEVICE, assert_close, assert_matches_reference, evaluate, randn
+from fla_book.lab import DEVICE, assert_close, assert_matches_reference, evaluate, evaluate_exactly, randn
 from fla_book.lab.catalogue import everything
+from fla_book.lab.compare import TOLERANCES
 from fla_book.lab.examples import Example
-from fla_book.lab.gradients import as_leaves, is_floating, outputs_of
+from fla_book.lab.gradients import as_leaves, is_floating, outputs_of, random_upstream
 from fla_book.lab.offline import ARCHITECTURES, compile_for, resources
 from fla_book.ops import channel_mixing
 from fla_book.runtime import contents, recorded_launches
@@ -179,8 +180,11 @@ def test_channel_mixings_cache_may_be_refilled_before_the_backward():
 def test_float16_under_bfloat16_autocast(name):
     torch.manual_seed(0)
     inputs = {key: each.half() if is_floating(each) else each for key, each in INPUTS[name]().items()}
-    with torch.autocast(DEVICE.type, BF16):
-        assert_matches_reference(getattr(fla_book, name), REFERENCES[name], roundings=3, **inputs)
+    with torch.autocast(DEVICE.type, BF16):  # not around the references, as torch.addcmul refuses this on a GPU
+        upstream = random_upstream(outputs_of(getattr(fla_book, name)(**inputs)))
+        actual = evaluate(getattr(fla_book, name), inputs, upstream)
+    for key, exact in evaluate_exactly(REFERENCES[name], inputs, upstream).items():
+        assert_close(actual[key].double(), exact, tolerance=3 * TOLERANCES[BF16], name=key)
 
 
 def test_references_return_states_of_their_own():
