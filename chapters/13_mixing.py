@@ -14,6 +14,7 @@
 # which does almost no arithmetic, and so is a clear case of speed won by counting bytes.
 
 # %%
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -159,7 +160,7 @@ lab.assert_close(dmu, (delta * dy).sum(1, keepdim=True))
 # tensors and writes two. Nothing is touched twice, so this is the floor. For 16 × 4,096 tokens of 1,024 features:
 
 # %%
-one_pass = 16 * 4096 * 1024 * 2 / lab.recorded("squared_relu_speed").machine.bytes_per_second * 1e3
+one_pass = 16 * 4096 * 1024 * 2 / lab.recorded("mix_speed").machine.bytes_per_second * 1e3
 for way, passes in {"One at a time": 18 + 48, "Gradients apart": 8 + 15, "Fused throughout": 8 + 9}.items():
     print(f"{way}: {passes} passes, {passes * one_pass:.2f} ms")
 
@@ -187,7 +188,7 @@ def store_if_wanted(ptr: tl.tensor, at: tl.tensor, value: tl.tensor, inside: tl.
 
 # %% [markdown]
 # A kernel can take a *tuple* of pointers. `tl.static_range` is a loop that the compiler writes out in full, once for
-# each `j`, which lets it index a tuple. The `J` mixes, five or six, arrive stacked as one small matrix.
+# each `j`, which lets it index a tuple. There are `J` mixes, five or six.
 
 
 # %% tags=["ops"]
@@ -195,7 +196,7 @@ def store_if_wanted(ptr: tl.tensor, at: tl.tensor, value: tl.tensor, inside: tl.
 def mix_kernel(
     x_ptr: tl.tensor,
     delta_ptr: tl.tensor,
-    mu_ptr: tl.tensor,
+    mu_ptrs: tl.tuple,
     y_ptrs: tl.tuple,
     T: tl.int64,
     D: tl.constexpr,
@@ -209,7 +210,7 @@ def mix_kernel(
     at, inside = t * D + d, (t < T) & (d < D)
     x, delta = load(x_ptr, at, inside, ACC), load(delta_ptr, at, inside, ACC)
     for j in tl.static_range(J):
-        tl.store(y_ptrs[j] + at, x + load(mu_ptr, j * D + d, d < D, ACC) * delta, mask=inside)
+        tl.store(y_ptrs[j] + at, x + load(mu_ptrs[j], d, d < D, ACC) * delta, mask=inside)
 
 
 # %% [markdown]
@@ -244,7 +245,7 @@ lab.draw_boxes(
 @jit(do_not_specialize=["T"])
 def mix_backward_kernel(
     delta_ptr: tl.tensor,
-    mu_ptr: tl.tensor,
+    mu_ptrs: tl.tuple,
     dy_ptrs: tl.tuple,
     dx_ptr: tl.tensor,
     ddelta_ptr: tl.tensor,
@@ -261,7 +262,7 @@ def mix_backward_kernel(
     mu: tl.tuple = ()
     dmu: tl.tuple = ()
     for j in tl.static_range(J):
-        mu, dmu = mu + (load(mu_ptr, j * D + d, d < D, ACC),), dmu + (tl.zeros([BT, BD], ACC),)
+        mu, dmu = mu + (load(mu_ptrs[j], d, d < D, ACC),), dmu + (tl.zeros([BT, BD], ACC),)
     for start in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
         t = start + tl.arange(0, BT)[:, None]
         at, inside = t * D + d, (t < T) & (d < D)
@@ -318,19 +319,25 @@ def allocate_partials(total: Tensor, P: int) -> Tensor:
 # No gradient mentions $x$, and only $d\mu$ mentions $\delta$, so with frozen mixes the backward holds neither. As for
 # the norm, it is told the dtype of each gradient, or `None` if that one is not wanted. The gradients are always new
 # tensors. Writing $dx$ over $x$ would save memory, but would corrupt the gradient of any earlier step that had saved
-# its own output.
+# its own output. The mixes' gradients come back as the rows of one matrix.
 
 
 # %% tags=["ops"]
 
 
+MIXES = "xr", "xw", "xk", "xv", "xa", "xg"
+
+
 @operator
-def mix(x: Tensor, delta: Tensor, mu: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    T, (J, D) = math.prod(x.shape[:-1]), mu.shape
-    r, w, k, v, a, g = (allocate(x, x.shape, x.dtype if j < J else None) for j in range(6))
+def mix(
+    x: Tensor, delta: Tensor, xr: Tensor, xw: Tensor, xk: Tensor, xv: Tensor, xa: Tensor, xg: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    mu = tuple(map(contiguous, (xr, xw, xk, xv, xa, xg)))
+    r, w, k, v, a, g = y = tuple(allocate(x, x.shape, None if each is None else x.dtype) for each in mu)
     if not is_traced(x):
+        T, D, J = math.prod(x.shape[:-1]), x.shape[-1], 5 if xg is None else 6
         BT, BD = strip_tile(D)
-        pointers = *map(contiguous, (x, delta, mu)), (r, w, k, v, a, g)[:J]
+        pointers = x.contiguous(), delta.contiguous(), mu, y
         mix_kernel[(cdiv(T, BT) * cdiv(D, BD),)](*pointers, T, D, J, BT, BD, accumulator(x.dtype))
     return r, w, k, v, a, g
 
@@ -344,7 +351,12 @@ class MixDtypes(NamedTuple):
 @operator
 def mix_backward(
     delta: Tensor | None,
-    mu: Tensor,
+    xr: Tensor,
+    xw: Tensor,
+    xk: Tensor,
+    xv: Tensor,
+    xa: Tensor,
+    xg: Tensor | None,
     dr: Tensor | None,
     dw: Tensor | None,
     dk: Tensor | None,
@@ -353,25 +365,35 @@ def mix_backward(
     dg: Tensor | None,
     dtypes: MixDtypes,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dy = tuple(map(contiguous, (dr, dw, dk, dv, da, dg)))
+    J, D = 5 if xg is None else 6, xr.shape[-1]
+    mu, dy = (xr, xw, xk, xv, xa, xg)[:J], (dr, dw, dk, dv, da, dg)[:J]
     read = [each for each in (*dy, delta) if each is not None]
-    shape, (J, D) = read[0].shape, mu.shape
-    dx, ddelta, dmu = map(allocate, [mu] * 3, [shape, shape, (J, D)], dtypes)
-    if not is_traced(mu):
+    shape = read[0].shape
+    dx, ddelta, dmu = map(allocate, [xr] * 3, [shape, shape, (J, D)], dtypes)
+    if not is_traced(dx):
         T, (BT, BD) = math.prod(shape[:-1]), strip_tile(D)
-        grid = strip_grid(mu, cdiv(T, BT), cdiv(D, BD))
+        grid = strip_grid(dx, cdiv(T, BT), cdiv(D, BD))
         partials = allocate_partials(dmu, grid[0])
-        pointers = contiguous(delta), mu.contiguous(), dy, *unless_empty(dx, ddelta, partials)
-        mix_backward_kernel[grid](*pointers, T, D, J, BT, BD, stages_for(*read), accumulator(read[0].dtype))
+        inputs = contiguous(delta), tuple(map(contiguous, mu)), tuple(map(contiguous, dy))
+        numbers = T, D, J, BT, BD, stages_for(*read), accumulator(read[0].dtype)
+        mix_backward_kernel[grid](*inputs, *unless_empty(dx, ddelta, partials), *numbers)
         sum_partials(partials, dmu)
     return dx, ddelta, dmu
 
 
-@mix.backward(saving=lambda call: ["mu", "delta"] if "mu" in call.wanted else ["mu"], outputs=list("rwkvag"))
+def needed_for_mixes(call: Call) -> list[str]:
+    return [*MIXES, *(["delta"] if any(call.wants(*MIXES)) else [])]
+
+
+@mix.backward(saving=needed_for_mixes, outputs=["r", "w", "k", "v", "a", "g"])
 def mix_gradients(call: Call, *dy: Tensor | None) -> dict[str, Tensor]:
-    names, delta = ("x", "delta", "mu"), call.delta if "mu" in call.wanted else None
-    arguments: Any = delta, call.mu, *dy, MixDtypes(*call.gradient_dtypes(*names))
-    return dict(zip(names, mix_backward(*arguments), strict=True))
+    mu = [getattr(call, name) for name in MIXES]
+    trained = [dtype for dtype in call.gradient_dtypes(*MIXES) if dtype is not None]
+    delta, widest = (call.delta, functools.reduce(torch.promote_types, trained)) if trained else (None, None)
+    dx_dtype, ddelta_dtype = call.gradient_dtypes("x", "delta")
+    arguments: Any = delta, *mu, *dy, MixDtypes(dx_dtype, ddelta_dtype, widest)
+    dx, ddelta, dmu = mix_backward(*arguments)
+    return {"x": dx, "delta": ddelta} | dict(zip(MIXES, map(Tensor.view_as, dmu.unbind(), mu), strict=False))
 
 
 # %% [markdown]
@@ -408,9 +430,7 @@ def fused_addcmul_rwkv7(
     mixes = {"xr": xr, "xw": xw, "xk": xk, "xv": xv, "xa": xa} | ({} if xg is None else {"xg": xg})
     for name, mu in mixes.items():
         require_row(name, mu, hidden_states)
-    with torch.autocast("cpu", enabled=False):  # under it, stack refuses the other 16-bit dtype
-        stacked = torch.stack([mu.flatten() for mu in mixes.values()])
-    r, w, k, v, a, g = mix(hidden_states, delta, stacked)
+    r, w, k, v, a, g = mix(hidden_states, delta, xr, xw, xk, xv, xa, xg)
     return r, w, k, v, a, None if xg is None else g
 
 
@@ -424,7 +444,6 @@ def fused_addcmul_rwkv7(
 
 # %% tags=["checks"]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-MIXES = "xr", "xw", "xk", "xv", "xa", "xg"
 
 
 def mix_inputs(shape: tuple[int, ...], dtype: torch.dtype, mu_dtype: torch.dtype, J: int = 6) -> dict[str, Any]:
@@ -501,20 +520,19 @@ def mix_example(sample: lab.Sample) -> dict[str, Any]:
 
 
 # %% tags=["checks"]
-def gradients_apart(hidden_states: Tensor, delta: Tensor, **mixes: Tensor) -> Any:
-    class TwoVisits(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, x: Tensor, delta: Tensor, mu: Tensor) -> Any:
-            ctx.save_for_backward(delta, mu)
-            return mix(x, delta, mu)
+class GradientsApart(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        ctx.save_for_backward(*inputs[1:])
+        return mix(*inputs)
 
-        @staticmethod
-        def backward(ctx: Any, *dy: Tensor) -> Any:
-            delta, mu = ctx.saved_tensors
-            visits: Any = [(None, mu, *dy, MixDtypes(BF16, BF16, None)), (delta, mu, *dy, MixDtypes(None, None, BF16))]
-            return *mix_backward(*visits[0])[:2], mix_backward(*visits[1])[2]
-
-    return TwoVisits.apply(hidden_states, delta, torch.stack([mu.flatten() for mu in mixes.values()]))
+    @staticmethod
+    def backward(ctx: Any, *dy: Tensor) -> Any:
+        delta, *mu = ctx.saved_tensors
+        first: Any = None, *mu, *dy, MixDtypes(BF16, BF16, None)
+        second: Any = delta, *mu, *dy, MixDtypes(None, None, BF16)
+        (dx, ddelta, _), (_, _, dmu) = mix_backward(*first), mix_backward(*second)
+        return dx, ddelta, *dmu[:, None, None]
 
 
 @lab.benchmark(
@@ -533,7 +551,7 @@ def mix_speed(T: int = 4096) -> lab.Workload:
         backward=True,
         peers=lab.installed_peer("fla.ops.rwkv7.fused_addcmul", "fused_addcmul_rwkv7")
         | lab.torch_peers(torch_addcmul_rwkv7),
-        alternatives={"gradients apart": gradients_apart},
+        alternatives={"gradients apart": lambda **arguments: GradientsApart.apply(*arguments.values())},
     )
 
 

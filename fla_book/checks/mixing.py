@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.ops.mixing import (
+    MIXES,
     MixDtypes,
     fused_addcmul_rwkv7,
     mix,
@@ -16,7 +17,6 @@ from fla_book.ops.mixing import (
 )
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-MIXES = "xr", "xw", "xk", "xv", "xa", "xg"
 
 
 def mix_inputs(shape: tuple[int, ...], dtype: torch.dtype, mu_dtype: torch.dtype, J: int = 6) -> dict[str, Any]:
@@ -61,20 +61,19 @@ def mix_example(sample: lab.Sample) -> dict[str, Any]:
     return {"hidden_states": sample.tokens(D), "delta": sample.tokens(D)} | mixes
 
 
-def gradients_apart(hidden_states: Tensor, delta: Tensor, **mixes: Tensor) -> Any:
-    class TwoVisits(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, x: Tensor, delta: Tensor, mu: Tensor) -> Any:
-            ctx.save_for_backward(delta, mu)
-            return mix(x, delta, mu)
+class GradientsApart(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        ctx.save_for_backward(*inputs[1:])
+        return mix(*inputs)
 
-        @staticmethod
-        def backward(ctx: Any, *dy: Tensor) -> Any:
-            delta, mu = ctx.saved_tensors
-            visits: Any = [(None, mu, *dy, MixDtypes(BF16, BF16, None)), (delta, mu, *dy, MixDtypes(None, None, BF16))]
-            return *mix_backward(*visits[0])[:2], mix_backward(*visits[1])[2]
-
-    return TwoVisits.apply(hidden_states, delta, torch.stack([mu.flatten() for mu in mixes.values()]))
+    @staticmethod
+    def backward(ctx: Any, *dy: Tensor) -> Any:
+        delta, *mu = ctx.saved_tensors
+        first: Any = None, *mu, *dy, MixDtypes(BF16, BF16, None)
+        second: Any = delta, *mu, *dy, MixDtypes(None, None, BF16)
+        (dx, ddelta, _), (_, _, dmu) = mix_backward(*first), mix_backward(*second)
+        return dx, ddelta, *dmu[:, None, None]
 
 
 @lab.benchmark(
@@ -93,5 +92,5 @@ def mix_speed(T: int = 4096) -> lab.Workload:
         backward=True,
         peers=lab.installed_peer("fla.ops.rwkv7.fused_addcmul", "fused_addcmul_rwkv7")
         | lab.torch_peers(torch_addcmul_rwkv7),
-        alternatives={"gradients apart": gradients_apart},
+        alternatives={"gradients apart": lambda **arguments: GradientsApart.apply(*arguments.values())},
     )

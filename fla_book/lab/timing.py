@@ -148,7 +148,8 @@ def measure(benchmark: Benchmark, on_point: Callable[[], None] = lambda: None) -
     machine, axis = this_machine(), benchmark.axis
     failures: list[str] = []
     sweep, variants = {}, {}
-    for size in benchmark.sweep:
+    # Some peers tune themselves once, at the first size that they meet, so that must be the headline.
+    for size in sorted(benchmark.sweep, key=lambda size: size != axis.default):
         try:
             workload = _build(benchmark, **{axis.name: size})
             sweep[size] = _time_all(workload, machine, f"{axis.name} = {size}", failures)
@@ -175,7 +176,7 @@ def measure(benchmark: Benchmark, on_point: Callable[[], None] = lambda: None) -
         axis=axis.name,
         headline_size=axis.default,
         peers=peers,
-        sweep=sweep,
+        sweep=dict(sorted(sweep.items())),
         variants=variants,
         errors=errors,
         peak_bytes=peaks,

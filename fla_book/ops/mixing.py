@@ -1,6 +1,7 @@
 # Extracted from chapters/13_mixing.py. Edit there, and run `fla-book extract`.
 """The RWKV-7 block, and its six mixes: references, kernels and operators."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -57,7 +58,7 @@ def store_if_wanted(ptr: tl.tensor, at: tl.tensor, value: tl.tensor, inside: tl.
 def mix_kernel(
     x_ptr: tl.tensor,
     delta_ptr: tl.tensor,
-    mu_ptr: tl.tensor,
+    mu_ptrs: tl.tuple,
     y_ptrs: tl.tuple,
     T: tl.int64,
     D: tl.constexpr,
@@ -71,13 +72,13 @@ def mix_kernel(
     at, inside = t * D + d, (t < T) & (d < D)
     x, delta = load(x_ptr, at, inside, ACC), load(delta_ptr, at, inside, ACC)
     for j in tl.static_range(J):
-        tl.store(y_ptrs[j] + at, x + load(mu_ptr, j * D + d, d < D, ACC) * delta, mask=inside)
+        tl.store(y_ptrs[j] + at, x + load(mu_ptrs[j], d, d < D, ACC) * delta, mask=inside)
 
 
 @jit(do_not_specialize=["T"])
 def mix_backward_kernel(
     delta_ptr: tl.tensor,
-    mu_ptr: tl.tensor,
+    mu_ptrs: tl.tuple,
     dy_ptrs: tl.tuple,
     dx_ptr: tl.tensor,
     ddelta_ptr: tl.tensor,
@@ -94,7 +95,7 @@ def mix_backward_kernel(
     mu: tl.tuple = ()
     dmu: tl.tuple = ()
     for j in tl.static_range(J):
-        mu, dmu = mu + (load(mu_ptr, j * D + d, d < D, ACC),), dmu + (tl.zeros([BT, BD], ACC),)
+        mu, dmu = mu + (load(mu_ptrs[j], d, d < D, ACC),), dmu + (tl.zeros([BT, BD], ACC),)
     for start in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
         t = start + tl.arange(0, BT)[:, None]
         at, inside = t * D + d, (t < T) & (d < D)
@@ -137,13 +138,19 @@ def allocate_partials(total: Tensor, P: int) -> Tensor:
     return total.new_empty(P, total.numel(), dtype=accumulator_dtype(total.dtype))
 
 
+MIXES = "xr", "xw", "xk", "xv", "xa", "xg"
+
+
 @operator
-def mix(x: Tensor, delta: Tensor, mu: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    T, (J, D) = math.prod(x.shape[:-1]), mu.shape
-    r, w, k, v, a, g = (allocate(x, x.shape, x.dtype if j < J else None) for j in range(6))
+def mix(
+    x: Tensor, delta: Tensor, xr: Tensor, xw: Tensor, xk: Tensor, xv: Tensor, xa: Tensor, xg: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    mu = tuple(map(contiguous, (xr, xw, xk, xv, xa, xg)))
+    r, w, k, v, a, g = y = tuple(allocate(x, x.shape, None if each is None else x.dtype) for each in mu)
     if not is_traced(x):
+        T, D, J = math.prod(x.shape[:-1]), x.shape[-1], 5 if xg is None else 6
         BT, BD = strip_tile(D)
-        pointers = *map(contiguous, (x, delta, mu)), (r, w, k, v, a, g)[:J]
+        pointers = x.contiguous(), delta.contiguous(), mu, y
         mix_kernel[(cdiv(T, BT) * cdiv(D, BD),)](*pointers, T, D, J, BT, BD, accumulator(x.dtype))
     return r, w, k, v, a, g
 
@@ -157,7 +164,12 @@ class MixDtypes(NamedTuple):
 @operator
 def mix_backward(
     delta: Tensor | None,
-    mu: Tensor,
+    xr: Tensor,
+    xw: Tensor,
+    xk: Tensor,
+    xv: Tensor,
+    xa: Tensor,
+    xg: Tensor | None,
     dr: Tensor | None,
     dw: Tensor | None,
     dk: Tensor | None,
@@ -166,25 +178,35 @@ def mix_backward(
     dg: Tensor | None,
     dtypes: MixDtypes,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dy = tuple(map(contiguous, (dr, dw, dk, dv, da, dg)))
+    J, D = 5 if xg is None else 6, xr.shape[-1]
+    mu, dy = (xr, xw, xk, xv, xa, xg)[:J], (dr, dw, dk, dv, da, dg)[:J]
     read = [each for each in (*dy, delta) if each is not None]
-    shape, (J, D) = read[0].shape, mu.shape
-    dx, ddelta, dmu = map(allocate, [mu] * 3, [shape, shape, (J, D)], dtypes)
-    if not is_traced(mu):
+    shape = read[0].shape
+    dx, ddelta, dmu = map(allocate, [xr] * 3, [shape, shape, (J, D)], dtypes)
+    if not is_traced(dx):
         T, (BT, BD) = math.prod(shape[:-1]), strip_tile(D)
-        grid = strip_grid(mu, cdiv(T, BT), cdiv(D, BD))
+        grid = strip_grid(dx, cdiv(T, BT), cdiv(D, BD))
         partials = allocate_partials(dmu, grid[0])
-        pointers = contiguous(delta), mu.contiguous(), dy, *unless_empty(dx, ddelta, partials)
-        mix_backward_kernel[grid](*pointers, T, D, J, BT, BD, stages_for(*read), accumulator(read[0].dtype))
+        inputs = contiguous(delta), tuple(map(contiguous, mu)), tuple(map(contiguous, dy))
+        numbers = T, D, J, BT, BD, stages_for(*read), accumulator(read[0].dtype)
+        mix_backward_kernel[grid](*inputs, *unless_empty(dx, ddelta, partials), *numbers)
         sum_partials(partials, dmu)
     return dx, ddelta, dmu
 
 
-@mix.backward(saving=lambda call: ["mu", "delta"] if "mu" in call.wanted else ["mu"], outputs=list("rwkvag"))
+def needed_for_mixes(call: Call) -> list[str]:
+    return [*MIXES, *(["delta"] if any(call.wants(*MIXES)) else [])]
+
+
+@mix.backward(saving=needed_for_mixes, outputs=["r", "w", "k", "v", "a", "g"])
 def mix_gradients(call: Call, *dy: Tensor | None) -> dict[str, Tensor]:
-    names, delta = ("x", "delta", "mu"), call.delta if "mu" in call.wanted else None
-    arguments: Any = delta, call.mu, *dy, MixDtypes(*call.gradient_dtypes(*names))
-    return dict(zip(names, mix_backward(*arguments), strict=True))
+    mu = [getattr(call, name) for name in MIXES]
+    trained = [dtype for dtype in call.gradient_dtypes(*MIXES) if dtype is not None]
+    delta, widest = (call.delta, functools.reduce(torch.promote_types, trained)) if trained else (None, None)
+    dx_dtype, ddelta_dtype = call.gradient_dtypes("x", "delta")
+    arguments: Any = delta, *mu, *dy, MixDtypes(dx_dtype, ddelta_dtype, widest)
+    dx, ddelta, dmu = mix_backward(*arguments)
+    return {"x": dx, "delta": ddelta} | dict(zip(MIXES, map(Tensor.view_as, dmu.unbind(), mu), strict=False))
 
 
 def require_row(name: str, value: Any, x: Tensor) -> None:
@@ -215,7 +237,5 @@ def fused_addcmul_rwkv7(
     mixes = {"xr": xr, "xw": xw, "xk": xk, "xv": xv, "xa": xa} | ({} if xg is None else {"xg": xg})
     for name, mu in mixes.items():
         require_row(name, mu, hidden_states)
-    with torch.autocast("cpu", enabled=False):  # under it, stack refuses the other 16-bit dtype
-        stacked = torch.stack([mu.flatten() for mu in mixes.values()])
-    r, w, k, v, a, g = mix(hidden_states, delta, stacked)
+    r, w, k, v, a, g = mix(hidden_states, delta, xr, xw, xk, xv, xa, xg)
     return r, w, k, v, a, None if xg is None else g

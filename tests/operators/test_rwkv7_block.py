@@ -102,6 +102,13 @@ def test_heads_over_the_limit_are_refused(sizes, name):
         fla_book.gate_output_correction(**gate_inputs((1, 1, 1, *sizes), FP32))
 
 
+def test_frozen_mixes_take_a_lazily_negated_upstream_gradient():
+    inputs, dy = INPUTS["fused_addcmul_rwkv7"](), randn(2, 3, 8)
+    x = inputs["hidden_states"].requires_grad_()
+    (dx,) = torch.autograd.grad(fla_book.fused_addcmul_rwkv7(**inputs)[0], x, torch._neg_view(dy))
+    assert torch.equal(dx, -dy)
+
+
 def test_every_token_of_a_long_sequence_is_mixed():
     x, one = randn(2, 65540, 1), torch.ones(1, device=DEVICE)
     for y in fla_book.fused_addcmul_rwkv7(x, x, *[one] * 6):
