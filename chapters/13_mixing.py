@@ -559,7 +559,15 @@ def mix_speed(T: int = 4096) -> lab.Workload:
 lab.show(mix_speed)
 
 # %% [markdown]
-# PERF13
+# Begin at the right of the plot, where the count holds. Our 17 passes run at nearly the speed of a copy. Leaving $d\mu$
+# to a second visit takes a third longer, as 23 passes should, and eager PyTorch makes even more passes than our first
+# way.
+#
+# Further left, our time stops shrinking, and at the table's size we lose to `torch.compile`. This card moves those 17
+# passes in about half a millisecond, while the host needs up to a whole one to check eight arguments, make fourteen
+# tensors and take them through autograd. So the table compares Python with Python. In a model, that work overlaps the
+# large products that are queued ahead of it, and a CUDA graph removes it. The target is out of reach in any case: the
+# best peer takes less than 1.8 times the floor.
 #
 # ## Takeaways
 #

@@ -672,7 +672,10 @@ for benchmark in (key_update_speed, l2norm_speed, gate_speed):
     lab.show(benchmark)
 
 # %% [markdown]
-# PERF14
+# All three come within a few percent of their floors, so neither kind of sum costs anything that we can see. `l2norm`
+# has only a sum along the row, and there fla and `torch.compile` tie with us. They fall behind on the two operators
+# that have a parameter, whose gradient we form while the tile is at hand. On the left, as usual, everyone waits for the
+# host.
 #
 # ## Takeaways
 #

@@ -499,7 +499,8 @@ def shift_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
 lab.show(shift_speed)
 
 # %% [markdown]
-# PERF15
+# We are within a tenth of the four-pass floor, so the second load is indeed almost free. Packed sequences cost next to
+# nothing more. `torch.compile` is a few percent ahead, with a formula that knows neither bounds nor a cache.
 #
 # ## Takeaways
 #

@@ -393,7 +393,12 @@ def channel_mixing_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
 lab.show(channel_mixing_speed, memory=True)
 
 # %% [markdown]
-# PERF16
+# The time is the products plus the ten passes, much as we predicted. `torch.compile` does the same six products and
+# comes out level with us, in time and in memory. fla makes $h$ again in its backward, and pays for that seventh
+# product. A card slows down as large products heat it, so differences of a few percent here change from run to run.
+#
+# The second plot shows what `inplace` buys: one wide tensor, at no cost in time. It plots the peak during one layer's
+# forward and backward, so it gives fla no credit for holding less in between.
 #
 # ## Takeaways
 #

@@ -569,7 +569,17 @@ lab.show(decoding_speed)
 lab.show(walk_speed)
 
 # %% [markdown]
-# PERF17
+# Decoding is a copy of the state, as we predicted, and once there are enough sequences both we and fla run at a copy's
+# speed. Below that, the time is the host's.
+#
+# On long sequences, four warps that do not ask early are about as fast as fla's kernel. One warp alone gains nothing,
+# but it is what lets the compiler ask early, and the two together are well over twice as fast. The narrower tiles help
+# on the left, where there are few heads.
+#
+# The result still takes three times our estimate for the arithmetic, and six times the floor. Only about half of the
+# loop's instructions touch the state, and the rest fetch and convert the vectors. Packed sequences of mixed lengths are
+# slower still: the longest here is twice the length of the batch's rows, and nothing can shorten a chain of steps. To
+# do much better we must stop taking one token at a time.
 #
 # ## Takeaways
 #

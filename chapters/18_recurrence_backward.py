@@ -675,7 +675,12 @@ def walk_backward_speed(T: int = 1024, packed: bool = False) -> lab.Workload:
 lab.show(walk_backward_speed)
 
 # %% [markdown]
-# PERF18
+# The time is that of the scratch, plus the three walks by columns, counting the forward. It grows in proportion to the
+# length, so the curve is flat. Autograd through the reference is over fifty times slower, and at this length takes
+# eight times the memory. Its states grow with $T$, and our checkpoints only with $\sqrt{T}$.
+#
+# So this backward is exact and small, for any decay. But it is twenty times the floor, because it still touches every
+# state. It suits short sequences, and serves as a yardstick for faster methods.
 #
 # ## Takeaways
 #

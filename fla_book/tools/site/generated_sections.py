@@ -1,5 +1,6 @@
 """The parts of the site's own pages that follow from the book: contents, API reference and measurements."""
 
+import collections
 from collections.abc import Sequence
 
 from fla_book.lab import measurements
@@ -33,8 +34,12 @@ def _reference(chapters: Sequence[Chapter]) -> str:
 
 
 def _measurements(chapters: Sequence[Chapter]) -> str:
-    methods = dict.fromkeys(measurements.load(each.name).method for each in everything(Benchmark))
-    blocks = ["## Method", *methods]
+    methods = collections.defaultdict(list)
+    for each in everything(Benchmark):
+        methods[measurements.load(each.name).method].append(f"`{each.name}`")
+    blocks = ["## Method"]
+    for method, names in methods.items():
+        blocks += [method if len(methods) == 1 else f"For {', '.join(names)}:\n\n{method}"]
     benchmarks = catalogue(Benchmark)
     for chapter in chapters:
         for each in benchmarks.get(chapter.name, []):
