@@ -323,8 +323,6 @@ def allocate_partials(total: Tensor, P: int) -> Tensor:
 
 
 # %% tags=["ops"]
-
-
 MIXES = "xr", "xw", "xk", "xv", "xa", "xg"
 
 

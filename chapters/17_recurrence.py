@@ -509,8 +509,8 @@ lab.run(walk_matches_reference)
 
 # %% [markdown]
 # Why insist on slow decays? Here is a "recurrence" that has no memory at all: it treats each token as a sequence of its
-# own. With $w = -7$ and a small rate, the state has all but vanished after one step, and it passes the 1% tolerance
-# that is common for `bfloat16`. With our inputs it does not.
+# own. With $w = -9$ and a small rate, the state has all but vanished after one step, and it passes in `bfloat16`. With
+# our inputs it does not.
 
 
 # %%
@@ -519,10 +519,10 @@ def without_memory(r, k, v, **others):
 
 
 inputs = rwkv7_inputs((1, 50, 2, 64, 64), BF16) | {"initial_state": None}
-easy = inputs | {"w": torch.full_like(inputs["w"], -7), "a": inputs["a"] / 1000}
-lab.assert_close(without_memory(**easy), fused_mul_recurrent_rwkv7_ref(**easy)[0], tolerance=0.01)
+easy = inputs | {"w": torch.full_like(inputs["w"], -9), "a": inputs["a"] / 10_000}
+lab.assert_close(without_memory(**easy), fused_mul_recurrent_rwkv7_ref(**easy)[0])
 with lab.rejected():
-    lab.assert_close(without_memory(**inputs), fused_mul_recurrent_rwkv7_ref(**inputs)[0], tolerance=0.01)
+    lab.assert_close(without_memory(**inputs), fused_mul_recurrent_rwkv7_ref(**inputs)[0])
 
 # %% [markdown]
 # ## Performance
@@ -572,9 +572,9 @@ lab.show(walk_speed)
 # Decoding is a copy of the state, as we predicted, and once there are enough sequences both we and fla run at a copy's
 # speed. Below that, the time is the host's.
 #
-# On long sequences, four warps that do not ask early are about as fast as fla's kernel. One warp alone gains nothing,
-# but it is what lets the compiler ask early, and the two together are well over twice as fast. The narrower tiles help
-# on the left, where there are few heads.
+# The second plot has a logarithmic scale, as everyone is far from the floor. On long sequences, four warps that do not
+# ask early are about as fast as fla's kernel. One warp alone gains nothing, but it is what lets the compiler ask early,
+# and the two together are well over twice as fast. The narrower tiles help on the left, where there are few heads.
 #
 # The result still takes three times our estimate for the arithmetic, and six times the floor. Only about half of the
 # loop's instructions touch the state, and the rest fetch and convert the vectors. Packed sequences of mixed lengths are

@@ -3,6 +3,7 @@
 import collections
 import itertools
 from collections.abc import Mapping
+from typing import Any
 
 from fla_book.lab import measurements, timing
 from fla_book.lab.benchmarks import Benchmark
@@ -11,6 +12,15 @@ from fla_book.lab.measurements import OURS, Machine, Measurement
 from fla_book.lab.reports import report
 
 PEER_COLOURS = {OURS: 0, "fla": 1, "torch.compile": 2, "eager": 3, "Liger": 4}
+FAR_FROM_FLOOR = 4  # if nobody comes nearer, a linear axis would squash all the curves together
+
+
+def _label_log_axis(axis: Any) -> None:
+    low, high = axis.get_view_interval()
+    steps = (1, 2, 5) if high > 10 * low else (1, 1.5, 2, 3, 5, 7) if high > 2 * low else (1, 1.2, 1.5, 2, 3, 5, 7, 9)
+    ticks = [step * 10.0**power for power in range(-3, 5) for step in steps]
+    ticks = [tick for tick in ticks if low <= tick <= high]
+    axis.set_ticks(ticks, [f"{tick:g}" for tick in ticks])
 
 
 def plot_sweep(title: str, measurement: Measurement) -> Picture:
@@ -33,7 +43,12 @@ def plot_sweep(title: str, measurement: Measurement) -> Picture:
                 zorder=3 if name == OURS else 2,
                 label=name,
             )
-        axes.set(xscale="log", xlabel=measurement.axis, ylabel="floor ÷ time, %", title=title, ylim=(0, None))
+        axes.set(xscale="log", xlabel=measurement.axis, ylabel="floor ÷ time, %", title=title)
+        if all(min(at.ms.values()) > FAR_FROM_FLOOR * at.floor_ms for at in measurement.sweep.values()):
+            axes.set_yscale("log")
+            _label_log_axis(axes.yaxis)
+        else:
+            axes.set_ylim(0, None)
         axes.set_xticks(list(measurement.sweep), [f"{size:,}" for size in measurement.sweep])
         axes.minorticks_off()
         axes.grid(axis="y")
@@ -55,10 +70,7 @@ def plot_time_and_memory(title: str, measurement: Measurement) -> Picture:
         axes.set(xscale="log", yscale="log", xlabel="peak memory, GB", ylabel="time, ms")
         axes.set_title(f"Time against memory at {measurement.axis} = {measurement.headline_size:,}")
         for axis in (axes.xaxis, axes.yaxis):
-            low, high = axis.get_view_interval()
-            ticks = [step * 10.0**power for power in range(-3, 5) for step in (1, 1.5, 2, 3, 5, 7)]
-            ticks = [tick for tick in ticks[:: 1 if high < 10 * low else 2] if low <= tick <= high]
-            axis.set_ticks(ticks, [f"{tick:g}" for tick in ticks])
+            _label_log_axis(axis)
         axes.minorticks_off()
         axes.grid()
         axes.figure.legend(loc="outside lower center", ncols=3, columnspacing=1.2, handlelength=1.6)
