@@ -23,6 +23,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.normalisation import count_programs, store_partial, sum_partials
 from fla_book.runtime import (
@@ -441,7 +442,6 @@ def fused_addcmul_rwkv7(
 
 
 # %% tags=["checks"]
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
 def mix_inputs(shape: tuple[int, ...], dtype: torch.dtype, mu_dtype: torch.dtype, J: int = 6) -> dict[str, Any]:

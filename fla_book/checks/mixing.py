@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
 from fla_book.ops.mixing import (
     MIXES,
     MixDtypes,
@@ -15,8 +16,6 @@ from fla_book.ops.mixing import (
     mix_backward,
     torch_addcmul_rwkv7,
 )
-
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
 def mix_inputs(shape: tuple[int, ...], dtype: torch.dtype, mu_dtype: torch.dtype, J: int = 6) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from fla_book.lab.figures import COLOURS, INK, RULE, Picture, drawing
+from fla_book.lab.figures import INK, Picture, add_box, drawing
 
 ROW_HEIGHT, BOX_HEIGHT = 1.0, 0.56
 
@@ -26,19 +26,14 @@ def _bottom_of_source(rows_above: Sequence[Sequence[Step]], x: float) -> float:
 
 def draw_flow(description: str, rows: Sequence[Sequence[Step]]) -> Picture:
     """Rows of steps, to be read from the top."""
-    from matplotlib.colors import to_rgba
-    from matplotlib.patches import Rectangle
-
     picture = Picture(description)
     arrow = {"arrowstyle": "-|>", "color": INK, "linewidth": 0.9, "shrinkA": 0, "shrinkB": 0}
     with drawing(picture, height=0.56 * len(rows) + 0.1) as axes:
         for number, row in enumerate(rows):
             top = number * ROW_HEIGHT
             for step in row:
-                edge = RULE if step.colour is None else COLOURS[step.colour]
-                face = "none" if step.colour is None else to_rgba(edge, 0.25)
                 width = step.right - step.left
-                axes.add_patch(Rectangle((step.left, top), width, BOX_HEIGHT, edgecolor=edge, facecolor=face))
+                add_box(axes, (step.left, top), width, BOX_HEIGHT, step.colour)
                 axes.text(step.left + width / 2, top + BOX_HEIGHT / 2, step.label, ha="center", va="center")
                 for x, name in step.inputs.items():
                     axes.annotate("", (x, top), (x, _bottom_of_source(rows[:number], x)), arrowprops=arrow)

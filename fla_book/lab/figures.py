@@ -67,11 +67,18 @@ class Boxes:
 GAP = Boxes()
 
 
-def draw_boxes(description: str, rows: Mapping[str, Sequence[Boxes]]) -> Picture:
-    """Rows of labelled boxes, each row under its heading. A heading of spaces continues the row above."""
+def add_box(axes: Any, corner: tuple[float, float], width: float, height: float, colour: int | None) -> None:
+    """A tinted box, or a blank one if it has no colour."""
     from matplotlib.colors import to_rgba
     from matplotlib.patches import Rectangle
 
+    edge = RULE if colour is None else COLOURS[colour]
+    face = "none" if colour is None else to_rgba(edge, 0.25)
+    axes.add_patch(Rectangle(corner, width, height, edgecolor=edge, facecolor=face))
+
+
+def draw_boxes(description: str, rows: Mapping[str, Sequence[Boxes]]) -> Picture:
+    """Rows of labelled boxes, each row under its heading. A heading of spaces continues the row above."""
     picture = Picture(description)
     height = sum(1.9 if heading.strip() else 1.1 for heading in rows)
     with drawing(picture, height=0.3 * height + 0.1) as axes:
@@ -82,10 +89,8 @@ def draw_boxes(description: str, rows: Mapping[str, Sequence[Boxes]]) -> Picture
                 y += 0.8
             x = 0.0
             for run in runs:
-                edge = RULE if run.colour is None else COLOURS[run.colour]
-                face = "none" if run.colour is None else to_rgba(edge, 0.25)
                 for label in run.labels:
-                    axes.add_patch(Rectangle((x + 0.04, y), run.width - 0.08, 0.9, edgecolor=edge, facecolor=face))
+                    add_box(axes, (x + 0.04, y), run.width - 0.08, 0.9, run.colour)
                     axes.text(x + run.width / 2, y + 0.48, str(label), ha="center", va="center")
                     x += run.width
                 x += 0.4 if run is GAP else 0
