@@ -112,7 +112,7 @@ lab.draw_boxes(
 # $$
 
 
-# %% tags=["checks"]
+# %% tags=["ops"]
 def spans(C: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """F and Z: for each row of a stack, the steps before it reads, and those after it writes."""
     ones = like.new_ones(C, C)
@@ -155,7 +155,7 @@ def weights_by_definition(q_hat: Tensor, k_hat: Tensor, w: Tensor) -> Tensor:
 # for $X = (I + A)^{-1}$. So a chunk finds $y$, solves for $u$, and is then linear attention.
 
 
-# %% tags=["checks"]
+# %% tags=["ops"]
 def dplr_chunk(S: Tensor, q_hat: Tensor, k_hat: Tensor, v: Tensor, w: Tensor, weigh: Any) -> tuple[Tensor, Tensor]:
     """The stacked output, and the next state. `weigh` makes W."""
     C = w.shape[-2]
@@ -222,7 +222,7 @@ lab.assert_close(S_next, final[0, 0])
 # $$
 
 
-# %% tags=["checks"]
+# %% tags=["ops"]
 def weights_by_one_split(q_hat: Tensor, k_hat: Tensor, w: Tensor) -> Tensor:
     F, Z = spans(w.shape[-2], w)
     fq, zk = ((F - 0.5) @ w).exp() * q_hat, ((Z - 0.5) @ w).exp() * k_hat

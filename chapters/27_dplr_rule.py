@@ -22,28 +22,26 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.dplr_weights import (
-    causal,
-    chunk_example,
-    dplr_chunk,
-    spans,
-    weights_by_definition,
-    weights_by_one_split,
-)
+from fla_book.checks.dplr_weights import chunk_example
 from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
 from fla_book.checks.linear_attention import DECAYS, assert_outputs_match, with_decays
 from fla_book.checks.recurrence import rwkv7_inputs
 from fla_book.ops.delta_rule import dither_to_bfloat16
 from fla_book.ops.dplr_weights import (
     bounded,
+    causal,
+    dplr_chunk,
     load_stack,
     mild_weights,
     quick_exp,
+    spans,
     stack_index,
     stack_rows,
     store_stack,
     strong_weights,
     total_decay,
+    weights_by_definition,
+    weights_by_one_split,
 )
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.linear_attention import Tiles, allocate_outputs, chunk_rows, is_tuned, load_rows, product, tile_side

@@ -35,16 +35,20 @@ from fla_book.ops.dplr_rule import (
 from fla_book.ops.stretches import PROGRAMS, SHORTEST, carry_in_stretches, in_one_row
 from fla_book.ops.dplr_weights import (
     bounded,
+    causal,
+    dplr_chunk,
     load_stack,
     pairs,
     quick_exp,
     span_masks,
     span_sums,
+    spans,
     stack_factors,
     stack_index,
     stack_rows,
     store_stack,
     total_decay,
+    weights_by_definition,
 )
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk
 from fla_book.ops.linear_attention import Tiles, chunk_rows, load_rows, product, tile_side
@@ -64,7 +68,7 @@ from fla_book.runtime import (
     unless_empty,
 )
 from fla_book.ops.linear_attention import allocate_outputs
-from fla_book.checks.dplr_weights import causal, dplr_chunk, spans, weights_by_definition, chunk_example
+from fla_book.checks.dplr_weights import chunk_example
 from fla_book.checks.dplr_rule import (
     DPLR_DECAYS,
     by_steps,

@@ -32,4 +32,10 @@ CHAPTERS = [
     "stretches",
     "dplr_backward",
     "chunk_rwkv7",
+    "preparation",
+    "finishing",
+    "block",
+    "language_model",
+    "generating",
+    "training",
 ]

@@ -9,10 +9,6 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.dplr_weights import (
-    dplr_chunk,
-    weights_by_one_split,
-)
 from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
 from fla_book.checks.linear_attention import DECAYS, assert_outputs_match, with_decays
 from fla_book.checks.recurrence import rwkv7_inputs
@@ -21,6 +17,10 @@ from fla_book.ops.dplr_rule import (
     carry_dplr,
     chunk_rwkv7_ref,
     limit_and_hint,
+)
+from fla_book.ops.dplr_weights import (
+    dplr_chunk,
+    weights_by_one_split,
 )
 from fla_book.ops.linear_attention import allocate_outputs
 from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7

@@ -2,7 +2,6 @@
 """Two readers and two writers: checks and benchmarks."""
 
 import math
-from typing import Any
 
 import torch
 import triton.language as tl
@@ -15,38 +14,10 @@ from fla_book.ops.dplr_weights import (
     mild_weights,
     stack_rows,
     strong_weights,
+    weights_by_definition,
 )
 from fla_book.ops.linear_attention import chunk_rows, load_rows
 from fla_book.runtime import jit
-
-
-def spans(C: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """F and Z: for each row of a stack, the steps before it reads, and those after it writes."""
-    ones = like.new_ones(C, C)
-    return torch.cat([ones.tril(-1), ones.tril()]), torch.cat([ones.triu(1), ones.triu(1)])
-
-
-def causal(C: int, like: Tensor) -> Tensor:
-    """M: whether a reader comes after a writer."""
-    return spans(C, like)[0].tile(1, 2) > 0
-
-
-def weights_by_definition(q_hat: Tensor, k_hat: Tensor, w: Tensor) -> Tensor:
-    F, Z = spans(w.shape[0], w)
-    E = ((F[:, None] * Z) @ w).exp()
-    return causal(w.shape[0], w) * (q_hat[:, None] * E * k_hat).sum(-1)
-
-
-def dplr_chunk(S: Tensor, q_hat: Tensor, k_hat: Tensor, v: Tensor, w: Tensor, weigh: Any) -> tuple[Tensor, Tensor]:
-    """The stacked output, and the next state. `weigh` makes W."""
-    C = w.shape[-2]
-    F, Z = spans(C, w)
-    f, z, tau, W = (F @ w).exp(), (Z @ w).exp(), w.sum(-2).exp()[..., None], weigh(q_hat, k_hat, w)
-    old = (f * q_hat) @ S
-    y = old[..., :C, :] + W[..., :C, C:] @ v
-    u = torch.linalg.solve_triangular(-W[..., :C, :C], y, upper=False, unitriangular=True)
-    v_hat = torch.cat([u, v], dim=-2)
-    return old + W @ v_hat, tau * S + (z * k_hat).mT @ v_hat
 
 
 def chunk_example(C: int = 6) -> tuple[Tensor, ...]:
@@ -54,12 +25,6 @@ def chunk_example(C: int = 6) -> tuple[Tensor, ...]:
     shapes = (4, 3), (2 * C, 4), (2 * C, 4), (C, 3), (C, 4)
     S, q_hat, k_hat, v, w = (lab.randn(*shape, dtype=torch.float64) for shape in shapes)
     return S, q_hat / 2, k_hat / 2, v, -w.sigmoid()
-
-
-def weights_by_one_split(q_hat: Tensor, k_hat: Tensor, w: Tensor) -> Tensor:
-    F, Z = spans(w.shape[-2], w)
-    fq, zk = ((F - 0.5) @ w).exp() * q_hat, ((Z - 0.5) @ w).exp() * k_hat
-    return torch.where(causal(w.shape[-2], w), fq @ zk.mT, 0)
 
 
 @jit

@@ -1,21 +1,25 @@
 """The chapters' workbench: checks, comparisons, benchmarks and figures. The operators never import it."""
 
 from fla_book.lab.benchmarks import FasterThan, NearFloor, NearPeer, Workload, benchmark, installed_peer, torch_peers
+from fla_book.lab.charts import plot_bars, plot_lines, plot_losses
 from fla_book.lab.checks import DEVICE, case, check, full_size, run
 from fla_book.lab.compare import TOLERANCES, assert_close, rejected
 from fla_book.lab.diagrams import Step, draw_flow
 from fla_book.lab.examples import Sample, example
+from fla_book.lab.experiments import experiment, findings
+from fla_book.lab.experiments import load as outcome
 from fla_book.lab.figures import GAP, Boxes, draw_boxes
+from fla_book.lab.files import book_text
 from fla_book.lab.gradients import assert_gradcheck, assert_matches_reference, evaluate, evaluate_exactly
 from fla_book.lab.inputs import batch, bounds_of, labels, mixed_lengths, randn, sequences
 from fla_book.lab.measurements import load as recorded
 from fla_book.lab.plots import plot_roofline, show
 
 __all__ = [
-    "DEVICE",
-    "GAP",
     "Boxes",
+    "DEVICE",
     "FasterThan",
+    "GAP",
     "NearFloor",
     "NearPeer",
     "Sample",
@@ -27,6 +31,7 @@ __all__ = [
     "assert_matches_reference",
     "batch",
     "benchmark",
+    "book_text",
     "bounds_of",
     "case",
     "check",
@@ -35,10 +40,16 @@ __all__ = [
     "evaluate",
     "evaluate_exactly",
     "example",
+    "experiment",
+    "findings",
     "full_size",
     "installed_peer",
     "labels",
     "mixed_lengths",
+    "outcome",
+    "plot_bars",
+    "plot_lines",
+    "plot_losses",
     "plot_roofline",
     "randn",
     "recorded",

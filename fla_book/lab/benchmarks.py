@@ -41,6 +41,7 @@ class NearFloor:
 class FasterThan:
     ratio: float
     peer: str | None = None  # None is whichever peer is fastest
+    memory_ratio: float | None = None  # the most, as a share of that peer's
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,12 +6,12 @@ from typing import TypeVar
 Kind = TypeVar("Kind")
 
 
-def catalogue(kind: type[Kind]) -> dict[str, list[Kind]]:
-    """Everything of one kind, by chapter, in the book's order."""
+def catalogue(*kinds: type[Kind]) -> dict[str, list[Kind]]:
+    """Everything of these kinds, by chapter, in the book's order."""
     found = {}
     for chapter in importlib.import_module("fla_book.checks").CHAPTERS:
         module = importlib.import_module(f"fla_book.checks.{chapter}")
-        found[chapter] = [value for value in vars(module).values() if isinstance(value, kind)]
+        found[chapter] = [value for value in vars(module).values() if isinstance(value, kinds)]
     return found
 
 

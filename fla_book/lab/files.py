@@ -12,6 +12,15 @@ def checkout() -> Path | None:
     return PACKAGE.parent if (PACKAGE.parent / "mkdocs.yml").is_file() and not (PACKAGE / "chapters").is_dir() else None
 
 
+def chapters_folder() -> Path:
+    return (checkout() or PACKAGE) / "chapters"
+
+
+def book_text() -> bytes:
+    """All the chapters, in order, as a text to train on."""
+    return b"".join(path.read_bytes() for path in sorted(chapters_folder().glob("[0-9]*.py")))
+
+
 def write_files(texts: Mapping[Path, str]) -> None:
     """Write every file beside its place first, and only then rename them all into place."""
     drafts = {path: path.with_name(f".{path.name}.{os.getpid()}.draft") for path in texts}

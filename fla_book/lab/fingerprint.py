@@ -1,6 +1,7 @@
 """A hash of the book's code that a function reaches, to tell when a measurement is out of date."""
 
 import ast
+import dataclasses
 import dis
 import hashlib
 import inspect
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import triton.language as tl
+from torch import nn
 
 from fla_book.runtime.kernel import Kernel
 from fla_book.runtime.registration import Operator
@@ -43,12 +45,21 @@ def _collect(name: str, value: Any, found: set[str], seen: set[Any]) -> None:
         _collect(name, value.gradients, found, seen)
     elif isinstance(value, int | float | tuple | tl.constexpr):
         found.add(f"{name} = {value!r}")
+    elif inspect.isclass(value) and issubclass(value, nn.Module) and value not in seen:
+        seen.add(value)
+        for member in (*value.__bases__, *vars(value).values()) if value.__module__.startswith(BOOK_MODULES) else ():
+            if callable(method := getattr(member, "__func__", member)):
+                _collect(name, method, found, seen)
+    elif dataclasses.is_dataclass(value) and type(value).__module__.startswith(BOOK_MODULES):
+        for field, member in vars(value).items():
+            _collect(field, member, found, seen)
     elif inspect.isfunction(value) and value.__module__.startswith(BOOK_MODULES) and value not in seen:
         seen.add(value)
-        definition = ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
+        inner = inspect.unwrap(value)
+        definition = ast.parse(textwrap.dedent(inspect.getsource(inner))).body[0]
         found.add(" ".join(_tokens(definition)))
-        for used in _global_names(value.__code__):
-            _collect(used, value.__globals__.get(used), found, seen)
+        for used in _global_names(inner.__code__):
+            _collect(used, inner.__globals__.get(used), found, seen)
 
 
 def fingerprint(function: Any) -> str:

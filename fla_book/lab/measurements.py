@@ -86,9 +86,13 @@ def read(path: Path) -> Measurement:
         raise MeasurementError(f"{path} is not a measurement: {error!r}") from error
 
 
-def load(name: str) -> Measurement:
-    """The user's own record of a benchmark if there is one, and otherwise the book's."""
+def find(name: str) -> Path:
+    """The user's own record if there is one, and otherwise the book's."""
     for folder in (recording_folder(), SHIPPED):
         if (path := folder / f"{name}.json").exists():
-            return read(path)
+            return path
     raise NotRecordedError(f"{name} has not been recorded; on a GPU, run `fla-book bench --record {name}`")
+
+
+def load(name: str) -> Measurement:
+    return read(find(name))

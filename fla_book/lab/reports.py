@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from fla_book.lab.benchmarks import Benchmark, NearFloor, NearPeer
+from fla_book.lab.benchmarks import Benchmark, FasterThan, NearFloor, NearPeer
 from fla_book.lab.fingerprint import fingerprint
-from fla_book.lab.measurements import OURS, Measurement
+from fla_book.lab.gradients import Function
+from fla_book.lab.measurements import OURS, Machine, Measurement
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -12,22 +13,27 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
-def caption(benchmark: Benchmark, measurement: Measurement) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in measurement.machine.versions.items())
-    text = f"Measured on an {measurement.machine.card} with {versions}."
-    if measurement.code_hash != fingerprint(benchmark.workload):
+def caption(workload: Function, machine: Machine, code_hash: str) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
+    text = f"Measured on an {machine.card} with {versions}."
+    if code_hash != fingerprint(workload):
         text += " **The kernels or the workload have changed since.**"
     return text
 
 
-def _verdict_beside_peer(target: NearPeer, measurement: Measurement) -> str:
-    goal = f"at most {target.ratio:g} × the time of {target.peer}"
-    if target.peer not in measurement.headline.ms:
+def _verdict_beside_peer(target: NearPeer | FasterThan, measurement: Measurement) -> str:
+    ms, is_limit = measurement.headline.ms, isinstance(target, NearPeer)
+    if is_limit:
+        goal = f"at most {target.ratio:g} × the time of {target.peer}"
+    else:
+        goal = f"{target.ratio:g} × as fast as {target.peer or 'the best peer'}"
+    peer = target.peer or min(measurement.peers, key=ms.__getitem__, default=None)
+    if peer not in ms:
         return f"The target is {goal}, which was not timed."
-    ratio = measurement.headline.ms[OURS] / measurement.headline.ms[target.peer]
-    met, reached = ratio <= target.ratio, f"{ratio:.3f} ×"
+    ratio = ms[OURS] / ms[peer] if is_limit else ms[peer] / ms[OURS]
+    met, reached = ratio <= target.ratio if is_limit else ratio >= target.ratio, f"{ratio:.3f} ×"
     if target.memory_ratio is not None:
-        ratio = measurement.peak_bytes[OURS] / measurement.peak_bytes[target.peer]
+        ratio = measurement.peak_bytes[OURS] / measurement.peak_bytes[peer]
         goal += f", in at most {target.memory_ratio:g} × its memory"
         met, reached = met and ratio <= target.memory_ratio, f"{reached} and {ratio:.2f} ×"
     return f"The target is {goal}: {'met' if met else '**missed**'}, at {reached}."
@@ -38,19 +44,11 @@ def verdict(benchmark: Benchmark, measurement: Measurement) -> str:
     target, point = benchmark.target, measurement.headline
     if target is None:
         return ""
-    if isinstance(target, NearFloor):
-        ratio = point.ms[OURS] / point.floor_ms
-        goal, met = f"at most {target.ratio:g} × the floor", ratio <= target.ratio
-    elif isinstance(target, NearPeer):
+    if not isinstance(target, NearFloor):
         return _verdict_beside_peer(target, measurement)
-    else:
-        goal = f"{target.ratio:g} × as fast as {target.peer or 'the best peer'}"
-        rivals = [point.ms[name] for name in measurement.peers if target.peer in (None, name)]
-        if not rivals:
-            return f"The target is {goal}, which was not timed."
-        ratio = min(rivals) / point.ms[OURS]
-        met = ratio >= target.ratio
-    return f"The target is {goal}: {'met' if met else '**missed**'}, at {ratio:.3f} ×."
+    ratio = point.ms[OURS] / point.floor_ms
+    outcome = "met" if ratio <= target.ratio else "**missed**"
+    return f"The target is at most {target.ratio:g} × the floor: {outcome}, at {ratio:.3f} ×."
 
 
 def report(benchmark: Benchmark, measurement: Measurement) -> str:
@@ -72,4 +70,5 @@ def report(benchmark: Benchmark, measurement: Measurement) -> str:
         cost = (variant.ms[OURS] / variant.floor_ms) / (point.ms[OURS] / point.floor_ms)
         notes.append(f"With {name}, a token costs {cost:.2f} × as much.")
     notes += [f"{failure}." for failure in measurement.failures]
-    return "\n\n".join([table(header, rows), " ".join(filter(None, notes)), caption(benchmark, measurement)])
+    source = caption(benchmark.workload, measurement.machine, measurement.code_hash)
+    return "\n\n".join([table(header, rows), " ".join(filter(None, notes)), source])

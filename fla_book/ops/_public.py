@@ -21,6 +21,8 @@ from fla_book.ops.dropout_add_norm import (
     dropout_add_rms_norm,
     dropout_add_rms_norm_ref,
 )
+from fla_book.ops.finishing import finish_rwkv7, finish_rwkv7_ref
+from fla_book.ops.generating import RWKV7
 from fla_book.ops.global_cumsum import chunk_global_cumsum, chunk_global_cumsum_ref
 from fla_book.ops.keys_and_gates import (
     fused_k_rwkv7,
@@ -48,6 +50,7 @@ from fla_book.ops.packed_sequences import (
     unpack_sequence,
     unpack_sequence_ref,
 )
+from fla_book.ops.preparation import blend_values, blend_values_ref, prepare_rwkv7, prepare_rwkv7_ref
 from fla_book.ops.recurrence import fused_mul_recurrent_rwkv7_ref, fused_recurrent_dplr_delta_rule_ref
 from fla_book.ops.recurrence_backward import (
     fused_mul_recurrent_rwkv7,
@@ -65,6 +68,9 @@ __all__ = [
     "DropoutAddRMSNorm",
     "FusedCrossEntropyLoss",
     "FusedLinearCrossEntropyLoss",
+    "RWKV7",
+    "blend_values",
+    "blend_values_ref",
     "channel_mixing_rwkv7",
     "channel_mixing_rwkv7_torch",
     "chunk_delta_rule",
@@ -89,6 +95,8 @@ __all__ = [
     "dropout_add_layer_norm_ref",
     "dropout_add_rms_norm",
     "dropout_add_rms_norm_ref",
+    "finish_rwkv7",
+    "finish_rwkv7_ref",
     "fused_addcmul_rwkv7",
     "fused_k_rwkv7",
     "fused_mul_recurrent_rwkv7",
@@ -114,6 +122,8 @@ __all__ = [
     "pack_sequence_ref",
     "prepare_lens",
     "prepare_lens_ref",
+    "prepare_rwkv7",
+    "prepare_rwkv7_ref",
     "solve_tril",
     "solve_tril_ref",
     "squared_relu",

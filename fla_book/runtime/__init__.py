@@ -33,6 +33,7 @@ from fla_book.runtime.modes import is_eager, notices_overwriting, require_prepar
 from fla_book.runtime.products import multiply
 from fla_book.runtime.ranks import gather_ranks, group_name, rank_and_count, sum_over_ranks
 from fla_book.runtime.registration import Call, operator
+from fla_book.runtime.storage import StrPath, load_safely, save_atomically
 
 __all__ = [
     "COPYABLE",
@@ -40,6 +41,7 @@ __all__ = [
     "FLOATS",
     "INDICES",
     "LARGEST_SIZE",
+    "StrPath",
     "accumulator",
     "accumulator_dtype",
     "allocate",
@@ -53,6 +55,7 @@ __all__ = [
     "is_eager",
     "is_traced",
     "jit",
+    "load_safely",
     "may_read",
     "multiply",
     "multiprocessors",
@@ -72,6 +75,7 @@ __all__ = [
     "require_sequences",
     "require_shape",
     "require_tensor",
+    "save_atomically",
     "set_debug",
     "shared_bytes",
     "sum_over_ranks",

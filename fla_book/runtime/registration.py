@@ -81,7 +81,8 @@ class Operator(Generic[Parameters, Result]):
 
         `saving` names the tensors whose contents the function reads from `call`, or picks them from the call.
         An operator that returns a tuple names its parts: first the `outputs`, whose upstream gradient is None if they
-        were not used, and then the `by_products`, which have no gradient.
+        were not used, and then the `by_products`, which have no gradient. A single output needs a name only if it
+        is to be saved.
         """
         known = [*self.signature.names, *outputs, *by_products]
         if not callable(saving) and (unknown := set(saving) - set(known)):
@@ -98,8 +99,9 @@ class Operator(Generic[Parameters, Result]):
         values = dict(zip(self.signature.names, self.signature.grouped(inputs), strict=True))
         values["wanted"] = {name for name, value in values.items() if is_variable(value)}
         if self.outputs:
-            values.update(zip((*self.outputs, *self.by_products), output, strict=True))
-            ctx.mark_non_differentiable(*output[len(self.outputs) :])
+            parts = (output,) if isinstance(output, Tensor) else output
+            values.update(zip((*self.outputs, *self.by_products), parts, strict=True))
+            ctx.mark_non_differentiable(*parts[len(self.outputs) :])
             ctx.set_materialize_grads(False)
         ctx.saved_names = self.saving(Call(**values)) if callable(self.saving) else self.saving
         ctx.save_for_backward(*(values.pop(name) for name in ctx.saved_names))

@@ -5,14 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from fla_book.lab.files import PACKAGE, checkout
+from fla_book.lab.files import chapters_folder
 from fla_book.tools.errors import ToolError
 
 FILE_NAME = re.compile(r"\d+_([a-z][a-z0-9_]*)\.py")
-
-
-def chapters_folder() -> Path:
-    return (checkout() or PACKAGE) / "chapters"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,17 +9,19 @@ import typer
 
 from fla_book.lab.benchmarks import Benchmark
 from fla_book.lab.checks import Check
-from fla_book.lab.files import checkout
+from fla_book.lab.experiments import Experiment
+from fla_book.lab.files import chapters_folder, checkout
 from fla_book.lab.measurements import MeasurementError
 from fla_book.tools import extraction, jupyter, verification
-from fla_book.tools.chapters import all_chapters, chapters_folder, find_chapters
+from fla_book.tools.chapters import all_chapters, find_chapters
 from fla_book.tools.console import console, progress_bars
 from fla_book.tools.errors import ToolError, require_checkout, require_packages
 from fla_book.tools.execution import execute
+from fla_book.tools.language import commands as language
 from fla_book.tools.site import build as site_build
 
 app = typer.Typer(
-    help="Read, run, check and time the GPU kernels of linear attention.",
+    help="Read, run, check and time the GPU kernels of linear attention, and train a model with them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -46,7 +48,7 @@ def lab(
 
     Chapters that are copied out never overwrite your edits. Delete a copy to get a fresh one.
     """
-    require_packages("jupyterlab", "jupytext", "ipykernel", "matplotlib")
+    require_packages("jupyterlab", "jupytext", "ipykernel")
     folder = folder or (chapters_folder() if checkout() else Path("fla-book-chapters"))
     if kept := jupyter.copy_chapters(folder):
         console.print(f"Kept your versions of {', '.join(kept)}")
@@ -62,7 +64,7 @@ def run(
     ] = None,
 ) -> None:
     """Execute chapters as notebooks, without a browser."""
-    require_packages("nbclient", "jupytext", "ipykernel", "matplotlib")
+    require_packages("nbclient", "jupytext", "ipykernel")
     chosen = dict.fromkeys(each for word in chapters for each in find_chapters(word)) if chapters else all_chapters()
     with progress_bars() as progress:
         bar = progress.add_task("")
@@ -92,7 +94,7 @@ def site(
     port: Port = 8000,
 ) -> None:
     """Run every chapter and build the website, in build/site."""
-    root = require_checkout("zensical", "mkdocstrings", "nbclient", "jupytext", "ipykernel", "matplotlib")
+    root = require_checkout("zensical", "mkdocstrings", "nbclient", "jupytext", "ipykernel")
     built = site_build.build(root)
     console.print(f"The site is in {built}")
     if serve:
@@ -116,7 +118,7 @@ def check(names: Names = None) -> None:
 
     On a GPU the full-size cases run too.
     """
-    checks = verification.select(Check, names or [])
+    checks = verification.select(names or [], Check)
     warn_if_stale()
     if verification.run_checks(checks):
         raise typer.Exit(1)
@@ -131,9 +133,13 @@ def bench(
 
     With no GPU, show the recorded figures.
     """
-    benchmarks = verification.select(Benchmark, names or [])
+    benchmarks: list[Benchmark | Experiment] = verification.select(names or [], Benchmark, Experiment)
     warn_if_stale()
     verification.run_benchmarks(benchmarks, record=record)
+
+
+app.command()(language.train)
+app.command()(language.generate)
 
 
 def main() -> None:

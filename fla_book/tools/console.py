@@ -6,9 +6,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 console = Console(highlight=False, markup=False, soft_wrap=True)
 
 
-def progress_bars() -> Progress:
+def progress_bars(shown: bool = True) -> Progress:
     errors = Console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     return Progress(
-        *columns, console=errors, transient=True, disable=not errors.is_terminal, redirect_stdout=console.is_terminal
+        *columns,
+        console=errors,
+        transient=True,
+        disable=not (shown and errors.is_terminal),
+        redirect_stdout=console.is_terminal,
     )

@@ -6,20 +6,22 @@ from typing import TypeVar
 
 import torch
 from rich.markdown import Markdown
+from rich.pretty import pretty_repr
 
-from fla_book.lab import measurements, timing
+from fla_book.lab import experiments, measurements, timing
 from fla_book.lab.benchmarks import Benchmark
-from fla_book.lab.catalogue import catalogue, everything
+from fla_book.lab.catalogue import catalogue
 from fla_book.lab.checks import DEVICE, Check
 from fla_book.lab.examples import Example
-from fla_book.lab.reports import report
+from fla_book.lab.experiments import Experiment
+from fla_book.lab.reports import caption, report
 from fla_book.tools.console import console, progress_bars
 from fla_book.tools.errors import ToolError
 
-Named = TypeVar("Named", Check, Benchmark)
+Named = TypeVar("Named", bound=Check | Benchmark | Experiment)
 
 
-def select(kind: type[Named], words: Sequence[str]) -> list[Named]:
+def select(words: Sequence[str], *kinds: type[Named]) -> list[Named]:
     """Those with one of `words` in their own name, their chapter's, or that of an operator of their chapter."""
     aliases: list[tuple[Named, str]] = []
     try:
@@ -27,13 +29,13 @@ def select(kind: type[Named], words: Sequence[str]) -> list[Named]:
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         raise ToolError(f"cannot import the checks: {error!r} at {place.filename}:{place.lineno}") from error
-    for chapter, in_chapter in catalogue(kind).items():
+    for chapter, in_chapter in catalogue(*kinds).items():
         operators = " ".join(example.name for example in examples[chapter])
         aliases += [(each, f"{each.name} {chapter} {operators}") for each in in_chapter]
     for word in words:
         if not any(word in names for _, names in aliases):
-            known = ", ".join(each.name for each in everything(kind))
-            raise ToolError(f"no {kind.__name__.lower()} matches {word!r}; there are {known}")
+            known = ", ".join(each.name for each, _ in aliases)
+            raise ToolError(f"no {kinds[0].__name__.lower()} matches {word!r}; there are {known}")
     return [each for each, names in aliases if not words or any(word in names for word in words)]
 
 
@@ -63,18 +65,25 @@ def run_checks(checks: Sequence[Check]) -> int:
     return failed
 
 
-def run_benchmarks(benchmarks: Sequence[Benchmark], *, record: bool) -> None:
+def run_benchmarks(chosen: Sequence[Benchmark | Experiment], *, record: bool) -> None:
     obstacle = timing.obstacle()
     if obstacle and record:
         raise ToolError(f"cannot record: {obstacle}")
     if obstacle:
         console.print(f"Nothing is timed, because {obstacle}. These are the recorded figures.")
-    for benchmark in benchmarks:
-        measurement = measurements.load(benchmark.name) if obstacle else _measure(benchmark)
-        console.print(f"\n{benchmark.title} ({benchmark.name})", style="bold")
-        console.print(Markdown(report(benchmark, measurement)), soft_wrap=False)
-        if record:
-            console.print(f"Recorded in {measurements.save(measurement)}")
+    for each in chosen:
+        console.print(f"\n{each.title} ({each.name})", style="bold")
+        if isinstance(each, Benchmark):
+            measurement = measurements.load(each.name) if obstacle else _measure(each)
+            console.print(Markdown(report(each, measurement)), soft_wrap=False)
+            path = record and measurements.save(measurement)
+        else:
+            outcome = experiments.load(each.name) if obstacle else experiments.perform(each)
+            console.print(pretty_repr(outcome.findings, max_length=8, max_string=80))
+            console.print(Markdown(caption(each.workload, outcome.machine, outcome.code_hash)), soft_wrap=False)
+            path = record and experiments.save(outcome)
+        if path:
+            console.print(f"Recorded in {path}")
 
 
 def _measure(benchmark: Benchmark) -> measurements.Measurement:

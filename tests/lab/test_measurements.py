@@ -102,9 +102,9 @@ def test_report(users_record):
 def test_the_caption_notices_a_change_deep_in_the_kernels_and_no_other(users_record, monkeypatch):
     fresh = dataclasses.replace(measurements.read(users_record), code_hash=fingerprint(local_cumsum_speed.workload))
     monkeypatch.setattr(global_cumsum, "sum_rows", local_cumsum.scan_rows)
-    assert "changed" not in caption(local_cumsum_speed, fresh)
+    assert "changed" not in caption(local_cumsum_speed.workload, fresh.machine, fresh.code_hash)
     monkeypatch.setattr(finding_chunks, "sequence_bounds", local_cumsum.scan_rows)
-    assert "changed" in caption(local_cumsum_speed, fresh)
+    assert "changed" in caption(local_cumsum_speed.workload, fresh.machine, fresh.code_hash)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,510 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # The block, piece by piece
+#
+# Every kernel is now written. In this chapter we give them weights, and join them into the block that
+# [we once drew](13_mixing.py). There is no new mathematics, but there is a new kind of risk. Each operator has been
+# checked alone, and yet a model can still be wrong in its wiring: two arguments swapped, or a state not handed on. So
+# we build the block in a way that lets us run it both with our kernels and without.
+
+# %%
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fla_book import lab
+from fla_book.checks.dropout_add_norm import BF16, FP32
+from fla_book.ops.channel_mixing import channel_mixing_rwkv7, channel_mixing_rwkv7_torch
+from fla_book.ops.chunk_rwkv7 import chunk_rwkv7
+from fla_book.ops.dplr_weights import dplr_chunk, weights_by_one_split
+from fla_book.ops.dropout_add_norm import dropout_add_layer_norm, dropout_add_layer_norm_ref
+from fla_book.ops.finding_chunks import count_sequences
+from fla_book.ops.finishing import finish_rwkv7, finish_rwkv7_ref
+from fla_book.ops.linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_ref, product_dtype
+from fla_book.ops.mixing import fused_addcmul_rwkv7, torch_addcmul_rwkv7
+from fla_book.ops.preparation import blend_values, blend_values_ref, prepare_rwkv7, prepare_rwkv7_ref
+from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7, fused_recurrent_rwkv7_ref
+from fla_book.ops.token_shift import each_sequence, token_shift, token_shift_ref
+from fla_book.runtime import accumulator_dtype
+
+# %% [markdown]
+# ## Two sets of parts
+#
+# We have two kernels for the recurrence. The [chunked one](30_chunk_rwkv7.py) is for training, and for reading a
+# prompt. The [recurrent one](17_recurrence.py) is for when each sequence brings a single token, which would leave a
+# chunk almost empty. The choice follows from the shapes alone, so the host need not look at the data.
+
+
+# %% tags=["ops"]
+def recur(
+    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, S: Tensor | None, cu_seqlens: Tensor | None
+) -> Any:
+    if v.shape[0] * v.shape[1] <= count_sequences(v, cu_seqlens):
+        return fused_recurrent_rwkv7(r, w, k, v, a, b, 1.0, S, True, cu_seqlens)
+    return chunk_rwkv7(r, w, k, v, a, b, 1.0, S, True, cu_seqlens, lower_bound=-0.61)
+
+
+# %% [markdown]
+# Its reference takes one token at a time, and autograd would hold a state for each. That is too slow to train with. But
+# we have already written [a chunk in plain PyTorch](26_dplr_weights.py), and RWKV-7's decays are mild enough for its
+# one split. A loop around it makes a recurrence that a CPU can afford.
+
+
+# %% tags=["ops"]
+def walk_in_chunks(v: Tensor, r: Tensor, w: Tensor, k: Tensor, a: Tensor, b: Tensor, S: Tensor) -> Any:
+    chunks, outputs = (each.to(S.dtype).transpose(1, 2).split(32, dim=2) for each in (r, w, k, v, a, b)), []
+    for r_c, w_c, k_c, v_c, a_c, b_c in zip(*chunks, strict=True):
+        o_hat, S = dplr_chunk(S, torch.cat([a_c, r_c], 2), torch.cat([b_c, k_c], 2), v_c, w_c, weights_by_one_split)
+        outputs.append(o_hat[:, :, v_c.shape[2] :])
+    return torch.cat(outputs, dim=2).transpose(1, 2).to(v.dtype), S
+
+
+def recur_plainly(
+    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, S: Tensor | None, cu_seqlens: Tensor | None
+) -> Any:
+    N, (B, T, H, K), wide = count_sequences(v, cu_seqlens), v.shape, accumulator_dtype(v.dtype)
+    with torch.autocast(v.device.type, enabled=False):
+        if B * T <= N:
+            return fused_recurrent_rwkv7_ref(r, w, k, v, a, b, 1.0, S, True, cu_seqlens)
+        S = v.new_zeros(N, H, K, K, dtype=wide) if S is None else S.to(wide)
+        return each_sequence(walk_in_chunks, [v, r, w, k, a, b], S, cu_seqlens)
+
+
+# %% [markdown]
+# Now each job has two functions with the same arguments. We gather them into two sets of `Parts`, and a block is told
+# which set to use. So the model is written just once, and the two versions share their weights.
+
+
+# %% tags=["ops"]
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    add_norm: Callable[..., Any]
+    shift: Callable[..., Any]
+    mix: Callable[..., Any]
+    prepare: Callable[..., Any]
+    blend: Callable[..., Any]
+    recur: Callable[..., Any]
+    finish: Callable[..., Any]
+    channel_mix: Callable[..., Any]
+    loss: Callable[..., Any]
+
+
+KERNELS = Parts(
+    dropout_add_layer_norm,
+    token_shift,
+    fused_addcmul_rwkv7,
+    prepare_rwkv7,
+    blend_values,
+    recur,
+    finish_rwkv7,
+    channel_mixing_rwkv7,
+    linear_cross_entropy,
+)
+PLAIN = Parts(
+    dropout_add_layer_norm_ref,
+    token_shift_ref,
+    torch_addcmul_rwkv7,
+    prepare_rwkv7_ref,
+    blend_values_ref,
+    recur_plainly,
+    finish_rwkv7_ref,
+    channel_mixing_rwkv7_torch,
+    linear_cross_entropy_ref,
+)
+
+# %% [markdown]
+# ## Time mixing
+#
+# The maps for $r$, $k$ and $v$ are square, and so is the one at the end. The other four are *low-rank*: a product of
+# two thin matrices, through a narrow middle. Each takes its own mix $x^{(\cdot)}$ of this token and the last.
+#
+# $$
+# \begin{aligned}
+# z^w &= \tanh(x^{(w)} W_1)\, W_2, & z^\alpha &= x^{(a)} A_1\, A_2, \\
+# g &= \sigma(x^{(g)} G_1)\, G_2, & z &= x^{(v)} V_1\, V_2 .
+# \end{aligned}
+# $$
+#
+# The last of these is the logit of [the value residual](31_preparation.py#the-value-residual), which the first layer
+# does not have. The middles grow with the square root of the width, by a rule of thumb from RWKV-7's authors. Published
+# models differ here, so the sizes can be set.
+
+
+# %% tags=["ops"]
+class InnerWidths(NamedTuple):
+    """The middles of the four low-rank maps, and of channel mixing."""
+
+    w: int
+    a: int
+    v: int
+    g: int
+    ffn: int
+
+
+def usual_inner_widths(D: int) -> InnerWidths:
+    w, a, v, g = (32 * max(1, round(factor * math.sqrt(D) / 32)) for factor in (2.5, 2.5, 1.7, 5))
+    return InnerWidths(w, a, v, g, 4 * D)
+
+
+# %%
+print(usual_inner_widths(768))
+
+# %% [markdown]
+# The weights have the names and shapes that they have in the official checkpoints, so that saving a model will need no
+# translation. A row is stored as `[1, 1, D]`, and we view it as `[H, K]` where a kernel wants heads. The module
+# `ln_x` is there only to hold the [head norm's](32_finishing.py) weights.
+
+
+# %% tags=["ops"]
+def parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape))
+
+
+class TimeMixing(nn.Module):
+    def __init__(self, D: int, K: int, inner: InnerWidths, is_first: bool) -> None:
+        super().__init__()
+        self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g = (parameter(1, 1, D) for _ in range(6))
+        self.w0, self.w1, self.w2 = parameter(1, 1, D), parameter(D, inner.w), parameter(inner.w, D)
+        self.a0, self.a1, self.a2 = parameter(1, 1, D), parameter(D, inner.a), parameter(inner.a, D)
+        if not is_first:
+            self.v0, self.v1, self.v2 = parameter(1, 1, D), parameter(D, inner.v), parameter(inner.v, D)
+        self.g1, self.g2 = parameter(D, inner.g), parameter(inner.g, D)
+        self.k_k, self.k_a, self.r_k = parameter(1, 1, D), parameter(1, 1, D), parameter(D // K, K)
+        self.receptance, self.key, self.value, self.output = (nn.Linear(D, D, bias=False) for _ in range(4))
+        self.ln_x = nn.GroupNorm(D // K, D, eps=64e-5)
+
+    def forward(
+        self,
+        parts: Parts,
+        x: Tensor,
+        v_first: Tensor | None,
+        cache: Tensor | None,
+        S: Tensor | None,
+        cu_seqlens: Tensor | None,
+    ) -> Any:
+        delta, cache = parts.shift(x, cu_seqlens, cache, output_cache=True)
+        xr, xw, xk, xv, xa, xg = parts.mix(x, delta, self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
+        r, k, v = self.heads(self.receptance(xr), self.key(xk), self.value(xv))
+        zw, za = self.heads((xw @ self.w1).tanh() @ self.w2, xa @ self.a1 @ self.a2)
+        (g,) = self.heads((xg @ self.g1).sigmoid() @ self.g2)
+        if v_first is None:
+            v_first = v
+        else:
+            v = parts.blend(v, v_first, *self.heads(xv @ self.v1 @ self.v2), *self.rows(self.v0))
+        w, k, a, b = parts.prepare(k, zw, za, *self.rows(self.w0, self.a0, self.k_k, self.k_a))
+        o, S = parts.recur(r, w, k, v, a, b, S, cu_seqlens)
+        y = parts.finish(o, r, k, v, g, self.r_k, *self.rows(self.ln_x.weight, self.ln_x.bias), self.ln_x.eps)
+        return self.output(y.flatten(2)), v_first, cache, S
+
+    def heads(self, *tensors: Tensor) -> list[Tensor]:
+        return [each.unflatten(-1, self.r_k.shape) for each in tensors]
+
+    def rows(self, *rows: Tensor) -> list[Tensor]:
+        return [each.view_as(self.r_k) for each in rows]
+
+
+# %% [markdown]
+# ## Channel mixing, and the block
+#
+# Channel mixing is [a single operator](16_channel_mixing.py). An `nn.Linear` stores its matrix transposed, which costs
+# nothing to undo.
+
+
+# %% tags=["ops"]
+class ChannelMixing(nn.Module):
+    def __init__(self, D: int, F: int) -> None:
+        super().__init__()
+        self.x_k, self.key, self.value = parameter(1, 1, D), nn.Linear(D, F, bias=False), nn.Linear(F, D, bias=False)
+
+    def forward(self, parts: Parts, x: Tensor, cache: Tensor | None, cu_seqlens: Tensor | None) -> Any:
+        return parts.channel_mix(x, cache, self.x_k, self.key.weight.T, self.value.weight.T, cu_seqlens=cu_seqlens)
+
+
+# %% [markdown]
+# Each half reads the normalised residual, and adds its result to it. Our norm [does the adding](09_dropout_add_norm.py)
+# as well, so a block does not add its last result. It hands that on, together with the residual, and the next norm adds
+# it. The first block has nothing to add, but has one more norm, `ln0`, for the embeddings.
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+lab.draw_flow(
+    "A block takes a result and the residual, and hands on its own last result without adding it",
+    [
+        [lab.Step("ln1: add and normalise", 0, 12, 2, {3: "the last block's result", 10: "residual"})],
+        [lab.Step("att: time mixing", 0, 7, 3, {3: "x"})],
+        [lab.Step("ln2: add and normalise", 0, 12, 2, {3: "", 10: "residual"})],
+        [lab.Step("ffn: channel mixing", 0, 7, 4, {3: "x"})],
+        [lab.Step("the next block's ln1", 0, 12, inputs={3: "", 10: "residual"})],
+    ],
+)
+
+# %% [markdown]
+# All that a block remembers of the past is its *state*, which is three tensors: the [cache](15_token_shift.py) of time
+# mixing, the recurrence's $S$, and the cache of channel mixing.
+#
+# Under autocast, the weights are `float32`, and so are the embeddings. The residual stays so, which keeps its long sum
+# accurate. But the first `x` must be narrowed, to be like all the later ones.
+
+
+# %% tags=["ops"]
+def add_norm(parts: Parts, norm: nn.LayerNorm, x: Tensor, residual: Tensor | None, prenorm: bool = False) -> Any:
+    return parts.add_norm(x, residual, norm.weight, norm.bias, 0.0, norm.eps, prenorm=prenorm)
+
+
+class Block(nn.Module):
+    def __init__(self, D: int, K: int, inner: InnerWidths, is_first: bool) -> None:
+        super().__init__()
+        self.ln0, self.ln1, self.ln2 = nn.LayerNorm(D) if is_first else None, nn.LayerNorm(D), nn.LayerNorm(D)
+        self.att, self.ffn = TimeMixing(D, K, inner, is_first), ChannelMixing(D, inner.ffn)
+
+    def forward(
+        self,
+        parts: Parts,
+        x: Tensor,
+        residual: Tensor | None,
+        v_first: Tensor | None,
+        state: Any,
+        cu_seqlens: Tensor | None,
+    ) -> Any:
+        time_cache, S, channel_cache = state or (None, None, None)
+        if self.ln0 is not None:
+            x = add_norm(parts, self.ln0, x, None)
+        x, residual = add_norm(parts, self.ln1, x, residual, prenorm=True)
+        x, v_first, time_cache, S = self.att(parts, x.to(product_dtype(x)), v_first, time_cache, S, cu_seqlens)
+        x, residual = add_norm(parts, self.ln2, x, residual, prenorm=True)
+        x, channel_cache = self.ffn(parts, x, channel_cache, cu_seqlens)
+        return x, residual, v_first, (time_cache, S, channel_cache)
+
+
+# %% [markdown]
+# ## Where training starts
+#
+# RWKV-7 is particular about its initial weights. The numbers were found by its authors' experiments, and we take them
+# as they are. But three ideas can be seen in them.
+#
+# **A block starts by doing nothing.** The last matrix of each half is zero, so the residual passes through unchanged,
+# however deep the model is. The first matrix of each low-rank map is zero too, so at first only the biases count. The
+# other matrices are random and orthogonal.
+#
+# **The features start out different.** A feature's mix and decay follow from its place in the row. The first features
+# look at the previous token and remember for long, and the last look at this token and forget quickly. A zigzag spreads
+# the decays within each head, too.
+#
+# **Deeper layers look further.** They start with slower decays, and take less from the previous token.
+
+
+# %% tags=["ops"]
+def initial_rows(D: int, K: int, layer: int, layers: int) -> dict[str, Tensor]:
+    d, depth, height = torch.arange(D, dtype=torch.float32), layer / max(layers - 1, 1), 1 - layer / layers
+    ramp, within_head = torch.linspace(0, 1, D, dtype=torch.float32), torch.linspace(-1, 1, K, dtype=torch.float32)
+    zigzag = (within_head * within_head.abs()).repeat(D // K)
+    powers = {"r": 0.2, "w": 0.9, "k": 0.7, "v": 0.7, "a": 0.9, "g": 0.2}
+    return {f"att.x_{name}": 1 - (d / D) ** (power * height) for name, power in powers.items()} | {
+        "att.w0": -5.5 + 6 * ramp ** (1 + depth**0.3) + 2.5 * zigzag,
+        "att.a0": -0.39 + 0.4 * ramp + 0.3 * zigzag,
+        "att.v0": 0.93 - 0.4 * ramp,
+        "att.k_k": 0.76 - 0.1 * ramp,
+        "att.k_a": torch.full_like(d, 1.02),
+        "att.r_k": torch.full_like(d, -0.04),
+        "att.ln_x.weight": torch.full_like(d, ((layer + 1) / layers) ** 0.7),
+        "ffn.x_k": 1 - (d / D) ** (height**4),
+    }
+
+
+def fill_orthogonally(weight: Tensor, gain: float) -> None:
+    """By way of float32, since there is no QR decomposition in 16 bits."""
+    weight.copy_(nn.init.orthogonal_(torch.empty_like(weight, dtype=torch.float32), gain))
+
+
+@torch.no_grad()
+def initialise_block(block: Any, layer: int, layers: int) -> None:
+    H, K = block.att.r_k.shape
+    rows = initial_rows(H * K, K, layer, layers)
+    for name, weight in block.named_parameters():
+        if name in rows:
+            weight.copy_(rows[name].view_as(weight))
+        elif name.endswith(("w2", "a2", "v2", "g2")):
+            fill_orthogonally(weight, 0.1 * math.sqrt(max(weight.shape[0] / weight.shape[1], 1)))
+        elif name in ("att.receptance.weight", "att.key.weight", "att.value.weight", "ffn.key.weight"):
+            fill_orthogonally(weight, 0.1 if name == "att.key.weight" else 1)
+        else:
+            weight.fill_(name in ("ln0.weight", "ln1.weight", "ln2.weight"))
+
+
+# %% [markdown]
+# A feature with the decay $w$ forgets all but $1/e$ in $-1/w$ tokens. At the start, in a model of four heads, that time
+# ranges from two tokens to thousands.
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+decays = {
+    name: (1 / (math.exp(-0.5) * initial_rows(256, 64, layer, 12)["att.w0"].sigmoid())).tolist()
+    for name, layer in {"the first layer": 0, "the last layer": 11}.items()
+}
+lab.plot_lines("How long each feature remembers, before training", "feature", "tokens", decays)
+
+# %% [markdown]
+# ## Checks
+#
+# Those zeros are a trap for a check. With the last matrix at zero, a block's output is zero whatever is wrong before
+# it. So the checks first add noise to every weight.
+
+
+# %% tags=["checks"]
+@torch.no_grad()
+def randomised(module: Any) -> Any:
+    """Noise in every weight, scaled so that activations stay near 1."""
+    for name, weight in module.named_parameters():
+        inputs = weight.shape[-1] if name.endswith(".weight") else weight.shape[0]
+        is_matrix = weight.ndim == 2 and not name.endswith(("r_k", "emb.weight"))
+        weight += torch.randn_like(weight) * (0.5 / math.sqrt(inputs) if is_matrix else 0.2)
+    return module
+
+
+def with_weights(module: Any, weights: dict[str, Tensor]) -> Any:
+    """Put these tensors in the parameters' places, so that a module can be checked like a function of them."""
+    for name, weight in weights.items():
+        owner, _, own_name = name.rpartition(".")
+        module.get_submodule(owner)._parameters[own_name] = weight
+    return module
+
+
+# %% [markdown]
+# We check a block that is not the first, and has a past. Its outputs, its new state and the gradient of everything must
+# agree with the plain block's in `float64`. A result has now been through some twenty steps that each round, so the
+# tolerance is wider than an operator's.
+
+
+# %% tags=["checks"]
+def block_inputs(shape: tuple[int, ...], dtype: torch.dtype, lengths: list[int] | None) -> tuple[Block, dict[str, Any]]:
+    B, T, H, K = shape
+    block, (x, cu_seqlens) = (
+        Block(H * K, K, InnerWidths(8, 12, 4, 16, 3 * H * K), False),
+        lab.sequences((B, T, H * K), dtype, lengths),
+    )
+    initialise_block(block, 1, 2)
+    N, weights = count_sequences(x, cu_seqlens), dict(randomised(block).to(lab.DEVICE, dtype).named_parameters())
+    tensors = {
+        "x": x,
+        "residual": torch.randn_like(x),
+        "v_first": lab.randn(*shape, dtype=dtype),
+        "S": lab.randn(N, H, K, K),
+    }
+    caches = {name: lab.randn(N, H * K, dtype=dtype) for name in ("time_cache", "channel_cache")}
+    return block, tensors | caches | weights | {"cu_seqlens": cu_seqlens}
+
+
+def run_block(block: Block, parts: Parts, **inputs: Any) -> tuple[Tensor, ...]:
+    x, residual, v_first, cu_seqlens = map(inputs.pop, ["x", "residual", "v_first", "cu_seqlens"])
+    state = tuple(map(inputs.pop, ["time_cache", "S", "channel_cache"]))
+    x, residual, _, state = with_weights(block, inputs)(parts, x, residual, v_first, state, cu_seqlens)
+    return x, residual, *state
+
+
+@lab.check(
+    lab.case(shape=(1, 19, 2, 16), lengths=[17, 0, 2]),
+    lab.case(shape=(2, 1, 2, 16)),
+    lab.full_size(shape=(2, 300, 4, 64), dtype=BF16),
+)
+def block_matches_reference(
+    shape: tuple[int, ...], dtype: torch.dtype = FP32, lengths: list[int] | None = None, parts: Parts = KERNELS
+) -> None:
+    block, inputs = block_inputs(shape, dtype, lengths)
+    ours, plain = (functools.partial(run_block, block, each) for each in (parts, PLAIN))
+    lab.assert_matches_reference(ours, plain, roundings=16, **inputs)
+
+
+# %% [markdown]
+# That check leans on the plain chunks, so we hold them in turn against the token-by-token reference.
+
+
+# %% tags=["checks"]
+@lab.check(lab.case(B=2, lengths=None), lab.case(B=1, lengths=[33, 0, 37]))
+def plain_chunks_match_reference(B: int, lengths: list[int] | None) -> None:
+    (r, cu_seqlens), N = lab.sequences((B, 70, 2, 8), FP32, lengths), len(lengths or range(B))
+    w, k, a, b = prepare_rwkv7_ref(*lab.randn(3, *r.shape), *lab.randn(4, 2, 8))
+    inputs: Any = {"r": r, "w": w, "k": k, "v": torch.randn_like(r), "a": a, "b": b, "S": lab.randn(N, 2, 8, 8)}
+
+    def by_tokens(S: Tensor, **others: Any) -> Any:
+        return fused_recurrent_rwkv7_ref(**others, scale=1.0, initial_state=S)
+
+    lab.assert_matches_reference(recur_plainly, by_tokens, **inputs, cu_seqlens=cu_seqlens)
+
+
+# %%
+lab.run(block_matches_reference, plain_chunks_match_reference)
+
+# %% [markdown]
+# Here is a fault of wiring that no check of an operator could see: a recurrence that is never given its state.
+
+
+# %%
+def forgetful(r, w, k, v, a, b, S, cu_seqlens):
+    return recur_plainly(r, w, k, v, a, b, 0 * S, cu_seqlens)
+
+
+with lab.rejected():
+    block_matches_reference.function(shape=(2, 5, 2, 16), parts=dataclasses.replace(PLAIN, recur=forgetful))
+
+# %% [markdown]
+# A mistake in `Block` itself would be in both versions, and would pass. For that we need a model that someone else
+# wrote, and [we will have one](35_generating.py#checkpoints) once we can save a checkpoint.
+#
+# ## Takeaways
+#
+# - Write a model once, and pass it the functions to use. The reference is then never out of date.
+# - Give the weights the names that other programs use, and a checkpoint needs no translation.
+# - Randomise every weight before a check, as a good initialisation hides faults.
+#
+# ## Exercises
+#
+# **1.** How many weights does a block have, as a multiple of $D^2$? And how large is its state for one sequence?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# Time mixing has four square matrices, and channel mixing two of $4 D^2$ each. So it is $12 D^2$, and at $D = 768$ the
+# low-rank maps add $0.75\, D^2$. The state is $H K^2 + 2 D = 66\, D$ numbers. A transformer's layer keeps $2 D$ for
+# each token, so it draws level after 33 tokens.
+#
+# </details>
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 1, in code
+block = Block(768, 64, usual_inner_widths(768), is_first=False)
+assert 12.75 < sum(each.numel() for each in block.parameters()) / 768**2 < 12.8
+
+# %% [markdown]
+# **2.** Which of a block's weights get a gradient that is not zero, in the very first step of training?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# Only the last matrix of each half. Every other weight reaches the loss through one of those two, which are zero. They
+# are zero no longer after that step, and then the others start to learn.
+#
+# </details>
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 2, in code
+block = Block(32, 16, usual_inner_widths(32), is_first=False)
+initialise_block(block, 1, 2)
+x, residual, _, _ = block(PLAIN, torch.randn(1, 9, 32), None, torch.randn(1, 9, 2, 16), None, None)
+(x + residual).square().sum().backward()
+assert [name for name, each in block.named_parameters() if each.grad.any()] == ["att.output.weight", "ffn.value.weight"]
+
+# %% [markdown]
+# ## Sources
+#
+# - The architecture, the weights' names, the widths and the initial values are those of the
+#   [training code](https://github.com/BlinkDL/RWKV-LM/tree/main/RWKV-v7/train_temp) in RWKV-LM, by Bo Peng.

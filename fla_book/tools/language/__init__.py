@@ -1,0 +1,1 @@
+"""The work of `fla-book train` and `fla-book generate`."""

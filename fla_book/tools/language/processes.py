@@ -1,0 +1,62 @@
+"""The processes of a training run: one, or the ranks that torchrun starts, and how they agree to stop."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fla_book.tools.errors import ToolError
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    def mean(self, *values: float) -> list[float]:
+        if self.count == 1:
+            return list(values)
+        total = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(total)
+        return (total / self.count).tolist()
+
+
+@contextlib.contextmanager
+def joined_ranks() -> Iterator[Ranks]:
+    index, cards = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if torch.cuda.is_available():
+        if index >= cards:
+            raise ToolError(f"there are more processes than the {cards} GPUs here; lower --nproc-per-node")
+        torch.cuda.set_device(index)
+    device = torch.device("cuda", index) if torch.cuda.is_available() else torch.device("cpu")
+    if not dist.is_torchelastic_launched():
+        yield Ranks(device)
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Ranks(device, dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def noted_signals() -> Iterator[list[int]]:
+    """Ctrl-C and SIGTERM are only noted, so that a step is never left half done. The same signal again acts at once."""
+    noted: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        noted.append(number)
+        signal.signal(number, before[number])
+
+    before = {number: signal.signal(number, note) for number in (int(signal.SIGINT), int(signal.SIGTERM))}
+    try:
+        yield noted
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,65 @@
+"""`fla-book generate`: text from a checkpoint, printed as it is written."""
+
+import codecs
+import dataclasses
+import importlib.resources
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+from fla_book.lab.checks import DEVICE
+from fla_book.ops.generating import RWKV7
+from fla_book.tools.errors import ToolError, require_packages
+
+BYTE_VOCABULARY, WORLD_VOCABULARY = 256, 65536
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenizer:
+    encode: Callable[[bytes], list[int]]
+    spelling: Mapping[int, bytes]  # a token that has none ends the text
+
+
+def tokenizer_for(vocab_size: int) -> Tokenizer:
+    if vocab_size == BYTE_VOCABULARY:
+        return Tokenizer(list, {token: bytes([token]) for token in range(vocab_size)})
+    if vocab_size != WORLD_VOCABULARY:
+        known = f"{BYTE_VOCABULARY} (bytes) or {WORLD_VOCABULARY:,} (RWKV's World vocabulary)"
+        raise ToolError(f"this model has {vocab_size:,} tokens; expected {known}. For others, use RWKV7.generate")
+    require_packages("rwkv", remedy="it has the World vocabulary's tokenizer; run `pip install rwkv`")
+    from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
+
+    world = TRIE_TOKENIZER(str(importlib.resources.files("rwkv") / "rwkv_vocab_v20230424.txt"))
+    return Tokenizer(world.encodeBytes, world.idx2token)
+
+
+def write(path: Path, prompt: str, count: int, *, temperature: float, top_p: float, seed: int | None) -> None:
+    on_gpu, generator = DEVICE.type == "cuda", torch.Generator(DEVICE)
+    generator.manual_seed(generator.seed() if seed is None else seed)
+    start = os.fsencode(prompt)
+    try:
+        model = RWKV7.load(path, kernels=on_gpu, device=DEVICE, dtype=torch.bfloat16 if on_gpu else None)
+        tokenizer = tokenizer_for(model.vocab_size)
+        tokens = tokenizer.encode(start or b"\n")
+        steps = model.stream(tokens, count, temperature=temperature, top_p=top_p, generator=generator)
+    except ValueError as error:
+        raise ToolError(str(error)) from error
+    for name, weight in model.named_parameters():
+        if not weight.isfinite().all():
+            raise ToolError(f"{path} cannot write anything: its {name} holds NaN or infinity")
+
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a character can span several tokens
+
+    def show(piece: bytes, final: bool = False) -> None:
+        sys.stdout.buffer.write(decoder.decode(piece, final).encode())
+        sys.stdout.buffer.flush()
+
+    show(start)
+    for token in map(int, steps):
+        if token not in tokenizer.spelling:
+            break
+        show(tokenizer.spelling[token])
+    show(b"\n", final=True)
