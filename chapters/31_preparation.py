@@ -183,8 +183,7 @@ for ours, expected in zip(by_hand, torch.autograd.grad(outputs, inputs, upstream
 #
 # There is a sum along each head, and there are sums over the tokens. That was the case for
 # [the gate](14_keys_and_gates.py) too, so we take its tile: `BH` heads of one token, with a head in each row. With this
-# many tensors of one shape, it pays to load and store them as tuples. An output that was never used has no upstream
-# gradient, and zero stands in for it.
+# many tensors of one shape, it pays to load and store them as tuples.
 
 
 # %% tags=["ops"]
@@ -192,13 +191,13 @@ for ours, expected in zip(by_hand, torch.autograd.grad(outputs, inputs, upstream
 def load_all(ptrs: tl.tuple, at: tl.tensor, inside: tl.tensor, ACC: tl.constexpr) -> tl.tuple:
     tiles: tl.tuple = ()
     for j in tl.static_range(len(ptrs)):
-        tiles += (tl.zeros(at.shape, ACC) if ptrs[j] is None else load(ptrs[j], at, inside, ACC),)
+        tiles += (load(ptrs[j], at, inside, ACC),)
     return tiles
 
 
 @jit
 def store_all(ptrs: tl.tuple, at: tl.tensor, tiles: tl.tuple, inside: tl.tensor) -> None:
-    for j in tl.static_range(len(ptrs)):
+    for j in tl.static_range(len(tiles)):
         store_if_wanted(ptrs[j], at, tiles[j], inside)
 
 
@@ -295,7 +294,7 @@ def launch_back_by_heads(
     kernel: Any,
     saved: Sequence[Tensor],
     rows: Sequence[Tensor],
-    upstream: Sequence[Tensor | None],
+    upstream: Sequence[Tensor],
     gradients: Sequence[Tensor],
     wants_rows: bool,
     *numbers: float,
@@ -326,7 +325,8 @@ def require_heads_and_rows(tensors: dict[str, Tensor], rows: dict[str, Tensor]) 
 
 
 # %% [markdown]
-# That leaves little for the operator itself.
+# That leaves little for the operator itself. An output that was never used has no upstream gradient, and zeros stand in
+# for it. The recurrence uses all four, so that case need not be fast.
 
 
 # %% tags=["ops"]
@@ -348,10 +348,10 @@ def prepare_backward(
     a0: Tensor,
     k_k: Tensor,
     k_a: Tensor,
-    dw: Tensor | None,
-    dk_new: Tensor | None,
-    da: Tensor | None,
-    db: Tensor | None,
+    dw: Tensor,
+    dk_new: Tensor,
+    da: Tensor,
+    db: Tensor,
     eps: float,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -371,7 +371,8 @@ PREPARE_INPUTS = PREPARE_NAMES[0] + PREPARE_NAMES[1]
 
 @prepare.backward(saving=PREPARE_INPUTS, outputs=["w", "k_new", "a", "b"])
 def prepare_gradients(call: Call, *upstream: Tensor | None) -> dict[str, Tensor]:
-    arguments: Any = *(getattr(call, name) for name in PREPARE_INPUTS), *upstream, call.eps, call.wants(*PREPARE_INPUTS)
+    filled = [torch.zeros_like(call.k) if each is None else each for each in upstream]
+    arguments: Any = *(getattr(call, name) for name in PREPARE_INPUTS), *filled, call.eps, call.wants(*PREPARE_INPUTS)
     *gradients, drows = prepare_backward(*arguments)
     return dict(zip(PREPARE_INPUTS, [*gradients, *drows.unbind()], strict=False))
 
@@ -532,9 +533,9 @@ def blend_values(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tensor:
 # %% [markdown]
 # ## Checks
 #
-# The blend's backward reads an output that has been rounded, so we allow it two roundings in place of one. The cases
-# have ragged tiles, several strips, and the model's own shape, with rows in `float32` as they are under autocast. A
-# `spread` of 4 drives the sigmoids far towards 0 and 1.
+# The blend's backward reads an output that has been rounded, and subtracts it from a number that may be close. So we
+# allow it three roundings in place of one. The cases have ragged tiles, several strips, and the model's own shape, with
+# rows in `float32` as they are under autocast. A `spread` of 4 drives the sigmoids far towards 0 and 1.
 
 # %% tags=["checks"]
 BLEND_NAMES = ("v", "v_first", "z"), ("v0",)
@@ -558,7 +559,7 @@ def head_inputs(
 @lab.check(*HEAD_CASES)
 def preparation_matches_reference(**case: Any) -> None:
     lab.assert_matches_reference(prepare_rwkv7, prepare_rwkv7_ref, **head_inputs(PREPARE_NAMES, **case))
-    lab.assert_matches_reference(blend_values, blend_values_ref, roundings=2, **head_inputs(BLEND_NAMES, **case))
+    lab.assert_matches_reference(blend_values, blend_values_ref, roundings=3, **head_inputs(BLEND_NAMES, **case))
 
 
 @lab.check()

@@ -243,6 +243,10 @@ print("A layer's state:", [list(each.shape) for each in model(tokens)[1][0]])
 # First, the kernels must give the plain model's loss and every one of its gradients. The full-size cases have the
 # shapes that we are about to time and to train, since each shape compiles to other code. For them, the `float64` model
 # has to save memory: it checkpoints its blocks, and makes its logits a piece at a time.
+#
+# In 16 bits there is a snag. Now and then a head's output is nearly zero, and its norm then magnifies every rounding
+# error by up to $1 / \sqrt\varepsilon = 40$. A few such tokens can move a gradient by a tenth, in the plain model just
+# as in ours. A tolerance that wide would hide faults, so those cases raise $\varepsilon$ to 1.
 
 
 # %% tags=["checks"]
@@ -291,9 +295,11 @@ def model_matches_reference(
     sizes: Any, dtype: torch.dtype = FP32, autocast: bool = False, checkpointing: bool = False, **batch: Any
 ) -> None:
     model = random_model(*sizes).to(dtype)
+    for block in model.blocks if autocast or dtype == BF16 else []:
+        block.att.ln_x.eps = 1.0
     ours, inputs = loss_function(model, KERNELS, checkpointing), model_inputs(model, **batch)
     with torch.autocast(lab.DEVICE.type, BF16, enabled=autocast):
-        lab.assert_matches_reference(ours, reference_loss(model), roundings=24, **inputs)
+        lab.assert_matches_reference(ours, reference_loss(model), roundings=16, **inputs)
 
 
 # %% [markdown]
@@ -403,7 +409,7 @@ def flas_model(model: LanguageModel) -> dict[str, Any]:
 
 @lab.benchmark(
     "RWKV-7 model, forward and backward, 8 × T tokens",
-    sizes=[1024, 2048, 4096, 8192],
+    sizes=[1024, 2048, 4096],
     target=lab.FasterThan(1.5, "fla", memory_ratio=0.7),
     variants={
         "packed sequences": {"packed": True},

@@ -457,7 +457,7 @@ def decoding_step(model: LanguageModel, start: State, kernels: bool, use_graph: 
 
 
 @lab.benchmark("RWKV-7 model, one token for each of B sequences", sizes=[1, 4, 16, 64, 256, 1024])
-def decoding_speed(B: int = 1) -> lab.Workload:
+def generation_speed(B: int = 1) -> lab.Workload:
     model, tokens = random_model(65536, 768, 12, 64, BF16).requires_grad_(False), lab.labels(65536, B, 1)
     state = model(tokens, model(tokens)[1])[1]
     wide_state = [(x.double(), S.double(), y.double()) for x, S, y in state]
@@ -477,8 +477,8 @@ def decoding_speed(B: int = 1) -> lab.Workload:
 
 
 # %%
-lab.show(decoding_speed)
-for B, point in lab.recorded("decoding_speed").sweep.items():
+lab.show(generation_speed)
+for B, point in lab.recorded("generation_speed").sweep.items():
     print(f"B = {B}: {B / point.ms['fla_book'] * 1e3:,.0f} tokens a second")
 
 # %% [markdown]

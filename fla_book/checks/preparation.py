@@ -41,7 +41,7 @@ def head_inputs(
 @lab.check(*HEAD_CASES)
 def preparation_matches_reference(**case: Any) -> None:
     lab.assert_matches_reference(prepare_rwkv7, prepare_rwkv7_ref, **head_inputs(PREPARE_NAMES, **case))
-    lab.assert_matches_reference(blend_values, blend_values_ref, roundings=2, **head_inputs(BLEND_NAMES, **case))
+    lab.assert_matches_reference(blend_values, blend_values_ref, roundings=3, **head_inputs(BLEND_NAMES, **case))
 
 
 @lab.check()

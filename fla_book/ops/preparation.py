@@ -47,13 +47,13 @@ def prepare_rwkv7_ref(
 def load_all(ptrs: tl.tuple, at: tl.tensor, inside: tl.tensor, ACC: tl.constexpr) -> tl.tuple:
     tiles: tl.tuple = ()
     for j in tl.static_range(len(ptrs)):
-        tiles += (tl.zeros(at.shape, ACC) if ptrs[j] is None else load(ptrs[j], at, inside, ACC),)
+        tiles += (load(ptrs[j], at, inside, ACC),)
     return tiles
 
 
 @jit
 def store_all(ptrs: tl.tuple, at: tl.tensor, tiles: tl.tuple, inside: tl.tensor) -> None:
-    for j in tl.static_range(len(ptrs)):
+    for j in tl.static_range(len(tiles)):
         store_if_wanted(ptrs[j], at, tiles[j], inside)
 
 
@@ -138,7 +138,7 @@ def launch_back_by_heads(
     kernel: Any,
     saved: Sequence[Tensor],
     rows: Sequence[Tensor],
-    upstream: Sequence[Tensor | None],
+    upstream: Sequence[Tensor],
     gradients: Sequence[Tensor],
     wants_rows: bool,
     *numbers: float,
@@ -186,10 +186,10 @@ def prepare_backward(
     a0: Tensor,
     k_k: Tensor,
     k_a: Tensor,
-    dw: Tensor | None,
-    dk_new: Tensor | None,
-    da: Tensor | None,
-    db: Tensor | None,
+    dw: Tensor,
+    dk_new: Tensor,
+    da: Tensor,
+    db: Tensor,
     eps: float,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -209,7 +209,8 @@ PREPARE_INPUTS = PREPARE_NAMES[0] + PREPARE_NAMES[1]
 
 @prepare.backward(saving=PREPARE_INPUTS, outputs=["w", "k_new", "a", "b"])
 def prepare_gradients(call: Call, *upstream: Tensor | None) -> dict[str, Tensor]:
-    arguments: Any = *(getattr(call, name) for name in PREPARE_INPUTS), *upstream, call.eps, call.wants(*PREPARE_INPUTS)
+    filled = [torch.zeros_like(call.k) if each is None else each for each in upstream]
+    arguments: Any = *(getattr(call, name) for name in PREPARE_INPUTS), *filled, call.eps, call.wants(*PREPARE_INPUTS)
     *gradients, drows = prepare_backward(*arguments)
     return dict(zip(PREPARE_INPUTS, [*gradients, *drows.unbind()], strict=False))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-ZIP_START, PICKLE_START = b"PK\x03\x04", b"\x80"
+ZIP_START = b"PK\x03\x04"
 StrPath = str | os.PathLike[str]
 
 
@@ -41,17 +41,16 @@ def load_safely(path: StrPath) -> Any:
     """The file's tensors and plain values, on the CPU. Raises `ValueError` for a file that is not a whole one."""
     with Path(path).open("rb") as file:
         start = file.read(24)
-    is_zip = start.startswith(ZIP_START)
     if not start:
         raise ValueError(f"{path} is empty; expected a file written by torch.save")
     if start[8:10] == b'{"':
         raise ValueError(f"{path} is a safetensors file; expected a .pth file, as written by torch.save")
-    if not (is_zip or start.startswith(PICKLE_START)):
-        raise ValueError(f"{path} begins with {start!r}; expected a file written by torch.save")
-    if is_zip and not zipfile.is_zipfile(path):
+    if not start.startswith(ZIP_START):
+        raise ValueError(f"{path} begins with {start!r}; expected a zip file, as written by torch.save")
+    if not zipfile.is_zipfile(path):
         raise ValueError(f"{path} is truncated: it ends after {Path(path).stat().st_size:,} bytes, before its index")
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except MemoryError:
         raise
     except Exception as error:  # a damaged file can make the readers raise almost anything

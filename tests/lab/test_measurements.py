@@ -6,13 +6,15 @@ import json
 import pytest
 import torch
 
+from fla_book.checks.language_model import model_speed
 from fla_book.checks.local_cumsum import local_cumsum_speed
-from fla_book.lab import measurements, timing
+from fla_book.lab import experiments, measurements, timing
 from fla_book.lab.benchmarks import Benchmark, FasterThan, NearFloor, NearPeer, Workload
 from fla_book.lab.catalogue import everything
+from fla_book.lab.experiments import Experiment
 from fla_book.lab.fingerprint import fingerprint
 from fla_book.lab.reports import caption, report, verdict
-from fla_book.ops import finding_chunks, global_cumsum, local_cumsum
+from fla_book.ops import block, finding_chunks, finishing, global_cumsum, local_cumsum
 
 # Made-up numbers in format 1, which every later release must go on reading.
 FORMAT_1 = {
@@ -141,3 +143,21 @@ def test_a_peer_that_overwrites_its_input_does_not_affect_the_others(monkeypatch
 def test_a_yardstick_has_a_time_but_no_error(users_record):
     users_record.write_text(json.dumps(FORMAT_1 | {"errors": FORMAT_1["errors"] | {"eager": None}}))
     assert "| eager | 2.500 | 2.50 | 2.00 | 3 | n/a |" in report(local_cumsum_speed, measurements.read(users_record))
+
+
+def test_no_two_records_share_a_name():
+    names = [each.name for kind in (Benchmark, Experiment) for each in everything(kind)]
+    assert len(set(names)) == len(names)
+
+
+@pytest.mark.parametrize("experiment", everything(Experiment), ids=lambda each: each.name)
+def test_every_experiment_is_recorded(experiment):
+    assert experiments.load(experiment.name).findings
+
+
+def test_a_models_hash_follows_its_methods_and_its_parts(monkeypatch):
+    hashes = {fingerprint(model_speed.workload)}
+    monkeypatch.setattr(block.TimeMixing, "heads", block.TimeMixing.rows)
+    hashes.add(fingerprint(model_speed.workload))
+    monkeypatch.setattr(finishing, "finish_kernel", finishing.finish_backward_kernel)
+    assert len(hashes | {fingerprint(model_speed.workload)}) == 3

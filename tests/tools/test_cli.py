@@ -9,19 +9,8 @@ import pytest
 from fla_book.lab import timing
 from fla_book.lab.files import checkout
 from fla_book.ops import start_here
-from fla_book.tools import cli, errors, jupyter
+from fla_book.tools import errors, jupyter
 from fla_book.tools.chapters import Chapter, chapters_folder
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["fla-book", *words])
-        with pytest.raises(SystemExit) as ending:
-            cli.main()
-        return ending.value.code, capsys.readouterr().out
-
-    return run
 
 
 @pytest.fixture
@@ -32,7 +21,9 @@ def no_gpu(monkeypatch):
 def test_help_lists_every_command(command):
     code, output = command("--help")
     assert code == 0
-    assert all(f"  {name} " in output for name in ("lab", "run", "extract", "site", "check", "bench"))
+    assert all(
+        f"  {name} " in output for name in ("lab", "run", "extract", "site", "check", "bench", "train", "generate")
+    )
 
 
 def test_check_goes_on_after_a_failure_and_says_so(command, monkeypatch):

@@ -1,0 +1,145 @@
+"""Checkpoints: exchanged with the `rwkv` package, in the forms that others save them, and damaged."""
+
+import errno
+import os
+import pathlib
+import resource
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fla_book import RWKV7, lab
+from fla_book.checks.block import randomised
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return randomised(RWKV7(50, 32, 3, 16, inner_widths=(8, 12, 4, 24, 96)))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.pth"
+
+
+# In a process of its own, because importing the package changes torch's global settings.
+ASK_RWKV = """
+import torch
+for name in ("script", "script_method"):  # it names these even with its JIT off, and newer torch has dropped them
+    vars(torch.jit).setdefault(name, lambda function: function)
+from rwkv.model import RWKV
+model = RWKV("model", "cpu fp32")
+logits, state = model.forward(torch.load("tokens.pt").tolist(), None, full_output=True)
+torch.save([logits, *model.forward(7, state)], "answers.pt")
+"""
+
+
+def test_the_rwkv_package_gives_our_logits(model, path):
+    pytest.importorskip("rwkv")
+    model.save(path)
+    torch.save(tokens := torch.randint(50, (20,)), path.with_name("tokens.pt"))
+    environment = os.environ | {"RWKV_V7_ON": "1", "RWKV_JIT_ON": "0"}
+    subprocess.run([sys.executable, "-c", ASK_RWKV], cwd=path.parent, env=environment, check=True)
+    expected, expected_next, their_state = torch.load(path.with_name("answers.pt"))
+    for kernels in (True, False):
+        ours = RWKV7.load(path, kernels=kernels, device=lab.DEVICE).requires_grad_(False)
+        logits, state = ours(tokens[None].to(lab.DEVICE))
+        following, state = ours(torch.tensor([[7]], device=lab.DEVICE), state)
+        lab.assert_close(logits[0].cpu(), expected)
+        lab.assert_close(following[0, 0].cpu(), expected_next)
+        lab.assert_close(state[-1][1][0].mT.cpu(), their_state[-2])
+
+
+UNUSED = {
+    "blocks.0.att.v0": torch.ones(1, 1, 32),
+    "blocks.0.att.v1": torch.ones(32, 9),
+    "blocks.0.att.v2": torch.ones(9, 32),
+}
+FORMS = {
+    "as saved": lambda weights: weights,
+    "bfloat16": lambda weights: {name: each.bfloat16() for name, each in weights.items()},
+    "float16": lambda weights: {name: each.half() for name, each in weights.items()},
+    "the first layer's value residual": lambda weights: weights | UNUSED,
+    "flat rows": lambda weights: {name: each.squeeze() for name, each in weights.items()},
+    "wrappers' prefixes": lambda weights: {f"module._orig_mod.{name}": each for name, each in weights.items()},
+    "parameters": lambda weights: {name: torch.nn.Parameter(each) for name, each in weights.items()},
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_other_forms_load(model, path, form):
+    weights = model.bfloat16().half().bfloat16().float().state_dict()  # numbers that every dtype holds
+    torch.save(form(weights), path)
+    loaded = RWKV7.load(path)
+    path.write_bytes(b"")  # the model must not depend on its file
+    assert (loaded.vocab_size, loaded.width, loaded.layers, loaded.head_size) == (50, 32, 3, 16)
+    assert loaded.inner_widths == (8, 12, 4, 24, 96)
+    for name, weight in loaded.named_parameters():
+        assert weight.requires_grad
+        lab.assert_close(weight, weights[name], tolerance=0, name=name)
+
+
+def without(weights, part):
+    return {name: each for name, each in weights.items() if part not in name}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda weights: [1, 2], "it holds a list"),
+        (lambda weights: {"model": weights}, "its entry 'model' is of type OrderedDict"),
+        (lambda weights: torch.nn.Linear(2, 2).state_dict(), "it has no emb.weight"),
+        (lambda weights: {"blocks.0.att.time_decay": torch.ones(2)}, "an earlier version of RWKV"),
+        (lambda weights: without(weights, "2.ln2"), "it lacks blocks.2.ln2.bias, and 1 more"),
+        (lambda weights: weights | {"blocks.0.ffn.s1": torch.ones(2)}, "it has the unknown blocks.0.ffn.s1"),
+        (lambda weights: weights | {"head.weight": torch.ones(32, 50)}, r"head.weight has shape \[32, 50\]"),
+        (lambda weights: weights | {"emb.weight": torch.ones(50, 32).char()}, "emb.weight is a torch.int8 tensor"),
+        (lambda weights: {"path": pathlib.Path()}, "holds Python objects"),
+    ],
+)
+def test_a_foreign_file_is_named(model, path, change, message):
+    torch.save(change(model.state_dict()), path)
+    with pytest.raises(ValueError, match=f"model.pth .*{message}"):
+        RWKV7.load(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: b"", "is empty"),
+        (lambda data: data[:100], "is truncated: it ends after 100 bytes"),
+        (lambda data: data[:-1], "is truncated"),
+        (lambda data: data[:70] + bytes(500) + data[570:], "is damaged"),
+        (lambda data: b"<!DOCTYPE html>", "begins with b'<!DOCTYPE html>'"),
+        (lambda data: bytes(8) + b'{"emb.weight"', "is a safetensors file"),
+    ],
+)
+def test_a_damaged_file_is_named(model, path, change, message):
+    model.save(path)
+    path.write_bytes(change(path.read_bytes()))
+    with pytest.raises(ValueError, match=f"model.pth {message}"):
+        RWKV7.load(path)
+
+
+def test_a_save_that_runs_out_of_room_leaves_the_old_file(model, path):
+    path.write_bytes(b"old")
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"{os.strerror(errno.EFBIG)}.*model.pth'"):
+            model.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert [each.read_bytes() for each in path.parent.iterdir()] == [b"old"]
+
+
+def test_saving_writes_through_a_link(model, path):
+    path.symlink_to(path.with_name("real.pth"))
+    model.save(path)
+    assert path.is_symlink()
+    assert torch.load(path.with_name("real.pth"), weights_only=True).keys() == model.state_dict().keys()

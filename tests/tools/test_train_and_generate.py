@@ -1,0 +1,167 @@
+"""`fla-book train` and `fla-book generate`, as a user meets them."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fla_book import RWKV7, lab
+from fla_book.tools.language import run_folder, trainer
+
+TINY = shlex.split("text.txt --width 32 --head-size 16 --layers 2 --batch 4 --length 16 --lr 0.02")
+TINY += ["--steps", "30", "--save-every", "10"]
+FORMAT_1 = Path(__file__).with_name("training_format_1.pt")
+
+
+@pytest.fixture(autouse=True)
+def text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text("a bad cab, a café; " * 100, encoding="utf-8")
+
+
+def weights_in(folder):
+    return list(RWKV7.load(f"{folder}/model.pth").parameters())
+
+
+def interrupt_at(monkeypatch, chosen, interruption):
+    real = trainer.draw_windows
+    monkeypatch.setattr(trainer, "draw_windows", lambda *args: (args[-1] == chosen and interruption()) or real(*args))
+
+
+def test_it_learns_and_then_writes(command):
+    code, output = command("train", *TINY, "--steps", "100")
+    assert code == 0
+    assert ("There is no GPU, so this uses the PyTorch path." in output) == (lab.DEVICE.type == "cpu")
+    entropy, loss = (float(re.findall(rf"{words} (\d\.\d+)", output)[-1]) for words in ("entropy,", "held-out loss"))
+    assert loss < entropy / 2
+    assert "held out" in Path("rwkv7-run/loss.svg").read_text()
+    assert len(Path("rwkv7-run/loss.csv").read_text().splitlines()) == 102
+
+    options = "--prompt", "a bad cab", "--temperature", "0", "--max-new-tokens", "16"
+    assert command("generate", "rwkv7-run/model.pth", *options) == (0, "a bad cab, a café; a bad\n")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_broken_run_ends_as_an_unbroken_one(command, monkeypatch, number):
+    assert command("train", *TINY, "--out", "unbroken")[0] == 0
+    if number == signal.SIGKILL:
+        with subprocess.Popen([sys.executable, "-um", "fla_book", "train", *TINY], stdout=subprocess.PIPE) as process:
+            assert any(line.startswith(b"Step 20") for line in process.stdout)  # it is about to save
+            process.kill()
+    else:
+        with monkeypatch.context() as patch:
+            interrupt_at(patch, 13, lambda: os.kill(os.getpid(), number))
+            code, output = command("train", *TINY)
+        assert code == 130
+        assert "Stopped and saved at step 14" in output
+
+    code, output = command("train", "text.txt", "--save-every", "10")
+    assert code == 0
+    assert re.search(r"has taken [123]\d of its 30 steps", output)
+    assert all(map(torch.equal, weights_in("rwkv7-run"), weights_in("unbroken")))
+    assert Path("rwkv7-run/loss.csv").read_text() == Path("unbroken/loss.csv").read_text()
+    assert not list(Path("rwkv7-run").glob(".*.draft"))
+
+
+def test_a_run_stored_in_format_1_goes_on(command):
+    Path("rwkv7-run").mkdir()
+    shutil.copy(FORMAT_1, "rwkv7-run/training.pt")
+    stored = torch.load(FORMAT_1, weights_only=True)
+    assert command("train", "text.txt")[0] == 0
+    assert all(
+        each.equal(stored["weights"][name]) for name, each in RWKV7.load("rwkv7-run/model.pth").named_parameters()
+    )
+    assert command("train", "text.txt", "--steps", "22")[0] == 0
+    progress = run_folder.read_progress(Path("rwkv7-run"))
+    assert progress.training[:20] == stored["training"]
+    assert progress.held_out[22] < progress.held_out[20]
+    assert {each["step"].item() for each in progress.optimiser["state"].values()} == {22}
+
+
+def test_a_run_moves_between_torchrun_and_one_process(command, monkeypatch):
+    assert command("train", *TINY, "--steps", "6", "--out", "alone", "--no-kernels")[0] == 0
+    for folder, options in {"sharded": ["--shard"], "replicated": []}.items():
+        with monkeypatch.context() as patch:
+            interrupt_at(patch, 2, lambda: os.kill(os.getpid(), signal.SIGINT))
+            assert command("train", *TINY, "--steps", "6", "--out", folder, "--no-kernels")[0] == 130
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+        arguments = ["--nproc-per-node", "2", "-m", "fla_book", "train", "text.txt", "--out", folder, *options]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+        result = subprocess.run([*torchrun, *arguments], capture_output=True, text=True, env=environment, timeout=300)
+        assert result.returncode == 0, result.stderr
+        assert result.stdout.count("Step 6 of 6") == 1
+        losses = [torch.tensor(run_folder.read_progress(Path(each)).training) for each in (folder, "alone")]
+        lab.assert_close(*losses, tolerance=1e-4 if lab.DEVICE.type == "cpu" else 1e-2)
+        assert command("train", "text.txt", "--out", folder, "--steps", "7")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["empty.txt"], "empty.txt is empty"),
+        (["missing.txt"], "No such file or directory: 'missing.txt'"),
+        (
+            ["text.txt", "--length", "500"],
+            "too short, at 2,000 bytes: a tenth is held out, so --length 500 needs 5,010",
+        ),
+        ([*TINY, "--width", "40"], "--width is 40; expected a multiple of --head-size"),
+        ([*TINY, "--lr", "nan"], "--lr is nan"),
+        ([*TINY, "--lr", "1e30"], "try a lower --lr"),
+        ([*TINY, "--shard"], "start it with `torchrun"),
+        ([*TINY, "--out", "mine"], "mine has a model.pth, but no training.pt"),
+    ],
+)
+def test_a_bad_start_is_explained(command, words, message):
+    Path("empty.txt").touch()
+    Path("mine").mkdir()
+    Path("mine/model.pth").write_text("precious")
+    assert message in command("train", *words)[0]
+    assert Path("mine/model.pth").read_text() == "precious"
+
+
+def test_a_run_is_never_resumed_as_another(command):
+    command("train", *TINY, "--steps", "2")
+    before = Path("rwkv7-run/training.pt").read_bytes()
+    assert "began on another text" in command("train")[0]
+    assert "began with --width 32, not 64" in command("train", "text.txt", "--width", "64")[0]
+    assert "has already taken 2" in command("train", "text.txt", "--steps", "1")[0]
+    with run_folder.claimed(Path("rwkv7-run")):
+        assert "another run is training" in command("train", *TINY)[0]
+    assert Path("rwkv7-run/training.pt").read_bytes() == before
+    Path("rwkv7-run/training.pt").write_bytes(before[:999])
+    assert "training.pt is truncated" in command("train", *TINY)[0]
+
+
+def chain_of(tokens, vocab_size):
+    """A model that follows each of these tokens with the next."""
+    model = RWKV7(vocab_size, 16, 1, 16).requires_grad_(False)
+    model.head.weight.zero_()
+    for feature, (token, following) in enumerate(zip(tokens, tokens[1:], strict=False)):
+        model.emb.weight[token, feature], model.head.weight[following, feature] = 1, 20
+    return model
+
+
+def test_world_checkpoints_use_the_rwkv_tokenizer_and_stop_at_token_0(command, monkeypatch):
+    pytest.importorskip("rwkv")
+    hello, world, halves_of_an_e_acute = 33155, 40213, [0xC3 + 1, 0xA9 + 1]
+    chain_of([hello, world, *halves_of_an_e_acute, 0, world], 65536).bfloat16().save("world.pth")
+    assert command("generate", "world.pth", "--prompt", "Hello") == (0, "Hello worldé\n")
+    monkeypatch.setitem(sys.modules, "rwkv", None)
+    assert "pip install rwkv" in command("generate", "world.pth")[0]
+
+
+def test_generate_explains_a_checkpoint_that_it_cannot_use(command):
+    chain_of([], 100).save("other.pth")
+    assert "this model has 100 tokens" in command("generate", "other.pth")[0]
+    assert "text.txt begins with b'a bad cab" in command("generate", "text.txt")[0]
+    broken = chain_of([], 256)
+    broken.ln_out.bias[0] = torch.nan
+    broken.save("nan.pth")
+    assert "ln_out.bias holds NaN" in command("generate", "nan.pth")[0]
