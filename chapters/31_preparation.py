@@ -25,7 +25,7 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
-from fla_book.checks.keys_and_gates import SIZES, VARIANTS
+from fla_book.checks.keys_and_gates import VARIANTS
 from fla_book.ops.keys_and_gates import fused_k_rwkv7, gate_sizes, head_tile, l2norm, l2norm_ref, require_heads
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import (
@@ -390,7 +390,8 @@ def prepare_rwkv7(
         k: `[..., H, K]`, with K at most 256.
         zw: The decay's logit, shaped like `k`. So is the rate's, `za`.
         w0: `[H, K]`. So are `a0`, `k_k` and `k_a`.
-        eps: Added to the square of a key's length. The default agrees with `torch.nn.functional.normalize`.
+        eps: Added to the square of a key's length. The default agrees with `torch.nn.functional.normalize`. As
+            there, a key of zero has a huge gradient, which overflows float16.
 
     Returns:
         Four tensors with the shape and dtype of `k`.
@@ -604,7 +605,7 @@ def prepare_example(sample: lab.Sample) -> dict[str, Any]:
     return head_sample(PREPARE_NAMES, sample) | {"eps": 0.5}
 
 
-@lab.example(blend_values, blend_values_ref, roundings=2)
+@lab.example(blend_values, blend_values_ref, roundings=3)
 def blend_example(sample: lab.Sample) -> dict[str, Any]:
     return head_sample(BLEND_NAMES, sample)
 
@@ -617,6 +618,9 @@ def blend_example(sample: lab.Sample) -> dict[str, Any]:
 
 
 # %% tags=["checks"]
+SIZES = [1024, 4096, 16384]
+
+
 def prepare_by_steps(k: Tensor, zw: Tensor, za: Tensor, w0: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor) -> Any:
     w, alpha, kappa = -LARGEST_DECAY * (zw + w0).sigmoid(), (za + a0).sigmoid(), l2norm(k * k_k, 1e-24)
     return w, fused_k_rwkv7(k.flatten(-2), alpha.flatten(-2), k_a.flatten()).view_as(k), -kappa, kappa * alpha

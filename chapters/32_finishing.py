@@ -21,8 +21,8 @@ from torch import Tensor, nn
 
 from fla_book import lab
 from fla_book.checks.dropout_add_norm import FP32
-from fla_book.checks.keys_and_gates import SIZES, VARIANTS
-from fla_book.checks.preparation import HEAD_CASES, head_inputs, head_sample, head_workload
+from fla_book.checks.keys_and_gates import VARIANTS
+from fla_book.checks.preparation import HEAD_CASES, SIZES, head_inputs, head_sample, head_workload
 from fla_book.ops.dropout_add_norm import dropout_add_layer_norm
 from fla_book.ops.keys_and_gates import gate_output_correction, head_tile
 from fla_book.ops.local_cumsum import slot_and_channels
@@ -188,6 +188,8 @@ def finish_backward_kernel(
         n, _, s = normalise(o, inside, eps, K, RMS=False)
         c, du = tl.sum(r * k * rho, axis=1, keep_dims=True), g * dy
         dc, do = tl.sum(v * du, axis=1, keep_dims=True), normalise_backward(n, gamma * du, s, K, RMS=False)
+        if K == 1:  # the norm is then constant, but a fused multiply-add would leave a rounding error
+            do = zero
         gradients = do, dc * k * rho, dc * r * rho, c * du, (n * gamma + beta + c * v) * dy
         store_all(gradient_ptrs, t * H * K + row, gradients, inside)
         drho, dgamma, dbeta = drho + dc * r * k, dgamma + n * du, dbeta + du

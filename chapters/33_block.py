@@ -163,13 +163,18 @@ print(usual_inner_widths(768))
 
 # %% [markdown]
 # The weights have the names and shapes that they have in the official checkpoints, so that saving a model will need no
-# translation. A row is stored as `[1, 1, D]`, and we view it as `[H, K]` where a kernel wants heads. The module
-# `ln_x` is there only to hold the [head norm's](32_finishing.py) weights.
+# translation. A row is stored as `[1, 1, D]`, and we view it as `[H, K]` where a kernel wants heads. The tokens go
+# through the maps as the rows of one matrix, which spares the host a reshape at each product. The module `ln_x` is
+# there only to hold the [head norm's](32_finishing.py) weights.
 
 
 # %% tags=["ops"]
 def parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape))
+
+
+def viewed(shape: tuple[int, ...], *tensors: Tensor) -> list[Tensor]:
+    return [each.view(shape) for each in tensors]
 
 
 class TimeMixing(nn.Module):
@@ -195,41 +200,46 @@ class TimeMixing(nn.Module):
         cu_seqlens: Tensor | None,
     ) -> Any:
         delta, cache = parts.shift(x, cu_seqlens, cache, output_cache=True)
-        xr, xw, xk, xv, xa, xg = parts.mix(x, delta, self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
-        r, k, v = self.heads(self.receptance(xr), self.key(xk), self.value(xv))
-        zw, za = self.heads((xw @ self.w1).tanh() @ self.w2, xa @ self.a1 @ self.a2)
-        (g,) = self.heads((xg @ self.g1).sigmoid() @ self.g2)
+        (B, T, D), (H, K) = x.shape, self.r_k.shape
+        mixes = self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g
+        xr, xw, xk, xv, xa, xg = parts.mix(x.flatten(0, 1), delta.flatten(0, 1), *mixes)
+        r, k, v = viewed((B, T, H, K), self.receptance(xr), self.key(xk), self.value(xv))
+        zw, za, g = viewed(
+            r.shape, (xw @ self.w1).tanh() @ self.w2, xa @ self.a1 @ self.a2, (xg @ self.g1).sigmoid() @ self.g2
+        )
         if v_first is None:
             v_first = v
         else:
-            v = parts.blend(v, v_first, *self.heads(xv @ self.v1 @ self.v2), *self.rows(self.v0))
-        w, k, a, b = parts.prepare(k, zw, za, *self.rows(self.w0, self.a0, self.k_k, self.k_a))
+            v = parts.blend(v, v_first, (xv @ self.v1 @ self.v2).view_as(v), self.v0.view(H, K))
+        w, k, a, b = parts.prepare(k, zw, za, *viewed((H, K), self.w0, self.a0, self.k_k, self.k_a))
         o, S = parts.recur(r, w, k, v, a, b, S, cu_seqlens)
-        y = parts.finish(o, r, k, v, g, self.r_k, *self.rows(self.ln_x.weight, self.ln_x.bias), self.ln_x.eps)
-        return self.output(y.flatten(2)), v_first, cache, S
-
-    def heads(self, *tensors: Tensor) -> list[Tensor]:
-        return [each.unflatten(-1, self.r_k.shape) for each in tensors]
-
-    def rows(self, *rows: Tensor) -> list[Tensor]:
-        return [each.view_as(self.r_k) for each in rows]
+        y = parts.finish(o, r, k, v, g, self.r_k, *viewed((H, K), self.ln_x.weight, self.ln_x.bias), self.ln_x.eps)
+        return self.output(y.reshape(B, T, D)), v_first, cache, S
 
 
 # %% [markdown]
 # ## Channel mixing, and the block
 #
 # Channel mixing is [a single operator](16_channel_mixing.py). An `nn.Linear` stores its matrix transposed, which costs
-# nothing to undo.
+# nothing to undo. We read the matrices and never call their modules. So if a user has put an adapter in the place of
+# one, it would be skipped without a word, and we refuse it.
 
 
 # %% tags=["ops"]
+def matrix_of(name: str, linear: nn.Linear) -> Tensor:
+    if type(linear).forward is not nn.Linear.forward or linear.bias is not None:
+        raise TypeError(f"{name} must be a plain nn.Linear with no bias; to adapt it, use torch.nn.utils.parametrize")
+    return linear.weight
+
+
 class ChannelMixing(nn.Module):
     def __init__(self, D: int, F: int) -> None:
         super().__init__()
         self.x_k, self.key, self.value = parameter(1, 1, D), nn.Linear(D, F, bias=False), nn.Linear(F, D, bias=False)
 
     def forward(self, parts: Parts, x: Tensor, cache: Tensor | None, cu_seqlens: Tensor | None) -> Any:
-        return parts.channel_mix(x, cache, self.x_k, self.key.weight.T, self.value.weight.T, cu_seqlens=cu_seqlens)
+        Wk, Wv = matrix_of("ffn.key", self.key).T, matrix_of("ffn.value", self.value).T
+        return parts.channel_mix(x, cache, self.x_k, Wk, Wv, cu_seqlens=cu_seqlens)
 
 
 # %% [markdown]
@@ -339,7 +349,7 @@ def initialise_block(block: Any, layer: int, layers: int) -> None:
         elif name in ("att.receptance.weight", "att.key.weight", "att.value.weight", "ffn.key.weight"):
             fill_orthogonally(weight, 0.1 if name == "att.key.weight" else 1)
         else:
-            weight.fill_(name in ("ln0.weight", "ln1.weight", "ln2.weight"))
+            weight.fill_(name in ("ln0.weight", "ln1.weight", "ln2.weight"))  # and zeros for the rest
 
 
 # %% [markdown]

@@ -40,6 +40,7 @@ from fla_book.ops.block import (
     add_norm,
     fill_orthogonally,
     initialise_block,
+    matrix_of,
     usual_inner_widths,
 )
 from fla_book.ops.finding_chunks import count_sequences
@@ -51,6 +52,7 @@ from fla_book.runtime import (
     may_read,
     require_flag,
     require_integer,
+    require_number,
     require_sequences,
     require_shape,
     require_tensor,
@@ -163,8 +165,12 @@ class LanguageModel(nn.Module):
     def parameter_groups(self, lr: float, weight_decay: float = 0.1) -> list[dict[str, Any]]:
         """The published groups, for an optimiser such as AdamW.
 
-        Only the large matrices decay, and the decays' bias `w0` learns twice as fast as the rest.
+        Only the full-rank matrices get weight decay, and `w0` learns twice as fast as the rest.
         """
+        lr, weight_decay = (
+            require_number("lr", lr, at_least=0),
+            require_number("weight_decay", weight_decay, at_least=0),
+        )
         settings = (lr, 0.0), (lr, weight_decay), (2 * lr, 0.0)
         groups: list[dict[str, Any]] = [{"params": [], "lr": rate, "weight_decay": decay} for rate, decay in settings]
         for name, weight in self.named_parameters():
@@ -177,6 +183,7 @@ class LanguageModel(nn.Module):
     ) -> tuple[Tensor, State]:
         """As `forward`, but stopping before the head, with `[B, T, width]` features in place of the logits."""
         require_tensor("tokens", tokens, "B T", dtypes=INDICES, device=self.emb.weight.device)
+        require_flag("checkpointing", self.checkpointing)
         if not torch.compiler.is_compiling() and may_read(tokens):
             require_in_vocabulary("tokens", tokens, self.vocab_size)
         x, residual, v_first, new_state = self.emb(tokens), None, None, []
@@ -219,10 +226,13 @@ class LanguageModel(nn.Module):
         require_tensor("targets", targets, dtypes=INDICES, device=tokens.device)
         if targets.shape != tokens.shape:
             raise ValueError(f"targets has shape {list(targets.shape)}; expected {list(tokens.shape)}, like tokens")
-        return self.parts.loss(x, targets, self.head.weight), state
+        if not torch.compiler.is_compiling() and may_read(targets):
+            require_in_vocabulary("targets", targets[targets != -100], self.vocab_size)
+        return self.parts.loss(x, targets, matrix_of("head", self.head)), state
 
     def loss(self, tokens: Tensor, targets: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
         """The mean cross entropy, in nats. `targets[b, t]` is what follows `tokens[b, t]`, or −100 for nothing."""
+        require_tensor("targets", targets, dtypes=INDICES)
         return self(tokens, None, cu_seqlens, targets=targets)[0]
 
 
@@ -310,7 +320,7 @@ def model_matches_reference(
 
 # %% tags=["checks"]
 @lab.check(lab.case(D=32, K=16, T=6, dtype=FP32), lab.full_size(D=768, K=64, T=300, dtype=BF16))
-def decoding_continues_a_prompt(D: int, K: int, T: int, dtype: torch.dtype, keep: Any = lambda state: state) -> None:
+def model_continues_a_prompt(D: int, K: int, T: int, dtype: torch.dtype, keep: Any = lambda state: state) -> None:
     model, tokens = random_model(D=D, K=K, dtype=dtype).requires_grad_(False), lab.labels(50, 1, T + 2)
     pieces, state = [], None
     for piece in tokens.split([T, 1, 1], dim=1):
@@ -332,14 +342,14 @@ def packed_sequences_run_as_if_apart(D: int, K: int, lengths: list[int], dtype: 
 
 
 # %%
-lab.run(model_matches_reference, decoding_continues_a_prompt, packed_sequences_run_as_if_apart)
+lab.run(model_matches_reference, model_continues_a_prompt, packed_sequences_run_as_if_apart)
 
 # %% [markdown]
 # It is easy to think of $S$ as the whole state, and to forget the caches. The model would still write, a little worse.
 
 # %%
 with lab.rejected():
-    decoding_continues_a_prompt.function(16, 16, 3, FP32, keep=lambda state: [(0 * x, S, 0 * y) for x, S, y in state])
+    model_continues_a_prompt.function(16, 16, 3, FP32, keep=lambda state: [(0 * x, S, 0 * y) for x, S, y in state])
 
 # %% [markdown]
 # ## The cost

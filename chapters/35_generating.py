@@ -122,8 +122,9 @@ class Decoder(nn.Module):
 
     def __init__(self, model: LanguageModel, state: State, use_graph: bool) -> None:
         super().__init__()
-        self.model, self.state = model, [(x.clone(), S.clone(), y.clone()) for x, S, y in state]
-        self.tokens = state[0][0].new_zeros(len(state[0][0]), 1, dtype=torch.int64)
+        with torch.inference_mode(False), torch.no_grad():  # so that the buffers can be overwritten in any mode
+            self.model, self.state = model, [(x.clone(), S.clone(), y.clone()) for x, S, y in state]
+            self.tokens = state[0][0].new_zeros(len(state[0][0]), 1, dtype=torch.int64)
         self.graph = self.capture() if use_graph else None
 
     def step(self) -> Tensor:
@@ -160,10 +161,9 @@ class Decoder(nn.Module):
 PROMPT_PIECE, FEWEST_FOR_A_GRAPH = 4096, 8
 
 
-def decode(model: LanguageModel, prompt: Tensor, count: int, *draw: Any) -> Iterator[Tensor]:
-    state: Any = None
+def decode(model: LanguageModel, prompt: Tensor, state: Any, count: int, *draw: Any) -> Iterator[Tensor]:
     with torch.no_grad():
-        for piece in prompt[:, :-1].split(PROMPT_PIECE, dim=1):
+        for piece in prompt[:, :-1].split(PROMPT_PIECE, dim=1):  # never none, and an empty piece gives a state too
             state = model.features(piece, state)[1]
     decoder, tokens = Decoder(model, state, prompt.is_cuda and count >= FEWEST_FOR_A_GRAPH), prompt[:, -1:]
     for _ in range(count):
@@ -172,7 +172,9 @@ def decode(model: LanguageModel, prompt: Tensor, count: int, *draw: Any) -> Iter
 
 
 def checked_prompt(prompt: Any, model: LanguageModel) -> Tensor:
-    if isinstance(prompt, list | tuple | bytes):
+    if isinstance(prompt, str):
+        raise TypeError("prompt is of type str; expected tokens, such as `prompt.encode()` for a model of bytes")
+    if isinstance(prompt, Sequence):
         try:
             prompt = torch.tensor(list(prompt), dtype=None if len(prompt) else torch.int64)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -183,7 +185,7 @@ def checked_prompt(prompt: Any, model: LanguageModel) -> Tensor:
     if prompt.numel() == 0:
         raise ValueError(f"prompt has shape {list(prompt.shape)}; expected at least one token")
     require_in_vocabulary("prompt", prompt, model.vocab_size)
-    return prompt.to(model.emb.weight.device, torch.int64)
+    return prompt.to(model.emb.weight.device, torch.int64, copy=True)
 
 
 # %% [markdown]
@@ -199,6 +201,10 @@ def checked_prompt(prompt: Any, model: LanguageModel) -> Tensor:
 
 
 # %% tags=["ops"]
+def without_wrappers(name: str) -> str:
+    return re.sub(r"\b(_forward_module|_orig_mod|module)\.", "", name)
+
+
 def named_tensors(contents: Any) -> dict[str, Tensor]:
     if not isinstance(contents, Mapping):
         raise ValueError(f"it holds a {type(contents).__name__}; expected a dictionary of weights")
@@ -207,7 +213,9 @@ def named_tensors(contents: Any) -> dict[str, Tensor]:
             raise ValueError(f"its entry {name!r} is of type {type(value).__name__}; expected only weights")
         if value.dtype not in FLOATS or value.layout != torch.strided or value.is_meta:
             raise ValueError(f"{name} is a {value.dtype} tensor, or has no plain data; expected dense floating weights")
-    weights = {re.sub(r"^((_forward_module|_orig_mod|module)\.)+", "", str(name)): contents[name] for name in contents}
+    weights = {without_wrappers(str(name)): contents[name] for name in contents}
+    if len(weights) < len(contents):
+        raise ValueError("it has some weights twice, with and without a wrapper's prefix")
     return {name: each for name, each in weights.items() if not re.fullmatch(r"blocks\.0\.att\.v[012]", name)}
 
 
@@ -263,6 +271,8 @@ class RWKV7(LanguageModel):
 
     On a GPU, run it in bfloat16 or under bfloat16 autocast. The chunked kernel is several times slower in other dtypes.
 
+    The norms, `ffn.key`, `ffn.value`, and `head` in `loss` are read and not called, so hooks on them do not run.
+
     Args:
         vocab_size (int): How many different tokens there are.
         width (int): A token's features: a multiple of `head_size`, and at most 16,384.
@@ -281,6 +291,7 @@ class RWKV7(LanguageModel):
         *,
         temperature: float = 1.0,
         top_p: float = 1.0,
+        state: State | None = None,
         generator: torch.Generator | None = None,
     ) -> Iterator[Tensor]:
         """As `generate`, but yields each new token as it is drawn: `[B, 1]`, or `[1]` for a prompt with no batch."""
@@ -289,7 +300,9 @@ class RWKV7(LanguageModel):
             require_number("temperature", temperature, at_least=0),
             require_number("top_p", top_p, at_least=0, at_most=1),
         )
-        steps = decode(self, torch.atleast_2d(prompt), count, *draw, generator)
+        if not isinstance(generator, torch.Generator | None):
+            raise TypeError(f"generator is of type {type(generator).__name__}; expected a torch.Generator")
+        steps = decode(self, torch.atleast_2d(prompt), state, count, *draw, generator)
         return (tokens.view(*prompt.shape[:-1], 1) for tokens in steps)
 
     def generate(
@@ -299,6 +312,7 @@ class RWKV7(LanguageModel):
         *,
         temperature: float = 1.0,
         top_p: float = 1.0,
+        state: State | None = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """The prompt, followed by `max_new_tokens` more. To stop sooner, use `stream`.
@@ -307,13 +321,16 @@ class RWKV7(LanguageModel):
             prompt: `[T]` or `[B, T]` tokens, with T at least 1: a tensor on any device, a list or bytes.
             temperature: Divides the logits. At 0, the likeliest token is taken.
             top_p: Draw only from the likeliest tokens whose probabilities add up to this.
+            state: The state after whatever came before the prompt. It is not modified.
             generator: On the model's device. None uses torch's own.
 
         Returns:
             An int64 tensor on the model's device, with as many axes as the prompt.
         """
         prompt = checked_prompt(prompt, self)
-        steps = self.stream(prompt, max_new_tokens, temperature=temperature, top_p=top_p, generator=generator)
+        steps = self.stream(
+            prompt, max_new_tokens, temperature=temperature, top_p=top_p, state=state, generator=generator
+        )
         return torch.cat([prompt, *steps], dim=-1)
 
     def save(self, path: StrPath) -> None:
@@ -323,7 +340,9 @@ class RWKV7(LanguageModel):
         """
         weights = self.state_dict()
         is_sharded = any(hasattr(each, "full_tensor") for each in weights.values())
-        whole = {name: getattr(each, "full_tensor", each.detach)().cpu() for name, each in weights.items()}
+        whole = {
+            without_wrappers(name): getattr(each, "full_tensor", each.detach)().cpu() for name, each in weights.items()
+        }
         if not is_sharded or torch.distributed.get_rank() == 0:
             save_atomically(whole, path)
 
@@ -456,7 +475,7 @@ def decoding_step(model: LanguageModel, start: State, kernels: bool, use_graph: 
     return step
 
 
-@lab.benchmark("RWKV-7 model, one token for each of B sequences", sizes=[1, 4, 16, 64, 256, 1024])
+@lab.benchmark("RWKV-7 model, one token for each of B sequences", sizes=[1, 8, 64, 512])
 def generation_speed(B: int = 1) -> lab.Workload:
     model, tokens = random_model(65536, 768, 12, 64, BF16).requires_grad_(False), lab.labels(65536, B, 1)
     state = model(tokens, model(tokens)[1])[1]

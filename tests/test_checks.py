@@ -17,3 +17,8 @@ def test_check(check, case):
 
 def test_every_case_has_a_label_of_its_own():
     assert len({case.id for case in CASES}) == len(CASES) > 0
+
+
+def test_every_check_has_a_name_of_its_own():
+    names = [check.name for check in everything(Check)]
+    assert len(set(names)) == len(names)

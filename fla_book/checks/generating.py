@@ -12,7 +12,11 @@ from torch import Tensor
 from fla_book import lab
 from fla_book.checks.dropout_add_norm import BF16, FP32
 from fla_book.checks.language_model import random_model
-from fla_book.ops.generating import RWKV7, Decoder, draw_tokens
+from fla_book.ops.generating import (
+    RWKV7,
+    Decoder,
+    draw_tokens,
+)
 from fla_book.ops.language_model import LanguageModel, State
 
 
@@ -71,7 +75,7 @@ def decoding_step(model: LanguageModel, start: State, kernels: bool, use_graph: 
     return step
 
 
-@lab.benchmark("RWKV-7 model, one token for each of B sequences", sizes=[1, 4, 16, 64, 256, 1024])
+@lab.benchmark("RWKV-7 model, one token for each of B sequences", sizes=[1, 8, 64, 512])
 def generation_speed(B: int = 1) -> lab.Workload:
     model, tokens = random_model(65536, 768, 12, 64, BF16).requires_grad_(False), lab.labels(65536, B, 1)
     state = model(tokens, model(tokens)[1])[1]

@@ -78,7 +78,7 @@ def model_matches_reference(
 
 
 @lab.check(lab.case(D=32, K=16, T=6, dtype=FP32), lab.full_size(D=768, K=64, T=300, dtype=BF16))
-def decoding_continues_a_prompt(D: int, K: int, T: int, dtype: torch.dtype, keep: Any = lambda state: state) -> None:
+def model_continues_a_prompt(D: int, K: int, T: int, dtype: torch.dtype, keep: Any = lambda state: state) -> None:
     model, tokens = random_model(D=D, K=K, dtype=dtype).requires_grad_(False), lab.labels(50, 1, T + 2)
     pieces, state = [], None
     for piece in tokens.split([T, 1, 1], dim=1):

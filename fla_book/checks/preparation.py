@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
-from fla_book.checks.keys_and_gates import SIZES, VARIANTS
+from fla_book.checks.keys_and_gates import VARIANTS
 from fla_book.ops.keys_and_gates import fused_k_rwkv7, l2norm
 from fla_book.ops.preparation import (
     LARGEST_DECAY,
@@ -68,9 +68,12 @@ def prepare_example(sample: lab.Sample) -> dict[str, Any]:
     return head_sample(PREPARE_NAMES, sample) | {"eps": 0.5}
 
 
-@lab.example(blend_values, blend_values_ref, roundings=2)
+@lab.example(blend_values, blend_values_ref, roundings=3)
 def blend_example(sample: lab.Sample) -> dict[str, Any]:
     return head_sample(BLEND_NAMES, sample)
+
+
+SIZES = [1024, 4096, 16384]
 
 
 def prepare_by_steps(k: Tensor, zw: Tensor, za: Tensor, w0: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor) -> Any:

@@ -4,10 +4,8 @@
 import copy
 import hashlib
 import math
-import time
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,16 +43,14 @@ def bigram_entropy_is_right(text: bytes, nats: float) -> None:
 
 
 def train(model: RWKV7, training: Tensor, held_out: Tensor, steps: int, B: int, T: int, lr: float) -> dict[str, Any]:
-    optimiser, seconds = make_optimiser(model, lr), []
+    optimiser = make_optimiser(model, lr)
     curves: dict[str, Any] = {"training": [], "held out": []}
     for step in range(steps):
-        began = time.perf_counter()
-        loss = train_step(model, optimiser, draw_windows(training, B, T, 0, step), share_of_peak(step, steps)).item()
-        seconds.append(time.perf_counter() - began)
-        curves["training"].append([step, round(loss, 4)])
+        loss = train_step(model, optimiser, draw_windows(training, B, T, 0, step), share_of_peak(step, steps))
+        curves["training"].append([step, round(loss.item(), 4)])
         if (step + 1) % 50 == 0:
             curves["held out"].append([step + 1, round(held_out_loss(model, held_out, B, T), 4)])
-    return curves | {"ms a step": round(1e3 * float(np.median(seconds)), 1)}
+    return curves
 
 
 @lab.experiment("Training on the book's text, with the kernels and without")
@@ -68,6 +64,7 @@ def training_run() -> dict[str, Any]:
     return {
         "text": {"bytes": len(text), "sha256": hashlib.sha256(text).hexdigest()},
         "bigram entropy": round(bigram_entropy(*parts), 4),
+        "bigram entropy, held out": round(bigram_entropy(parts[1]), 4),
         "runs": runs,
         "samples": [bytes(each).decode(errors="replace") for each in written],
     }

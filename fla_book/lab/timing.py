@@ -30,11 +30,11 @@ from fla_book.lab.measurements import OURS, Machine, Measurement, MeasurementErr
 from fla_book.runtime.kernel import CAN_COMPILE
 
 ROUNDS = 5
-SLOW_MS = 20  # a longer call gets one round, to bound the time that a benchmark takes
+SLOW_MS, SLOW_ROUNDS = 20, 3  # a longer call gets fewer rounds, to bound the time that a benchmark takes
 METHOD = (
     f"The contenders take turns for {ROUNDS} rounds of triton.testing.do_bench, which clears the L2 cache before "
     "every call. Each time is the lowest of the rounds' medians, since a busy host only ever adds time; "
-    f"a call of over {SLOW_MS} ms gets one round. "
+    f"a call of over {SLOW_MS} ms gets {SLOW_ROUNDS} rounds. "
     "Every contender's backward pass runs on the calling thread, since autograd's hand-over to its own thread "
     "can outlast these kernels. The floor is the least bytes over the rate of a 2 GiB copy, or the matrix flops "
     "over the rate of an 8192³ bfloat16 product, whichever is larger. The error is the largest relative error of "
@@ -53,8 +53,8 @@ def obstacle() -> str | None:
 def _milliseconds(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     best = dict.fromkeys(calls, math.inf)
     with torch.autograd.set_multithreading_enabled(False):
-        for _, name in itertools.product(range(ROUNDS), calls):
-            if not SLOW_MS < best[name] < math.inf:
+        for turn, name in itertools.product(range(ROUNDS), calls):
+            if turn < SLOW_ROUNDS or best[name] <= SLOW_MS:
                 median = triton.testing.do_bench(calls[name], warmup=5, rep=30, return_mode="median")
                 best[name] = min(best[name], round(median, 5))
     return best

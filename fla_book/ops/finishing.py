@@ -75,6 +75,8 @@ def finish_backward_kernel(
         n, _, s = normalise(o, inside, eps, K, RMS=False)
         c, du = tl.sum(r * k * rho, axis=1, keep_dims=True), g * dy
         dc, do = tl.sum(v * du, axis=1, keep_dims=True), normalise_backward(n, gamma * du, s, K, RMS=False)
+        if K == 1:  # the norm is then constant, but a fused multiply-add would leave a rounding error
+            do = zero
         gradients = do, dc * k * rho, dc * r * rho, c * du, (n * gamma + beta + c * v) * dy
         store_all(gradient_ptrs, t * H * K + row, gradients, inside)
         drho, dgamma, dbeta = drho + dc * r * k, dgamma + n * du, dbeta + du

@@ -17,6 +17,7 @@ from fla_book.ops.block import (
     add_norm,
     fill_orthogonally,
     initialise_block,
+    matrix_of,
     usual_inner_widths,
 )
 from fla_book.ops.finding_chunks import count_sequences
@@ -28,6 +29,7 @@ from fla_book.runtime import (
     may_read,
     require_flag,
     require_integer,
+    require_number,
     require_sequences,
     require_shape,
     require_tensor,
@@ -105,8 +107,12 @@ class LanguageModel(nn.Module):
     def parameter_groups(self, lr: float, weight_decay: float = 0.1) -> list[dict[str, Any]]:
         """The published groups, for an optimiser such as AdamW.
 
-        Only the large matrices decay, and the decays' bias `w0` learns twice as fast as the rest.
+        Only the full-rank matrices get weight decay, and `w0` learns twice as fast as the rest.
         """
+        lr, weight_decay = (
+            require_number("lr", lr, at_least=0),
+            require_number("weight_decay", weight_decay, at_least=0),
+        )
         settings = (lr, 0.0), (lr, weight_decay), (2 * lr, 0.0)
         groups: list[dict[str, Any]] = [{"params": [], "lr": rate, "weight_decay": decay} for rate, decay in settings]
         for name, weight in self.named_parameters():
@@ -119,6 +125,7 @@ class LanguageModel(nn.Module):
     ) -> tuple[Tensor, State]:
         """As `forward`, but stopping before the head, with `[B, T, width]` features in place of the logits."""
         require_tensor("tokens", tokens, "B T", dtypes=INDICES, device=self.emb.weight.device)
+        require_flag("checkpointing", self.checkpointing)
         if not torch.compiler.is_compiling() and may_read(tokens):
             require_in_vocabulary("tokens", tokens, self.vocab_size)
         x, residual, v_first, new_state = self.emb(tokens), None, None, []
@@ -161,8 +168,11 @@ class LanguageModel(nn.Module):
         require_tensor("targets", targets, dtypes=INDICES, device=tokens.device)
         if targets.shape != tokens.shape:
             raise ValueError(f"targets has shape {list(targets.shape)}; expected {list(tokens.shape)}, like tokens")
-        return self.parts.loss(x, targets, self.head.weight), state
+        if not torch.compiler.is_compiling() and may_read(targets):
+            require_in_vocabulary("targets", targets[targets != -100], self.vocab_size)
+        return self.parts.loss(x, targets, matrix_of("head", self.head)), state
 
     def loss(self, tokens: Tensor, targets: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
         """The mean cross entropy, in nats. `targets[b, t]` is what follows `tokens[b, t]`, or −100 for nothing."""
+        require_tensor("targets", targets, dtypes=INDICES)
         return self(tokens, None, cu_seqlens, targets=targets)[0]

@@ -227,7 +227,8 @@ def prepare_rwkv7(
         k: `[..., H, K]`, with K at most 256.
         zw: The decay's logit, shaped like `k`. So is the rate's, `za`.
         w0: `[H, K]`. So are `a0`, `k_k` and `k_a`.
-        eps: Added to the square of a key's length. The default agrees with `torch.nn.functional.normalize`.
+        eps: Added to the square of a key's length. The default agrees with `torch.nn.functional.normalize`. As
+            there, a key of zero has a huge gradient, which overflows float16.
 
     Returns:
         Four tensors with the shape and dtype of `k`.

@@ -157,7 +157,7 @@ def test_every_experiment_is_recorded(experiment):
 
 def test_a_models_hash_follows_its_methods_and_its_parts(monkeypatch):
     hashes = {fingerprint(model_speed.workload)}
-    monkeypatch.setattr(block.TimeMixing, "heads", block.TimeMixing.rows)
+    monkeypatch.setattr(block.TimeMixing, "forward", block.ChannelMixing.forward)
     hashes.add(fingerprint(model_speed.workload))
     monkeypatch.setattr(finishing, "finish_kernel", finishing.finish_backward_kernel)
     assert len(hashes | {fingerprint(model_speed.workload)}) == 3

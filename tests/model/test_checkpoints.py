@@ -7,9 +7,11 @@ import resource
 import signal
 import subprocess
 import sys
+import zipfile
 
 import pytest
 import torch
+import torch.utils.serialization
 
 from fla_book import RWKV7, lab
 from fla_book.checks.block import randomised
@@ -83,6 +85,19 @@ def test_other_forms_load(model, path, form):
         lab.assert_close(weight, weights[name], tolerance=0, name=name)
 
 
+def test_files_that_were_compressed_have_no_checksums_or_have_odd_names_load(model, path):
+    model.blocks[0] = torch.compile(model.blocks[0])
+    model.save(path)
+    compressed, odd = path.with_name("compressed.pth"), path.with_name(os.fsdecode(b"\xff.safetensors"))
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(compressed, "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        model.save(odd)
+    for each in (compressed, odd):
+        assert all(map(torch.equal, RWKV7.load(each).parameters(), model.parameters()))
+
+
 def without(weights, part):
     return {name: each for name, each in weights.items() if part not in name}
 
@@ -114,6 +129,10 @@ def test_a_foreign_file_is_named(model, path, change, message):
         (lambda data: data[:100], "is truncated: it ends after 100 bytes"),
         (lambda data: data[:-1], "is truncated"),
         (lambda data: data[:70] + bytes(500) + data[570:], "is damaged"),
+        (
+            lambda data: data[:-20_000] + bytes(8) + data[-19_992:],
+            "is damaged: its entry .* does not match its checksum",
+        ),
         (lambda data: b"<!DOCTYPE html>", "begins with b'<!DOCTYPE html>'"),
         (lambda data: bytes(8) + b'{"emb.weight"', "is a safetensors file"),
     ],

@@ -126,6 +126,29 @@ def test_a_stream_leaves_autograd_on(model):
     assert [torch.is_grad_enabled() for _ in model.stream([1], 2)] == [True, True]
 
 
+def test_a_stream_outlives_its_prompt_and_its_mode_and_can_start_from_a_state(model):
+    model.kernels, prompt = False, lab.labels(50, 9)
+    expected, state = model.generate(prompt, 9, temperature=0)[9:], model(prompt[None, :5])[1]
+    with torch.inference_mode():
+        steps = model.stream(prompt[5:], 9, temperature=0, state=state)
+        prompt.zero_()
+        first = next(steps)
+    assert torch.cat([first, *steps]).equal(expected)
+
+
+def test_an_adapter_is_used_or_refused_and_never_skipped(model):
+    model.kernels, tokens, ffn = False, lab.labels(50, 1, 4), model.blocks[0].ffn
+    before = model.loss(tokens, tokens)
+    torch.nn.utils.parametrize.register_parametrization(ffn.key, "weight", torch.nn.ReLU())
+    assert model.loss(tokens, tokens) != before
+    model.head = torch.nn.Linear(16, 50, device=lab.DEVICE)
+    with pytest.raises(TypeError, match="head must be a plain nn.Linear"):
+        model.loss(tokens, tokens)
+    ffn.value = torch.nn.Sequential(ffn.value)
+    with pytest.raises(TypeError, match="ffn.value must be a plain nn.Linear"):
+        model(tokens)
+
+
 TOKENS = lab.labels(50, 2, 3)
 
 
@@ -144,6 +167,10 @@ TOKENS = lab.labels(50, 2, 3)
         (lambda model: model(TOKENS, model(TOKENS[:1, :0])[1]), r"state\[0\]\[0\] has shape \[1, 16\]"),
         (lambda model: model(TOKENS, model(TOKENS[:, :0])[1][:1]), "for each of 2 layers"),
         (lambda model: model.loss(TOKENS[:, :0], TOKENS), r"targets has shape \[2, 3\]; expected \[2, 0\]"),
+        (lambda model: model.loss(TOKENS, None), "targets is of type NoneType"),
+        (lambda model: model.cpu().loss(torch.tensor([[0]]), torch.tensor([[50]])), "targets holds 50"),
+        (lambda model: model.parameter_groups("1e-3"), "lr is of type str"),
+        (lambda model: model.stream([1], 1, generator=3), "generator is of type int"),
         (lambda model: model.generate("text", 1), "prompt is of type str"),
         (lambda model: model.generate([], 1), "expected at least one token"),
         (lambda model: model.generate([[1], [1, 2]], 1), "equally long lists"),

@@ -48,9 +48,12 @@ def test_it_learns_and_then_writes(command):
     assert command("generate", "rwkv7-run/model.pth", *options) == (0, "a bad cab, a café; a bad\n")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_broken_run_ends_as_an_unbroken_one(command, monkeypatch, number):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
+def test_a_broken_run_ends_as_an_unbroken_one(command, monkeypatch, request, number):
     assert command("train", *TINY, "--out", "unbroken")[0] == 0
+    if number != signal.SIGKILL and signal.getsignal(number) == signal.SIG_IGN:  # as under nohup
+        request.addfinalizer(lambda: signal.signal(number, signal.SIG_IGN))
+        signal.signal(number, signal.SIG_DFL)
     if number == signal.SIGKILL:
         with subprocess.Popen([sys.executable, "-um", "fla_book", "train", *TINY], stdout=subprocess.PIPE) as process:
             assert any(line.startswith(b"Step 20") for line in process.stdout)  # it is about to save
@@ -113,7 +116,7 @@ def test_a_run_moves_between_torchrun_and_one_process(command, monkeypatch):
         ),
         ([*TINY, "--width", "40"], "--width is 40; expected a multiple of --head-size"),
         ([*TINY, "--lr", "nan"], "--lr is nan"),
-        ([*TINY, "--lr", "1e30"], "try a lower --lr"),
+        ([*TINY, "--out", "text.txt"], "text.txt is a file; expected a folder"),
         ([*TINY, "--shard"], "start it with `torchrun"),
         ([*TINY, "--out", "mine"], "mine has a model.pth, but no training.pt"),
     ],
@@ -135,8 +138,32 @@ def test_a_run_is_never_resumed_as_another(command):
     with run_folder.claimed(Path("rwkv7-run")):
         assert "another run is training" in command("train", *TINY)[0]
     assert Path("rwkv7-run/training.pt").read_bytes() == before
+    stored = torch.load("rwkv7-run/training.pt")
+    del stored["weights"]["head.weight"]
+    torch.save(stored, "rwkv7-run/training.pt")
+    assert "it lacks head.weight" in command("train", *TINY)[0]
     Path("rwkv7-run/training.pt").write_bytes(before[:999])
     assert "training.pt is truncated" in command("train", *TINY)[0]
+
+
+def test_a_finished_run_leaves_an_edited_model_alone(command):
+    command("train", *TINY, "--steps", "2")
+    Path("rwkv7-run/model.pth").write_text("fine-tuned")
+    assert command("train", "text.txt")[0] == 0
+    assert Path("rwkv7-run/model.pth").read_text() == "fine-tuned"
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_spares_its_checkpoint(command, monkeypatch):
+    monkeypatch.setattr(trainer, "share_of_peak", lambda step, steps: 1 if step < 12 else torch.inf)
+    assert "try a lower --lr" in command("train", *TINY)[0]
+    assert run_folder.read_progress(Path("rwkv7-run")).done == 10
+    assert all(each.isfinite().all() for each in weights_in("rwkv7-run"))
+
+
+def test_a_closed_pipe_costs_no_work(command, monkeypatch):
+    monkeypatch.setattr(trainer.console, "print", lambda text: sys.exit(1))  # which is what Rich does then
+    assert command("train", *TINY, "--steps", "2")[0] == 0
+    assert run_folder.read_progress(Path("rwkv7-run")).done == 2
 
 
 def chain_of(tokens, vocab_size):

@@ -29,11 +29,14 @@ def train(
     out: Annotated[Path, typer.Option(help="The run's folder. If it holds a run, that is resumed.")] = Path(
         "rwkv7-run"
     ),
-    steps: Annotated[int | None, setting("steps", "Steps in all. Raise it to extend a run", min=1)] = None,
+    steps: Annotated[
+        int | None,
+        setting("steps", "Steps in all. Raising it extends a run, whose learning rate then jumps back up", min=1),
+    ] = None,
     width: Annotated[int | None, setting("width", "A token's features", min=1)] = None,
     layers: Annotated[int | None, setting("layers", "Blocks", min=1)] = None,
     head_size: Annotated[int | None, setting("head_size", "A head's features", min=1)] = None,
-    batch: Annotated[int | None, setting("batch", "Windows in a step, over all processes", min=1)] = None,
+    batch: Annotated[int | None, setting("batch", "Windows in a step, over all processes", min=1, max=2**20)] = None,
     length: Annotated[int | None, setting("length", "Tokens in a window", min=1)] = None,
     lr: Annotated[float | None, setting("lr", "The peak learning rate")] = None,
     seed: Annotated[int | None, setting("seed", "For the weights and the batches", min=0, max=LARGEST_SEED)] = None,
@@ -53,14 +56,16 @@ def train(
     }
     try:
         is_finished = trainer.train(files or [], out, asked, save_every=save_every, kernels=kernels, shard=shard)
-    except torch.OutOfMemoryError as error:
-        raise ToolError("the GPU is out of memory; lower --batch, --length or --width") from error
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise ToolError("out of memory; lower --batch, --length or --width") from error
     if not is_finished:
         raise typer.Exit(INTERRUPTED)
 
 
 def generate(
-    checkpoint: Annotated[Path, typer.Argument(help="A .pth file, for bytes or for RWKV's World vocabulary.")],
+    checkpoint: Annotated[
+        Path, typer.Argument(help="A .pth file, for bytes or for RWKV's World vocabulary, or a run's folder.")
+    ],
     prompt: Annotated[str, typer.Option(help="The text to go on from. Default: the start of a line.")] = "",
     max_new_tokens: Annotated[int, typer.Option(min=0, help="The most tokens to write.")] = 400,
     temperature: Annotated[float, typer.Option(min=0, help="Lower is tamer. 0 takes the likeliest token.")] = 0.8,

@@ -47,14 +47,17 @@ def joined_ranks() -> Iterator[Ranks]:
 
 @contextlib.contextmanager
 def noted_signals() -> Iterator[list[int]]:
-    """Ctrl-C and SIGTERM are only noted, so that a step is never left half done. The same signal again acts at once."""
+    """Ctrl-C, SIGTERM and a hang-up are only noted, so that no step is left half done. A second one acts at once."""
     noted: list[int] = []
 
     def note(number: int, frame: Any) -> None:
         noted.append(number)
-        signal.signal(number, before[number])
+        if number != signal.SIGHUP:  # a closing terminal can send several
+            signal.signal(number, before[number])
 
-    before = {number: signal.signal(number, note) for number in (int(signal.SIGINT), int(signal.SIGTERM))}
+    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
+    numbers += [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []  # nohup ignores it
+    before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield noted
     finally:

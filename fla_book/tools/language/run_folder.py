@@ -34,6 +34,8 @@ class Progress:
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Keeps other runs out. The system drops the claim when the process ends, however it ends."""
+    if folder.exists() and not folder.is_dir():
+        raise ToolError(f"{folder} is a file; expected a folder for --out")
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("a") as lock:
         try:
@@ -64,9 +66,11 @@ def read_progress(folder: Path) -> Progress | None:
         raise ToolError(f"cannot resume: {path} was not written by `fla-book train`") from error
 
 
-def write_progress(folder: Path, progress: Progress, bigram_entropy: float) -> None:
-    """The first file alone decides where a run resumes. The others are made from it again."""
+def write_progress(folder: Path, progress: Progress) -> None:
     save_atomically(vars(progress) | {"format": FORMAT, "settings": vars(progress.settings)}, folder / PROGRESS)
+
+
+def write_results(folder: Path, progress: Progress, bigram_entropy: float) -> None:
     save_atomically(progress.weights, folder / MODEL)
     curves = {"training": dict(enumerate(progress.training)), "held out": progress.held_out}
     rows = [[step, *(curve.get(step, "") for curve in curves.values())] for step in range(progress.done + 1)]

@@ -1,7 +1,6 @@
 """What a training run is asked to do: its text, and its sizes."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,8 +33,8 @@ def flag(name: str) -> str:
 
 def new_settings(asked: Mapping[str, Any], on_gpu: bool) -> Settings:
     settings = dataclasses.replace(ON_A_GPU if on_gpu else ON_A_CPU, **asked)
-    if not 0 < settings.lr < math.inf:
-        raise ToolError(f"--lr is {settings.lr}; expected a number above 0")
+    if not 0 < settings.lr <= 1:
+        raise ToolError(f"--lr is {settings.lr}; expected a number above 0, and at most 1")
     if settings.width % settings.head_size:
         raise ToolError(
             f"--width is {settings.width}; expected a multiple of --head-size, which is {settings.head_size}"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
-from fla_book.ops.generating import RWKV7
+from fla_book.ops.generating import RWKV7, fitted
 from fla_book.ops.training import (
     bigram_entropy,
     draw_windows,
@@ -44,11 +44,21 @@ class Trainer:
         self.model = spread_over_ranks(model, shard) if torch.distributed.is_initialized() else model
         self.optimiser = make_optimiser(model, self.settings.lr)
         if progress.done:
+            self.require_weights_for(model)
             self.restore()
+        elif ranks.rank == 0:
+            run_folder.write_progress(folder, progress)  # marks the results to come as this command's own
 
     def say(self, text: str) -> None:
         if self.ranks.rank == 0:
-            console.print(text)
+            with contextlib.suppress(OSError, SystemExit):  # a closed pipe or terminal must not cost any work
+                console.print(text)
+
+    def require_weights_for(self, model: RWKV7) -> None:
+        try:
+            fitted(self.progress.weights, model)
+        except ValueError as error:
+            raise ToolError(f"cannot resume from {self.folder / run_folder.PROGRESS}: {error}") from error
 
     def restore(self) -> None:
         own_groups = [dict(group) for group in self.optimiser.param_groups]
@@ -62,7 +72,8 @@ class Trainer:
         whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
         self.progress.weights, self.progress.optimiser = get_state_dict(self.model, self.optimiser, options=whole)
         if self.ranks.rank == 0:
-            run_folder.write_progress(self.folder, self.progress, self.entropy)
+            run_folder.write_results(self.folder, self.progress, self.entropy)
+            run_folder.write_progress(self.folder, self.progress)  # last, so that the results are never behind it
 
     def require_finite(self, loss: float) -> float:
         if not math.isfinite(loss):
@@ -86,7 +97,7 @@ class Trainer:
         progress, steps, stopping = self.progress, self.settings.steps, 0.0
         with noted_signals() as signals, progress_bars(shown=self.ranks.rank == 0) as bars:
             bar = bars.add_task("Starting", total=steps, completed=progress.done)
-            if progress.done == steps:
+            if progress.done == steps and not (self.folder / run_folder.MODEL).exists():
                 self.save()
             while progress.done < steps and not stopping:
                 loss, stopping = self.ranks.mean(self.step(), len(signals))
@@ -101,7 +112,7 @@ class Trainer:
 
 def starting_point(folder: Path, text: bytes, asked: Mapping[str, Any], ranks: Ranks) -> Progress:
     digest, progress = hashlib.sha256(text).hexdigest(), run_folder.read_progress(folder)
-    if progress is None:
+    if progress is None or not progress.done:
         progress = Progress(new_settings(asked, ranks.device.type == "cuda"), digest)
     elif progress.text_sha256 != digest:
         raise ToolError(f"the run in {folder} began on another text; name the same files, or choose another --out")
@@ -136,6 +147,8 @@ def train(
             trainer.say(f"The run in {folder} has taken {progress.done} of its {settings.steps} steps.")
 
         if is_finished := trainer.run(save_every):
+            if progress.held_out.get(progress.done, 0) >= trainer.entropy:
+                trainer.say("The model has not beaten the bigram entropy. Try more text, more --steps or another --lr.")
             trainer.say(
                 f"The model is in {folder / run_folder.MODEL}, and its loss plot in {folder / run_folder.PLOT}."
             )

@@ -13,6 +13,7 @@ import torch
 from fla_book.lab.checks import DEVICE
 from fla_book.ops.generating import RWKV7
 from fla_book.tools.errors import ToolError, require_packages
+from fla_book.tools.language.run_folder import MODEL
 
 BYTE_VOCABULARY, WORLD_VOCABULARY = 256, 65536
 
@@ -39,7 +40,7 @@ def tokenizer_for(vocab_size: int) -> Tokenizer:
 def write(path: Path, prompt: str, count: int, *, temperature: float, top_p: float, seed: int | None) -> None:
     on_gpu, generator = DEVICE.type == "cuda", torch.Generator(DEVICE)
     generator.manual_seed(generator.seed() if seed is None else seed)
-    start = os.fsencode(prompt)
+    start, path = os.fsencode(prompt), path / MODEL if path.is_dir() else path
     try:
         model = RWKV7.load(path, kernels=on_gpu, device=DEVICE, dtype=torch.bfloat16 if on_gpu else None)
         tokenizer = tokenizer_for(model.vocab_size)
