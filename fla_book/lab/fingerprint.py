@@ -60,6 +60,8 @@ def _collect(name: str, value: Any, found: set[str], seen: set[Any]) -> None:
         found.add(" ".join(_tokens(definition)))
         for used in _global_names(inner.__code__):
             _collect(used, inner.__globals__.get(used), found, seen)
+        for default in filter(inspect.isclass, (*(inner.__defaults__ or ()), *(inner.__kwdefaults__ or {}).values())):
+            _collect(name, default, found, seen)
 
 
 def fingerprint(function: Any) -> str:
