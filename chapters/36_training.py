@@ -196,7 +196,7 @@ def training_run() -> dict[str, Any]:
     text, model = lab.book_text(), RWKV7(256, 256, 4).to(lab.DEVICE)
     plain, parts = copy.deepcopy(model), split_text(text)
     plain.kernels = False
-    runs = {name: train(each, *parts, 400, 32, 256, 3e-3) for name, each in {"kernels": model, "plain": plain}.items()}
+    runs = {name: train(each, *parts, 400, 32, 256, 3e-3) for name, each in {"plain": plain, "kernels": model}.items()}
     prompts = b"# The backward pass ", b"@jit\ndef "
     written = [model.bfloat16().generate(each, 240, temperature=0.8, top_p=0.9).tolist() for each in prompts]
     return {
