@@ -9,9 +9,9 @@
 # %% [markdown]
 # # Between the maps and the recurrence
 #
-# We now have a kernel for every coloured box in [the map of the block](13_mixing.py). The last six chapters put them to
-# work in a language model. But first comes the question that should come before any new kernel: where does the time go?
-# The answer sends us to the small steps that the map left out, and this chapter and the next fuse them.
+# We now have a kernel for every coloured box in [the map of the block](13_mixing.py). The remaining six chapters put
+# them to work in a language model. But first comes the question that should come before any new kernel: where does the
+# time go? The answer sends us to the small steps that the map left out, and this chapter and the next fuse them.
 
 # %%
 import functools
@@ -137,12 +137,13 @@ def prepare_rwkv7_ref(
 # dk = \nu\, dp + \big(1 + (\alpha - 1)\, \mu\big)\, dk' .
 # $$
 #
-# A sigmoid's slope is $\sigma\, (1 - \sigma)$. For the decay, $\sigma$ is $-w / \lambda$. So
+# A sigmoid's slope is $\sigma\, (1 - \sigma)$. For the rate, $\sigma$ is $\alpha$ itself. For the decay it is
+# $\sigma(z^w + w_0)$. So
 #
 # $$
 # \begin{aligned}
 # dz^\alpha &= \alpha\, (1 - \alpha)\, d\alpha, \\
-# dz^w &= w\, (1 + w / \lambda)\, dw .
+# dz^w &= -\lambda\, \sigma\, (1 - \sigma)\, dw .
 # \end{aligned}
 # $$
 #
@@ -164,7 +165,8 @@ dw, dk_new, da, db = upstream = [torch.randn_like(each) for each in outputs]
 alpha, kappa, s = (za + alpha0).sigmoid(), -a, 1 / (k * nu).norm(dim=-1, keepdim=True)
 dkappa, dalpha = alpha * db - da, kappa * db + k * mu * dk_new
 dp = s * (dkappa - kappa * (kappa * dkappa).sum(-1, keepdim=True))
-dk, dzw, dza = nu * dp + (1 + (alpha - 1) * mu) * dk_new, w * (1 + w / LARGEST_DECAY) * dw, alpha * (1 - alpha) * dalpha
+dk, sigma = nu * dp + (1 + (alpha - 1) * mu) * dk_new, (zw + w0).sigmoid()
+dzw, dza = -LARGEST_DECAY * sigma * (1 - sigma) * dw, alpha * (1 - alpha) * dalpha
 by_hand = dk, dzw, dza, *(each.sum(0) for each in (dzw, dza, k * dp, k * (alpha - 1) * dk_new))
 for ours, expected in zip(by_hand, torch.autograd.grad(outputs, inputs, upstream), strict=True):
     lab.assert_close(ours, expected)
@@ -173,7 +175,7 @@ for ours, expected in zip(by_hand, torch.autograd.grad(outputs, inputs, upstream
 # ## The cost
 #
 # The forward reads three tensors and writes four. The backward reads three again and four upstream gradients, and
-# writes three. That is 17 passes. Step by step, the same work takes over 50, since each step writes a tensor for the
+# writes three. That is 17 passes. Step by step, the same work takes about 60, since each step writes a tensor for the
 # next to read, and autograd adds up the gradients of whatever was used twice.
 #
 # There is a second cost, which is memory. Whatever the backward reads must be held until then, in every layer at once.
@@ -404,11 +406,11 @@ def prepare_rwkv7(
 # ## The value residual
 #
 # One more step stands between the maps and the recurrence. Every layer but the first blends its value $v$ with the one
-# that the *first* layer made for the same token, $v^1$. That gives a deep layer direct access to what the token was.
-# The share $m$ comes from a third logit:
+# that the *first* layer made for the same token, $v^\text{first}$. That gives a deep layer direct access to what the
+# token was. The share $m$ comes from a third logit $z$, with its own learned bias $v_0$:
 #
 # $$
-# m = \sigma(z + v_0), \qquad y = v + m\, (v^1 - v) .
+# m = \sigma(z + v_0), \qquad y = v + m\, (v^\text{first} - v) .
 # $$
 
 
@@ -420,12 +422,13 @@ def blend_values_ref(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tenso
 
 
 # %% [markdown]
-# The two values get $dv^1 = m\, dy$ and $dv = (1 - m)\, dy$. The logit's gradient is $m\, (1 - m)\, (v^1 - v)\, dy$,
-# which would make us hold $v$. But $(1 - m)\, (v^1 - v)$ is just $v^1 - y$, and the recurrence holds $y$ already. A
-# tensor that two operators save is stored only once, so this form is free:
+# The two values get $dv^\text{first} = m\, dy$ and $dv = (1 - m)\, dy$. The logit's gradient is
+# $m\, (1 - m)\, (v^\text{first} - v)\, dy$, which would make us hold $v$. But $(1 - m)\, (v^\text{first} - v)$ is just
+# $v^\text{first} - y$, and the recurrence holds $y$ already. A tensor that two operators save is stored only once, so
+# this form is free:
 #
 # $$
-# dz = m\, (v^1 - y)\, dy, \qquad dv_0 = \textstyle\sum_t dz_t .
+# dz = m\, (v^\text{first} - y)\, dy, \qquad dv_0 = \textstyle\sum_t dz_t .
 # $$
 
 # %%
@@ -438,7 +441,7 @@ for ours, expected in zip([(1 - m) * dy, m * dy, dz, dz.sum(0)], torch.autograd.
 # %% [markdown]
 # That is four passes forward and seven backward. It shares no tensor with the keys, so one kernel for both would save
 # nothing. It has no sum along a head either. But the tile of heads serves all the same, and then the host's side is
-# already written. To save its output, the operator gives that a name.
+# already written. `outputs=["y"]` names the result, so that `saving` can list it.
 
 
 # %% tags=["ops"]
@@ -535,8 +538,8 @@ def blend_values(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tensor:
 # ## Checks
 #
 # The blend's backward reads an output that has been rounded, and subtracts it from a number that may be close. So we
-# allow it three roundings in place of one. The cases have ragged tiles, several strips, and the model's own shape, with
-# rows in `float32` as they are under autocast. A `spread` of 4 drives the sigmoids far towards 0 and 1.
+# allow it three roundings in place of one. The cases have ragged tiles, several strips, and the model's own shape. Some
+# have their rows in `float32`, as they are under autocast. A `spread` of 4 drives the sigmoids far towards 0 and 1.
 
 # %% tags=["checks"]
 BLEND_NAMES = ("v", "v_first", "z"), ("v0",)
@@ -671,14 +674,14 @@ lab.show(blend_speed)
 #
 # </details>
 #
-# **2.** It holds $w$ as well, and our formula for $dz^w$ needs nothing else. Why does the kernel hold $z^w$?
+# **2.** It holds $w$ as well. Write $dz^w$ in terms of $w$ alone. What would we lose by that?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# For a large logit, $w$ is close to $-\lambda$. Then $1 + w / \lambda$ cancels, and what remains is mostly the rounding
-# error of $w$. The blend cancels in the same way when $m$ is near 1, and we accept that for the memory that it saves.
-# It is no worse than PyTorch's own sigmoid, whose backward also reads its rounded output.
+# Since $\sigma = -w / \lambda$, it is $w\, (1 + w / \lambda)\, dw$. We would lose accuracy. For a large logit the
+# bracket cancels, and leaves mostly the rounding error of $w$. The blend does the same when $m$ is near 1, as does
+# PyTorch's own sigmoid. Either choice can be defended.
 #
 # </details>
 

@@ -53,9 +53,10 @@ from fla_book.runtime import Call, accumulator_dtype, allocate_gradients, jit, o
 # \end{aligned}
 # $$
 #
-# A bar is the mean over the head, and $s = 1 / \sqrt{\operatorname{var}(o) + \varepsilon}$. The norm's weight is called
-# $\gamma$ here and its bias $\beta$, since $w$ and $b$ are taken. Unlike $s$, they differ from feature to feature, and
-# no two heads share them.
+# Here $k$ and $v$ are what the recurrence was given: the last chapter's $k'$, and the blended value. A bar is the mean
+# over the head, and $s = 1 / \sqrt{\operatorname{var}(o) + \varepsilon}$. The norm's weight is called $\gamma$ here and
+# its bias $\beta$, since $w$ and $b$ are taken. Unlike $s$, they differ from feature to feature, and no two heads share
+# them.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(

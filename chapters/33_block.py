@@ -57,9 +57,9 @@ def recur(
 
 
 # %% [markdown]
-# Its reference takes one token at a time, and autograd would hold a state for each. That is too slow to train with. But
-# we have already written [a chunk in plain PyTorch](26_dplr_weights.py), and RWKV-7's decays are mild enough for its
-# one split. A loop around it makes a recurrence that a CPU can afford.
+# The recurrence's reference takes one token at a time, and autograd would hold a state for each. That is too slow to
+# train with. But we have already written [a chunk in plain PyTorch](26_dplr_weights.py), and RWKV-7's decays are mild
+# enough for its one split. A loop around it makes a recurrence that a CPU can afford.
 
 
 # %% tags=["ops"]
@@ -128,7 +128,8 @@ PLAIN = Parts(
 # ## Time mixing
 #
 # The maps for $r$, $k$ and $v$ are square, and so is the one at the end. The other four are *low-rank*: a product of
-# two thin matrices, through a narrow middle. Each takes its own mix $x^{(\cdot)}$ of this token and the last.
+# two thin matrices, through a narrow middle. Below, the capitals are those matrices, so $W_1$ is `w1` in the code. Each
+# $x^{(\cdot)}$ is one of the six mixes of this token and the last.
 #
 # $$
 # \begin{aligned}
@@ -137,9 +138,9 @@ PLAIN = Parts(
 # \end{aligned}
 # $$
 #
-# The last of these is the logit of [the value residual](31_preparation.py#the-value-residual), which the first layer
-# does not have. The middles grow with the square root of the width, by a rule of thumb from RWKV-7's authors. Published
-# models differ here, so the sizes can be set.
+# The last of these is the logit of [the value residual](31_preparation.py#the-value-residual), which shares the value's
+# mix. The first layer has none: it hands its own $v$ to the later ones, as `v_first`. The middles grow with the square
+# root of the width, by a rule of thumb from RWKV-7's authors. Published models differ here, so the sizes can be set.
 
 
 # %% tags=["ops"]
@@ -304,14 +305,15 @@ class Block(nn.Module):
 # as they are. But three ideas can be seen in them.
 #
 # **A block starts by doing nothing.** The last matrix of each half is zero, so the residual passes through unchanged,
-# however deep the model is. The first matrix of each low-rank map is zero too, so at first only the biases count. The
-# other matrices are random and orthogonal.
+# however deep the model is. The first matrix of each low-rank map is zero too, so at first those maps ignore the token.
+# The other matrices are random and orthogonal.
 #
 # **The features start out different.** A feature's mix and decay follow from its place in the row. The first features
 # look at the previous token and remember for long, and the last look at this token and forget quickly. A zigzag spreads
 # the decays within each head, too.
 #
-# **Deeper layers look further.** They start with slower decays, and take less from the previous token.
+# **Deeper layers look further.** They start with slower decays, and take less from the previous token. In the code,
+# `depth` rises from 0 to 1 over the layers, and `height` falls from 1 to nearly 0.
 
 
 # %% tags=["ops"]
@@ -353,8 +355,8 @@ def initialise_block(block: Any, layer: int, layers: int) -> None:
 
 
 # %% [markdown]
-# A feature with the decay $w$ forgets all but $1/e$ in $-1/w$ tokens. At the start, in a model of four heads, that time
-# ranges from two tokens to thousands.
+# A feature with the decay $w$ forgets all but $1/e$ in $-1/w$ tokens. At the start, that time ranges from two tokens to
+# thousands.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 decays = {
@@ -468,7 +470,7 @@ with lab.rejected():
 
 # %% [markdown]
 # A mistake in `Block` itself would be in both versions, and would pass. For that we need a model that someone else
-# wrote, and [we will have one](35_generating.py#checkpoints) once we can save a checkpoint.
+# wrote, and [we will have one](35_generating.py#checks) once we can save a checkpoint.
 #
 # ## Takeaways
 #
@@ -478,7 +480,8 @@ with lab.rejected():
 #
 # ## Exercises
 #
-# **1.** How many weights does a block have, as a multiple of $D^2$? And how large is its state for one sequence?
+# **1.** How many weights does a block have, as a multiple of $D^2$? And with heads of 64, how many numbers are in its
+# state for one sequence?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
@@ -495,13 +498,15 @@ block = Block(768, 64, usual_inner_widths(768), is_first=False)
 assert 12.75 < sum(each.numel() for each in block.parameters()) / 768**2 < 12.8
 
 # %% [markdown]
-# **2.** Which of a block's weights get a gradient that is not zero, in the very first step of training?
+# **2.** Take any block but the first. Which of its weights get a gradient that is not zero, in the very first step of
+# training?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
 # Only the last matrix of each half. Every other weight reaches the loss through one of those two, which are zero. They
-# are zero no longer after that step, and then the others start to learn.
+# are zero no longer after that step, and then most others start to learn. The second matrices of the decay, the rate
+# and the value residual wait one step more, for their first ones.
 #
 # </details>
 

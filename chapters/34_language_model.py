@@ -10,8 +10,9 @@
 # # The language model
 #
 # A language model reads tokens, and after each one says how likely every possible next token is. Ours is an embedding,
-# a stack of [blocks](33_block.py), a norm and a linear *head*. In this chapter we build it and check it whole. Then we
-# count what a training step should cost, and measure it.
+# a stack of [blocks](33_block.py), a norm and a last linear map. That map is called the model's *head*, and is no
+# relation of the recurrence's heads. In this chapter we build it and check it whole. Then we count what a training step
+# should cost, and measure it.
 
 # %%
 import copy
@@ -67,7 +68,7 @@ lab.draw_flow(
     [
         [lab.Step("emb: look up a row for each token", 0, 12, inputs={6: "tokens"})],
         [lab.Step("the first block", 0, 12, 3, {6: "x"})],
-        [lab.Step("the other blocks", 0, 12, 3, {2: "x", 6: "residual", 10: "v¹"})],
+        [lab.Step("the other blocks", 0, 12, 3, {2: "x", 6: "residual", 10: "v_first"})],
         [lab.Step("ln_out: add and normalise", 0, 12, 2, {2: "x", 6: "residual"})],
         [
             lab.Step("head: the logits", 0, 5.7, inputs={3: "features"}),
@@ -79,7 +80,8 @@ lab.draw_flow(
 # %% [markdown]
 # The model's state is a list with each block's three tensors. It has the same size after one token as after a million.
 # A state from another model or another batch would fail somewhere deep inside, so we check it at the door, along with
-# the tokens.
+# the tokens. The tokens' values are checked only where the host [`may_read`](10_log_sum_exp.py#across-devices) them
+# without waiting.
 
 # %% tags=["ops"]
 State = list[tuple[Tensor, Tensor, Tensor]]
@@ -240,7 +242,7 @@ class LanguageModel(nn.Module):
 # The embeddings start tiny, and `ln0` scales them up. So one small step of the optimiser moves a token far, and the
 # model soon leaves its random start behind. We come back to `parameter_groups` when we [train](36_training.py). Here is
 # a toy model, running through the real kernels. It knows nothing yet, so its loss is near that of a guess among 50
-# tokens.
+# tokens, which is $\ln 50$. A loss in natural logarithms is said to be in *nats*.
 
 # %%
 model, tokens = LanguageModel(50, 32, 2, 16).to(lab.DEVICE), lab.labels(50, 1, 13)
@@ -254,9 +256,9 @@ print("A layer's state:", [list(each.shape) for each in model(tokens)[1][0]])
 # shapes that we are about to time and to train, since each shape compiles to other code. For them, the `float64` model
 # has to save memory: it checkpoints its blocks, and makes its logits a piece at a time.
 #
-# In 16 bits there is a snag. Now and then a head's output is nearly zero, and its norm then magnifies every rounding
-# error by up to $1 / \sqrt\varepsilon = 40$. A few such tokens can move a gradient by a tenth, in the plain model just
-# as in ours. A tolerance that wide would hide faults, so those cases raise $\varepsilon$ to 1.
+# In 16 bits there is a snag. Now and then the recurrence's output for one head is nearly zero, and its norm then
+# magnifies every rounding error by up to $1 / \sqrt\varepsilon = 40$. A few such tokens can move a gradient by a tenth,
+# in the plain model just as in ours. A tolerance that wide would hide faults, so those cases raise $\varepsilon$ to 1.
 
 
 # %% tags=["checks"]
@@ -356,7 +358,9 @@ with lab.rejected():
 #
 # Take the smallest published model: 12 layers, a width of 768 and a vocabulary of 65,536. A step has 8 × 4,096 tokens.
 # Each weight of a matrix costs a token two flops forward, and four backward. The embedding is only looked up. Between
-# the products come our own kernels, and we have counted their passes in their chapters.
+# the products come our own kernels, and we have counted their passes in their chapters. Where two operators read one
+# tensor, autograd makes three more to add its gradients. That happens to the input of time mixing, to $r$, $k$ and $v$,
+# and to `v_first`.
 
 # %%
 card, T, D, V, layers = lab.recorded("squared_relu_speed").machine, 8 * 4096, 768, 65536, 12
@@ -364,9 +368,10 @@ passes = {
     "two norms": 2 * 8,
     "shift and mixes": 4 + 17,
     "preparation and value residual": 17 + 11,
-    "recurrence": 20,
+    "recurrence": 39,
     "norm and gate": 17,
     "channel mixing": 5 + 4 * 5,
+    "adding gradients": 5 * 3,
 }
 one_pass = T * D * 2 / card.bytes_per_second * 1e3
 print(f"The blocks' products: {6 * T * layers * 12.75 * D**2 / card.flops_per_second * 1e3:.0f} ms")
@@ -534,7 +539,7 @@ model, text, state, losses = random_model(), lab.labels(50, 1, 41), None, []
 model.kernels = False
 for tokens, targets in zip(text[:, :-1].split(20, dim=1), text[:, 1:].split(20, dim=1), strict=True):
     loss, state = model(tokens, state, targets=targets)
-    loss.backward()
+    (loss / 2).backward()  # each piece has half of the targets
     state, losses = [[each.detach() for each in layer] for layer in state], [*losses, loss]
 lab.assert_close(sum(losses) / 2, model.loss(text[:, :-1], text[:, 1:]))
 

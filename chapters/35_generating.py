@@ -451,14 +451,17 @@ with tempfile.TemporaryDirectory() as folder, lab.rejected(ValueError), contextl
     RWKV7.load("model.pth")
 
 # %% [markdown]
-# So far we have only compared our own code with our own code. A checkpoint lets us ask someone else. The book's tests
-# save a model with noise in every weight, and open the file with `rwkv`, the package of RWKV's author. It gives the
-# same logits as our kernels, to the accuracy of `float32`. That is the proof that all these chapters add up to RWKV-7.
+# So far we have only compared our own code with our own code. A checkpoint lets us ask someone else. The test
+# `tests/model/test_checkpoints.py` saves a model with noise in every weight, and opens the file with `rwkv`, the
+# package of RWKV's author. It gives the same logits as our kernels, to the accuracy of `float32`. That is the proof
+# that all these chapters add up to RWKV-7.
 #
 # ## Performance
 #
 # We time one step of the decoder, for the last chapter's model and $B$ sequences at once. The floor is to read the
-# weights, and to read and write the state. "Eager" is the model with `kernels=False`.
+# weights, and to read and write the state. "Eager" is the model with `kernels=False`, and we put that in a graph too,
+# to tell what the graph buys from what the kernels do. Each call moves a decoder's state on, so when errors are
+# measured, `restart` first puts it back.
 
 
 # %% tags=["checks"]
@@ -528,8 +531,8 @@ for B, point in lab.recorded("generation_speed").sweep.items():
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Keep the state after it. The model never modifies a state that it is given, so any number of requests can start from
-# the same one. For a batch of them, expand it.
+# Keep the state after it, and pass that to `generate`. The model never modifies a state that it is given, so any number
+# of requests can start from the same one. For a batch of them, expand it.
 #
 # </details>
 
@@ -538,12 +541,13 @@ for B, point in lab.recorded("generation_speed").sweep.items():
 model, shared, requests = random_model(kind=RWKV7), lab.labels(50, 1, 40), lab.labels(50, 3, 5)
 model.kernels = False
 state = [[each.expand(3, *each.shape[1:]) for each in layer] for layer in model(shared)[1]]
-lab.assert_close(model(requests, state)[0], model(torch.cat([shared.expand(3, 40), requests], dim=1))[0][:, 40:])
+whole = model.generate(torch.cat([shared.expand(3, 40), requests], dim=1), 4, temperature=0)
+assert torch.equal(model.generate(requests, 4, temperature=0, state=state), whole[:, 40:])
 
 # %% [markdown]
 # ## Sources
 #
-# - Drawing from the nucleus is due to Ari Holtzman and others, in *The Curious Case of Neural Text Degeneration*
-#   (arXiv 1904.09751), which we cite from its abstract.
+# - Drawing from the nucleus is due to Ari Holtzman and others, in *The Curious Case of Neural Text Degeneration* (arXiv
+#   1904.09751), which we cite from its abstract.
 # - The layout of a checkpoint is that of [RWKV-LM](https://github.com/BlinkDL/RWKV-LM), and of Bo Peng's `rwkv`
 #   package.

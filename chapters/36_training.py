@@ -41,15 +41,15 @@ def split_text(text: bytes) -> tuple[Tensor, Tensor]:
 
 
 # %% [markdown]
-# What loss is good? It is measured in *nats*, the unit of a natural logarithm, and a blind guess has $\ln 256 = 5.55$
-# for each byte. A better mark to beat is a table that predicts each byte from the one before. If byte $j$ follows byte
-# $i$ in $n_{ij}$ places, out of $n$ in all, then the best such table has the loss
+# What loss is good? A blind guess has $\ln 256 = 5.55$ nats for each byte. A better mark to beat is a table that
+# predicts each byte from the one before. If byte $j$ follows byte $i$ in $n_{ij}$ places, out of $n$ in all, then the
+# best such table has the loss
 #
 # $$
 # -\frac{1}{n} \sum_{i, j} n_{ij} \ln \frac{n_{ij}}{\sum_k n_{ik}} .
 # $$
 #
-# This is the text's *bigram entropy*. A model that does better must be looking further back.
+# This is the text's *bigram entropy*. A model that does better on the same text must be looking further back.
 
 
 # %% tags=["ops"]
@@ -109,7 +109,7 @@ def held_out_loss(model: nn.Module, text: Tensor, B: int, T: int) -> float:
 # ## A step
 #
 # The optimiser is AdamW, with the model's own [groups](34_language_model.py#the-model) of weights. *Weight decay* pulls
-# a weight towards zero. That is right for a large matrix, but would undo the careful start of the rows. The decays'
+# a weight towards zero. Only the large matrices get it, since it would undo the careful start of the rows. The decays'
 # bias $w_0$ gets twice the learning rate. The `eps` is far below PyTorch's default, so that it does not damp the many
 # weights whose gradients begin near zero.
 #
@@ -142,8 +142,8 @@ def train_step(model: nn.Module, optimiser: torch.optim.Optimizer, windows: Tens
 
 # %% [markdown]
 # Here are a few steps through the real kernels, on whatever machine you have. The model and the batch are tiny, for the
-# interpreter's sake, and we use the same batch each time. The plain model starts from the same weights, and must take
-# the same path.
+# interpreter's sake, and we use the same batch each time. The plain model starts from the same weights, and must have
+# the same loss at every step. After that check, we print the losses of another such run, on a window of the book.
 
 
 # %% tags=["checks"]
@@ -175,8 +175,8 @@ print("Losses:", *(f"{each:.2f}" for each in losses))
 # %% [markdown]
 # ## A run on a GPU
 #
-# Now a real run, of a model with four layers and three million weights. It is made twice, from the same start and on
-# the same batches. At the end, the model from the kernels goes on from a few prompts.
+# Now a real run, of a model with four layers and 3.6 million weights. It is made twice, from the same start and on the
+# same batches. At the end, the model from the kernels goes on from a few prompts.
 
 
 # %% tags=["checks"]
@@ -242,9 +242,9 @@ lab.assert_close(sum(shares) / 2, whole)
 # weight, and of its gradient and its optimiser's state. The ranks put a block's weights together just before it runs,
 # and drop them after.
 #
-# Our kernels need no change for either, since inside a block's `forward` its weights are whole. The head must not be
-# sharded as a unit of its own, though. The loss reads its weight without calling it, so it stays with the outermost
-# unit.
+# Our kernels need no change for either, since inside a block's `forward` its weights are whole. A module whose weights
+# are put together when it is called is a *unit*, and the *mesh* lists the ranks that share them. The head must not be a
+# unit of its own, as the loss reads its weight without calling it. So it stays with the outermost unit, the model.
 
 
 # %% tags=["ops"]
@@ -263,8 +263,8 @@ def spread_over_ranks(model: RWKV7, shard: bool) -> nn.Module:
 
 
 # %% [markdown]
-# The book's tests run both ways with two processes on a CPU, through the kernels. Every gradient equals that of one
-# process on the whole batch.
+# The test `tests/model/test_scaling_out.py` runs both ways with two processes on a CPU, through the kernels. Every
+# gradient equals that of one process on the whole batch.
 #
 # ## Your turn
 #
@@ -285,7 +285,7 @@ def spread_over_ranks(model: RWKV7, shard: bool) -> nn.Module:
 #
 # ## Exercises
 #
-# **1.** We replace the text by random bytes. What will the two losses do?
+# **1.** We replace the text by random bytes. What will the training loss and the held-out loss do?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
