@@ -50,6 +50,7 @@ plugins:
           options:
             docstring_section_style: list
             heading_level: 3
+            inherited_members: true
             line_length: 100
             separate_signature: true
             show_root_full_path: false

@@ -70,8 +70,9 @@ def test_without_npm_katex_is_linked_and_the_user_is_told(tmp_path, monkeypatch,
     assert "formulas are not checked" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/index.md", "docs/contributing.md"])
-def test_the_examples_in_the_docs_run(page):
+@pytest.mark.parametrize("page", ["README.md", "docs/index.md", "docs/api.md", "docs/contributing.md"])
+def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (checkout() / page).read_text(encoding="utf-8"), re.DOTALL)
     assert examples
     for example in examples:
