@@ -65,7 +65,9 @@ profile = lab.outcome("step_profile")
 lab.plot_bars(f"One step, before fusing, on an {profile.machine.card}", "ms", {"before": profile.findings["before"]})
 
 # %% [markdown]
-# @@PROFILE
+# The matrix products lead, as they should. But second place does not go to the recurrence, on which we spent five
+# chapters. It goes to the sigmoids, products and sums that we left to PyTorch, which take a quarter of the step. They
+# lie on both sides of the recurrence, and we begin with the way in.
 #
 # ## The problem
 #
@@ -654,7 +656,9 @@ lab.show(prepare_speed)
 lab.show(blend_speed)
 
 # %% [markdown]
-# @@SPEED
+# With enough tokens, both run at nearly the speed of a copy. The preparation is four times as fast as its steps, much
+# as the count of passes said. `torch.compile` gets part of the way by itself. At the left of the plots, all wait for
+# the host. The blend's error is twice that of `torch.compile`, which is the price of the memory that it saves.
 #
 # ## Takeaways
 #

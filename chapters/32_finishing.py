@@ -326,7 +326,8 @@ def finish_speed(T: int = 4096) -> lab.Workload:
 lab.show(finish_speed)
 
 # %% [markdown]
-# @@SPEED
+# The norm is indeed free: with it, the gate is as near to its floor as it was alone. Step by step, the same work takes
+# over twice as long. As before, the smallest size waits for the host.
 #
 # ## Takeaways
 #

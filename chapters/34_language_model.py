@@ -363,7 +363,7 @@ with lab.rejected():
 # and to `v_first`.
 
 # %%
-card, T, D, V, layers = lab.recorded("squared_relu_speed").machine, 8 * 4096, 768, 65536, 12
+card, T, D, V, layers = lab.recorded("model_speed").machine, 8 * 4096, 768, 65536, 12
 passes = {
     "two norms": 2 * 8,
     "shift and mixes": 4 + 17,
@@ -379,8 +379,8 @@ print(f"The head's products: {6 * T * V * D / card.flops_per_second * 1e3:.0f} m
 print(f"{sum(passes.values())} passes in each block: {layers * sum(passes.values()) * one_pass:.0f} ms")
 
 # %% [markdown]
-# So in a model this narrow, moving the activations takes about as long as multiplying by the blocks' weights. The
-# products grow with $D^2$ and the passes with $D$, so our kernels matter most to small models.
+# So in a model this narrow, moving the activations takes longer than multiplying by the blocks' weights. The products
+# grow with $D^2$ and the passes with $D$, so our kernels matter most to small models.
 #
 # ## Performance
 #
@@ -455,7 +455,15 @@ def model_speed(T: int = 4096, B: int = 8, packed: bool = False) -> lab.Workload
 lab.show(model_speed, memory=True)
 
 # %% [markdown]
-# @@SPEED
+# Begin at the right of the plot, where our step is about 1.75 times as fast as fla's, in two thirds of the memory. The
+# last two chapters saved a fifth of its time. Checkpointing cuts the memory to a seventh.
+#
+# Further left the curves are nearly flat, so there it is not the card that we are timing. The host needs over 80 ms to
+# launch a step, however few its tokens. Checkpointing doubles that, and so waits for the host at every size here. For a
+# model this small, keep the batches large.
+#
+# The errors are the largest among some 400 gradients, with the real $\varepsilon$. So they show the snag that we met in
+# the checks, and depend on a few unlucky tokens. Do not rank the contenders by them.
 #
 # ### Where the time goes
 #
@@ -502,7 +510,12 @@ def step_profile() -> dict[str, Any]:
 lab.plot_bars("One step, before and after fusing", "ms", lab.findings(step_profile))
 
 # %% [markdown]
-# @@PROFILE
+# Fusing took away five sixths of PyTorch's small steps, and added little to our own kernels. Those now take about what
+# their passes predicted, with one exception. The recurrence takes twice its count, for it walks each head's chunks in
+# turn, and this batch has just 96 heads for 132 multiprocessors. The products take a quarter longer than at the card's
+# best rate, and the count left out the cross entropy's passes over the logits.
+#
+# Nearly half of the step is now matrix products, which no fusing can remove.
 #
 # ## Takeaways
 #

@@ -504,7 +504,13 @@ for B, point in lab.recorded("generation_speed").sweep.items():
     print(f"B = {B}: {B / point.ms['fla_book'] * 1e3:,.0f} tokens a second")
 
 # %% [markdown]
-# @@SPEED
+# Without the graph, the time is the same for one sequence as for 512, and our kernels gain little on plain PyTorch. It
+# is all the host's. The graph makes a single sequence over twenty times as fast. Only then do the kernels matter, by a
+# factor of three to five.
+#
+# Even so, one sequence is far from its floor. Its 300 kernels still run one after another, at about 3 µs each, with
+# almost nothing to do. So more sequences come nearly free: 64 take less than one and a half times as long as one. These
+# times leave out the drawing of the token, which is outside the graph.
 #
 # ## Takeaways
 #

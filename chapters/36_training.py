@@ -215,13 +215,19 @@ for name, run in found["runs"].items():
 lab.plot_losses("Training on this book", found["runs"], found["bigram entropy"])
 
 # %% [markdown]
-# @@RUN
+# Both models pass the bigram entropy within a dozen steps, and their curves stay together to the end. They are not
+# identical, since each rounds in its own way and training magnifies small differences. But neither stays ahead.
+#
+# From about step 250, the held-out loss hardly falls, while the training loss goes on to half of it. By the end the
+# model has seen each byte four or five times, and is learning the text by heart. What it needs now is more text, not
+# more steps. Here is what it writes.
 
 # %%
 print(*found["samples"], sep="\n\n- - -\n\n")
 
 # %% [markdown]
-# @@SAMPLES
+# It has learned to spell, to begin each line of prose with `#`, and how this book opens a benchmark. It has not learned
+# to make sense. That takes a larger model and far more text, but no other kernels.
 #
 # ## Several cards
 #
