@@ -215,8 +215,9 @@ for name, run in found["runs"].items():
 lab.plot_losses("Training on this book", found["runs"], found["bigram entropy"])
 
 # %% [markdown]
-# Both models pass the bigram entropy within a dozen steps, and their curves stay together to the end. They are not
-# identical, since each rounds in its own way and training magnifies small differences. But neither stays ahead.
+# In both runs the training loss passes the bigram entropy within a dozen steps, and the held-out loss ends at about
+# half of it. The two runs stay together throughout. They are not identical, since each rounds in its own way and
+# training magnifies small differences. But neither stays ahead.
 #
 # From about step 250, the held-out loss hardly falls, while the training loss goes on to half of it. By the end the
 # model has seen each byte four or five times, and is learning the text by heart. What it needs now is more text, not
