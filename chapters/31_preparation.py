@@ -657,8 +657,9 @@ lab.show(blend_speed)
 
 # %% [markdown]
 # With enough tokens, both run at nearly the speed of a copy. The preparation is four times as fast as its steps, much
-# as the count of passes said. `torch.compile` gets part of the way by itself. At the left of the plots, all wait for
-# the host. The blend's error is twice that of `torch.compile`, which is the price of the memory that it saves.
+# as the count of passes said. `torch.compile` gets part of the way by itself. At the left of the plots ours wait for
+# the host, and it draws level, or for the blend pulls ahead. The blend's error is twice that of `torch.compile`, which
+# is the price of the memory that it saves.
 #
 # ## Takeaways
 #

@@ -327,7 +327,7 @@ lab.show(finish_speed)
 
 # %% [markdown]
 # The norm is indeed free: with it, the gate is as near to its floor as it was alone. Step by step, the same work takes
-# over twice as long. As before, the smallest size waits for the host.
+# over twice as long. As before, ours waits for the host at the smallest size.
 #
 # ## Takeaways
 #

@@ -257,8 +257,9 @@ print("A layer's state:", [list(each.shape) for each in model(tokens)[1][0]])
 # has to save memory: it checkpoints its blocks, and makes its logits a piece at a time.
 #
 # In 16 bits there is a snag. Now and then the recurrence's output for one head is nearly zero, and its norm then
-# magnifies every rounding error by up to $1 / \sqrt\varepsilon = 40$. A few such tokens can move a gradient by a tenth,
-# in the plain model just as in ours. A tolerance that wide would hide faults, so those cases raise $\varepsilon$ to 1.
+# magnifies every rounding error by up to $1 / \sqrt\varepsilon = 40$. A few such tokens can move a gradient by a tenth
+# or more, in the plain model just as in ours. A tolerance that wide would hide faults, so those cases raise
+# $\varepsilon$ to 1.
 
 
 # %% tags=["checks"]
@@ -358,9 +359,9 @@ with lab.rejected():
 #
 # Take the smallest published model: 12 layers, a width of 768 and a vocabulary of 65,536. A step has 8 × 4,096 tokens.
 # Each weight of a matrix costs a token two flops forward, and four backward. The embedding is only looked up. Between
-# the products come our own kernels, and we have counted their passes in their chapters. Where two operators read one
-# tensor, autograd makes three more to add its gradients. That happens to the input of time mixing, to $r$, $k$ and $v$,
-# and to `v_first`.
+# the products come our own kernels, and we have counted their passes in their chapters. With no dropout, a norm's two
+# input gradients are one tensor, so it makes eight. Where two operators read one tensor, autograd makes three more to
+# add its gradients. That happens to the input of time mixing, to $r$, $k$ and $v$, and to `v_first`.
 
 # %%
 card, T, D, V, layers = lab.recorded("model_speed").machine, 8 * 4096, 768, 65536, 12
@@ -386,7 +387,8 @@ print(f"{sum(passes.values())} passes in each block: {layers * sum(passes.values
 #
 # We time the loss and all the gradients, in `bfloat16`. The peer is fla's `RWKV7ForCausalLM` with its default settings,
 # apart from taking our sizes. It is given our weights, under its own names, so its error can be measured too. "Before
-# fusing" has the step-by-step versions of the last chapters' three operators. The floor counts only the products.
+# fusing" has the step-by-step versions of the preparation, the value residual, and the norm with its gate. The floor
+# counts only the products.
 
 # %% tags=["checks"]
 BY_STEPS = dataclasses.replace(KERNELS, prepare=prepare_by_steps, blend=blend_by_steps, finish=finish_by_steps)
@@ -455,12 +457,13 @@ def model_speed(T: int = 4096, B: int = 8, packed: bool = False) -> lab.Workload
 lab.show(model_speed, memory=True)
 
 # %% [markdown]
-# Begin at the right of the plot, where our step is about 1.75 times as fast as fla's, in two thirds of the memory. The
-# last two chapters saved a fifth of its time. Checkpointing cuts the memory to a seventh.
+# At the full size, our step is about 1.75 times as fast as fla's, in two thirds of the memory. Fusing the steps around
+# the recurrence saved a fifth of our time. Checkpointing cuts the memory to a seventh.
 #
-# Further left the curves are nearly flat, so there it is not the card that we are timing. The host needs over 80 ms to
-# launch a step, however few its tokens. Checkpointing doubles that, and so waits for the host at every size here. For a
-# model this small, keep the batches large.
+# Further left, each curve about halves as $T$ does. That means that fewer tokens take no less time, so there we are
+# timing the host. It needs over 80 ms to launch our step, and the card only just outlasts it at the full size.
+# Checkpointing doubles the host's work, and waits for it at every size here. fla needs about 150 ms of the host, so our
+# lead may owe as much to the launches as to the kernels. For a model this small, keep the batches large.
 #
 # The errors are the largest among some 400 gradients, with the real $\varepsilon$. So they show the snag that we met in
 # the checks, and depend on a few unlucky tokens. Do not rank the contenders by them.
@@ -510,10 +513,12 @@ def step_profile() -> dict[str, Any]:
 lab.plot_bars("One step, before and after fusing", "ms", lab.findings(step_profile))
 
 # %% [markdown]
-# Fusing took away five sixths of PyTorch's small steps, and added little to our own kernels. Those now take about what
-# their passes predicted, with one exception. The recurrence takes twice its count, for it walks each head's chunks in
-# turn, and this batch has just 96 heads for 132 multiprocessors. The products take a quarter longer than at the card's
-# best rate, and the count left out the cross entropy's passes over the logits.
+# Fusing took away five sixths of PyTorch's small steps, and added little to our own kernels. Most of those take about
+# what their passes predicted. A pass in all twelve blocks is 0.2 ms, so the 45 of the keys, values and gate should take
+# 9.0 ms, and they take 9.2. But the recurrence takes twice its count, where [in its own benchmark](29_dplr_backward.py)
+# it took 1.4 times. It walks each head's chunks in turn, and this batch has just 96 heads for 132 multiprocessors. The
+# products take a quarter longer than at the card's best rate, and the count left out the cross entropy's passes over
+# the logits.
 #
 # Nearly half of the step is now matrix products, which no fusing can remove.
 #
@@ -531,8 +536,8 @@ lab.plot_bars("One step, before and after fusing", "ms", lab.findings(step_profi
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# 32,768 × 65,536 numbers of two bytes are 4.3 GB, and their gradient is as much again. Together they are as large as
-# all that five of the twelve blocks hold.
+# 32,768 × 65,536 numbers of two bytes are 4.3 GB, and their gradient is as much again. Together that is over two fifths
+# of what the whole step takes now.
 #
 # </details>
 #

@@ -154,8 +154,8 @@ class Decoder(nn.Module):
 
 # %% [markdown]
 # The prompt is known in advance, so the chunked kernel can read it, and without the head. We take it in pieces, so that
-# even a whole book needs little memory. Its last token is held back, to be the decoder's first. Recording a graph costs
-# as much as a few steps, so a short answer goes without.
+# even a whole book needs little memory. Its last token is held back, to be the decoder's first. To record a graph, the
+# host must go through the model twice, so a short answer goes without.
 
 # %% tags=["ops"]
 PROMPT_PIECE, FEWEST_FOR_A_GRAPH = 4096, 8
@@ -453,8 +453,8 @@ with tempfile.TemporaryDirectory() as folder, lab.rejected(ValueError), contextl
 # %% [markdown]
 # So far we have only compared our own code with our own code. A checkpoint lets us ask someone else. The test
 # `tests/model/test_checkpoints.py` saves a model with noise in every weight, and opens the file with `rwkv`, the
-# package of RWKV's author. It gives the same logits as our kernels, to the accuracy of `float32`. That is the proof
-# that all these chapters add up to RWKV-7.
+# package of RWKV's author, which needs `RWKV_V7_ON=1` set. It gives the same logits as our kernels, to the accuracy of
+# `float32`. That is the proof that all these chapters add up to RWKV-7.
 #
 # ## Performance
 #
@@ -510,7 +510,8 @@ for B, point in lab.recorded("generation_speed").sweep.items():
 #
 # Even so, one sequence is far from its floor. Its 300 kernels still run one after another, at about 3 µs each, with
 # almost nothing to do. So more sequences come nearly free: 64 take less than one and a half times as long as one. These
-# times leave out the drawing of the token, which is outside the graph.
+# times leave out the drawing of the token, which is outside the graph. And a graph's memory is set aside when it is
+# recorded, so the table does not see it.
 #
 # ## Takeaways
 #

@@ -219,7 +219,7 @@ lab.plot_losses("Training on this book", found["runs"], found["bigram entropy"])
 # half of it. The two runs stay together throughout. They are not identical, since each rounds in its own way and
 # training magnifies small differences. But neither stays ahead.
 #
-# From about step 250, the held-out loss hardly falls, while the training loss goes on to half of it. By the end the
+# From about step 250, the held-out loss hardly falls, while the training loss goes on down to about 0.7. By the end the
 # model has seen each byte four or five times, and is learning the text by heart. What it needs now is more text, not
 # more steps. Here is what it writes.
 
@@ -271,7 +271,7 @@ def spread_over_ranks(model: RWKV7, shard: bool) -> nn.Module:
 
 # %% [markdown]
 # The test `tests/model/test_scaling_out.py` runs both ways with two processes on a CPU, through the kernels. Every
-# gradient equals that of one process on the whole batch.
+# gradient equals that of one process on the whole batch. Neither way has been run on more than one GPU.
 #
 # ## Your turn
 #
