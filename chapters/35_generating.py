@@ -548,8 +548,10 @@ for B, point in lab.recorded("generation_speed").sweep.items():
 model, shared, requests = random_model(kind=RWKV7), lab.labels(50, 1, 40), lab.labels(50, 3, 5)
 model.kernels = False
 state = [[each.expand(3, *each.shape[1:]) for each in layer] for layer in model(shared)[1]]
-whole = model.generate(torch.cat([shared.expand(3, 40), requests], dim=1), 4, temperature=0)
-assert torch.equal(model.generate(requests, 4, temperature=0, state=state), whole[:, 40:])
+joined = torch.cat([shared.expand(3, 40), requests], dim=1)
+lab.assert_close(model(requests, state)[0], model(joined)[0][:, 40:])
+written = model.generate(requests, 4, temperature=0, state=state)
+assert torch.equal(written, model.generate(joined, 4, temperature=0)[:, 40:])
 
 # %% [markdown]
 # ## Sources
