@@ -9,9 +9,9 @@
 # %% [markdown]
 # # The RWKV-7 block, and its six mixes
 #
-# So far we have built parts that any model might use. From here on we build one particular model, RWKV-7. This chapter
-# draws the map of its block, so that each kernel to come has a place and a reason. Then it writes the first of them,
-# which does almost no arithmetic, and so is a clear case of speed won by counting bytes.
+# So far we have built parts that any model might use. The rest of the book works towards one particular model, RWKV-7.
+# This chapter draws the map of its block, so that each kernel to come has a place and a reason. Then it writes the
+# first of them, which does almost no arithmetic, and so is a clear case of speed won by counting bytes.
 
 # %%
 import functools
@@ -48,8 +48,7 @@ from fla_book.runtime import (
 # An RWKV-7 model is a stack of identical blocks. Like a transformer's, each has two halves, which read the normalised
 # residual and add their result to it. *Time mixing* stands where attention would, and carries information along the
 # sequence. *Channel mixing* is the feed-forward layer. In the picture, the coloured steps are the kernels of this
-# chapter and the next five. The others are matrix products, which PyTorch already does well, and norms. The maps that
-# give $w$, $\alpha$ and $g$ are small, as each is a product of two thin matrices.
+# chapter and the next five. The others are matrix products, which PyTorch already does well, and norms.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(
@@ -71,9 +70,13 @@ lab.draw_flow(
 
 # %% [markdown]
 # At the centre is the *recurrence*. Each head keeps a small memory, in which every token files a *value* $v$ under a
-# *key* $k$, and from which it reads with a query $r$. The memory fades by the *decay* $w$. The token can also erase
-# what was filed in the direction $\kappa$, by as much as its *rate* $\alpha$ says. What is read then goes through a
-# *gate* $g$. All the steps above the recurrence are there to prepare these vectors.
+# *key* $k$, and from which it reads with a *query* $r$. The memory fades by the *decay* $w$. The token can also erase
+# what was filed in the direction $\kappa$, by as much as its *rate* $\alpha$ says. What is read, $o$, is then
+# multiplied by a *gate* $g$.
+#
+# The steps above the recurrence prepare these vectors. They start from the normalised token $x$, and from $\delta$,
+# which is the previous token minus this one. Six linear maps give $r$, $w$, $k$, $v$, $\alpha$ and $g$, and $\kappa$ is
+# made from $k$. The maps for $w$, $\alpha$ and $g$ are cheap, as each is a product of two thin matrices.
 #
 # We take the kernels in the order of how far back they look.
 #
@@ -81,27 +84,27 @@ lab.draw_flow(
 # |---|---|---|
 # | The six mixes, below | One token | Give each linear map its own blend of $x$ and $\delta$ |
 # | [Keys and gates](14_keys_and_gates.py) | One token | Shape the keys on the way in, and the output on the way out |
-# | [Token shift](15_token_shift.py) | Two tokens | Find $\delta$, the previous token minus this one |
+# | [Token shift](15_token_shift.py) | Two tokens | Find $\delta$ |
 # | [Channel mixing](16_channel_mixing.py) | Two tokens | The feed-forward layer |
 # | [The recurrence](17_recurrence.py), and [its backward](18_recurrence_backward.py) | All so far | The memory |
 #
 # ## The problem
 #
-# It often helps to make a vector from the token before. If the *key* describes the previous word and the *value* this
-# one, the memory learns what follows what. RWKV-7 lets every feature choose, with a learned *mix* $\mu$, how much to
-# take from each of the two. With $\delta_t = x_{t-1} - x_t$,
+# It often helps to make a vector from the token before. If the key describes the previous word and the value this one,
+# the memory learns what follows what. RWKV-7 lets every feature choose, with a learned *mix* $\mu$, how much to take
+# from each of the two. With $\delta_t = x_{t-1} - x_t$,
 #
 # $$
 # y_t = x_t + \mu\, \delta_t .
 # $$
 #
 # Here $x_t$, $\delta_t$ and $\mu$ are rows of $D$ features, multiplied elementwise. A feature whose $\mu$ is 0 sees
-# this token, and one whose $\mu$ is 1 sees the last. Each of the six linear maps has its own $\mu$, so there are six
-# outputs $y^{(j)}$ from the same two inputs.
+# this token, and one whose $\mu$ is 1 sees the one before. Each of the six linear maps has its own mix $\mu^{(j)}$, so
+# there are six outputs $y^{(j)}$ from the same two inputs.
 #
-# PyTorch calls this formula `addcmul`, hence the operator's name. The six mixes are named after the vectors that they
-# lead to, with `a` for $\alpha$. The gate's is optional. In this chapter and the next few, a reference keeps fla's name
-# for it, where fla has one.
+# PyTorch calls this formula `addcmul`, hence the operator's name. In its arguments, $x$ is `hidden_states`, and each
+# mix is named after the vector that it leads to: `xr` for $r$, `xa` for $\alpha$, and so on. The gate's mix, `xg`, is
+# optional. Where fla has its own name for a reference, as here, we keep it.
 
 
 # %% tags=["api"]
@@ -151,7 +154,7 @@ lab.assert_close(dmu, (delta * dy).sum(1, keepdim=True))
 #
 # **One output at a time.** Forward, each reads $x$ and $\delta$ and writes $y$: 18 passes. Backward, each needs at
 # least three, to read $dy$ and $\delta$ and write its share of $d\delta$. Then autograd adds up the six shares of $dx$
-# and of $d\delta$, in ten additions of three passes each. That is 48 passes backward.
+# and of $d\delta$, in ten additions of three passes each. That is 18 + 30 = 48 passes backward.
 #
 # **Fused, with the mixes' gradients apart.** The forward reads two tensors and writes six. One backward kernel reads
 # the six $dy$, and writes $dx$ and $d\delta$. It is tempting to leave $d\mu$ to a second kernel, because that sum runs
@@ -169,7 +172,9 @@ for way, passes in {"One at a time": 18 + 48, "Gradients apart": 8 + 15, "Fused 
 # ## The kernels
 #
 # We see all the tokens of a batch as the $T$ rows of one matrix. No step here sums along a row, so a tile need not span
-# one, as the norm's had to. We cut the columns into *strips*, each `BD` wide, and a tile is `BT` rows of one strip.
+# one, as the norm's had to. We cut the columns into *strips*, each `BD` wide, and a tile is `BT` rows of one strip. The
+# local sum's `slot_and_channels` takes a program's id apart, here into the number of its tile and the columns of its
+# strip.
 #
 # This chapter and those that follow load many tiles, and store many results that may not be wanted. Two small functions
 # save us from spelling that out each time. A tile is zero outside its mask, so it can safely be summed.
@@ -217,7 +222,7 @@ def mix_kernel(
 # %% [markdown]
 # The backward sums $d\mu$ in the [two stages](08_normalisation.py) that we used for the norm's weight. Each strip gets
 # $P$ programs, which take turns at its tiles, and keep their partial sums in registers. So the grid has two axes: a
-# program's turn, and its strip.
+# program's turn, and its strip. There are far fewer strips than the 65,535 that a second axis allows.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
@@ -238,8 +243,8 @@ lab.draw_boxes(
 # %% [markdown]
 # There are `J` partial sums to keep, so they form a tuple too. A tuple cannot be changed, so each turn of the loop
 # builds a new one. At the end they are stored side by side, as one row of `J * D` numbers, so that a single launch of
-# `sum_partials` finishes them all. The `tl.where` moves a padding column past the end of that row, where
-# `store_partial` masks it. An output that was never used has no `dy`, and is skipped.
+# `sum_partials` finishes them all. A padding column would land among the next mix's numbers, so the `tl.where` moves it
+# past the end of the row, where `store_partial` masks it. An output that was never used has no `dy`, and is skipped.
 
 
 # %% tags=["ops"]
@@ -289,7 +294,7 @@ def mix_backward_kernel(
 # ### Launching
 #
 # The next chapters have more kernels of this shape, so we give the host's side a few shared parts. A tile holds 1,024
-# elements, which is one 16-byte load for each of 128 threads, and is as wide as it can be. The backward
+# elements, which is one 16-byte load for each of 128 threads. It is as wide as a row, up to that limit. The backward
 # [asks early](04_local_cumsum.py) for its next two tiles, or for fewer if a wide dtype would take too much shared
 # memory. Three such programs fit in a multiprocessor's registers, and that keeps the memory busy.
 
@@ -317,10 +322,11 @@ def allocate_partials(total: Tensor, P: int) -> Tensor:
 
 
 # %% [markdown]
-# No gradient mentions $x$, and only $d\mu$ mentions $\delta$, so with frozen mixes the backward holds neither. As for
-# the norm, it is told the dtype of each gradient, or `None` if that one is not wanted. The gradients are always new
-# tensors. Writing $dx$ over $x$ would save memory, but would corrupt the gradient of any earlier step that had saved
-# its own output. The mixes' gradients come back as the rows of one matrix.
+# No gradient mentions $x$, and only $d\mu$ mentions $\delta$, so if the mixes are *frozen*, which means not being
+# trained, neither tensor is saved. Like the norm's backward, this one is told the dtype of each gradient, or `None` if
+# that one is not wanted. The gradients are always new tensors. Writing $dx$ over $x$ would save memory, but would
+# corrupt the gradient of any earlier step that had saved its own output. The mixes' gradients come back as the rows of
+# one matrix.
 
 
 # %% tags=["ops"]
@@ -558,14 +564,14 @@ lab.show(mix_speed)
 
 # %% [markdown]
 # Begin at the right of the plot, where the count holds. Our 17 passes run at nearly the speed of a copy. Leaving $d\mu$
-# to a second visit takes a third longer, as 23 passes should, and eager PyTorch makes even more passes than our first
-# way.
+# to a second visit takes a third longer, as 23 passes should, and eager PyTorch takes longer than even the 66 passes of
+# our first way.
 #
-# Further left, our time stops shrinking, and at the table's size we lose to `torch.compile`. This card moves those 17
-# passes in about half a millisecond, while the host needs up to a whole one to check eight arguments, make fourteen
-# tensors and take them through autograd. So the table compares Python with Python. In a model, that work overlaps the
-# large products that are queued ahead of it, and a CUDA graph removes it. The target is out of reach in any case: the
-# best peer takes less than 1.8 times the floor.
+# Further left, our time stops shrinking, and we can even lose to `torch.compile`. The host needs up to a millisecond to
+# check eight arguments, make fourteen tensors and take them through autograd. At the table's size the card moves its 17
+# passes in less than that, so the table largely compares Python with Python. In a model, that work overlaps the large
+# products that are queued ahead of it, and a CUDA graph removes it. The target is out of reach in any case: on the
+# right, the best peer itself takes less than 1.8 times the floor.
 #
 # ## Takeaways
 #
@@ -576,7 +582,8 @@ lab.show(mix_speed)
 # ## Exercises
 #
 # **1.** Token shift reads $x$ and writes $\delta$, and its backward takes two passes too. How many passes would be
-# saved, in both directions together, by fusing it into this chapter's kernels?
+# saved, in both directions together, by fusing it into this chapter's kernels? Remember that $x$ goes into both
+# operators.
 #
 # <details markdown="1">
 # <summary>Solution</summary>
@@ -587,8 +594,8 @@ lab.show(mix_speed)
 #
 # </details>
 #
-# **2.** Each mix goes straight into a linear map, as the row $y\, W$. Show that the mixing can be folded into the
-# matrix. Why is that a bad trade?
+# **2.** Each output $y$ goes straight into a linear map, which computes $y\, W$. Show that the mixing can be folded
+# into the matrix. Why is that a bad trade?
 #
 # <details markdown="1">
 # <summary>Solution</summary>

@@ -10,7 +10,7 @@
 # # Keys and gates
 #
 # Three small operators stand around the recurrence in [the block](13_mixing.py). Two prepare the keys that go in, and
-# one finishes what comes out. Each works on a single token, and each is bound by memory. They differ in which way their
+# one finishes what comes out. Each works on a single token, and is limited by memory. They differ in which way their
 # sums run, and this chapter shows how that alone decides the shape of a kernel.
 #
 # | Operator | Sums along a head | Sums over the tokens, for a parameter |
@@ -155,8 +155,8 @@ def key_update_backward_kernel(
 
 
 # %% [markdown]
-# So is the host's side. Here every input is saved, so `allocate_gradients` can shape each gradient after its input. It
-# makes room only for those that `call.wants`.
+# The host's side also follows the last chapter. Here every input is saved, so `allocate_gradients` can shape each
+# gradient after its input. It makes room only for those that `call.wants` says are needed.
 
 
 # %% tags=["ops"]
@@ -246,10 +246,10 @@ y, s = l2norm_ref(x, 0.1), (x.square().sum(-1, keepdim=True) + 0.1).rsqrt()
 lab.assert_close(torch.autograd.grad(y, x, dy)[0], s * (dy - y * (y * dy).sum(-1, keepdim=True)))
 
 # %% [markdown]
-# The norm's functions use their argument `D` only to turn sums into means, so passing 1 gives us just what we need. A
-# tile holds whole rows, and each row is one head of one token. The backward makes $y$ and $s$ again from $x$, which
-# costs no more passes than reading $y$ would, and avoids its rounding. It therefore begins as the forward does, and the
-# two share a kernel.
+# That chapter's `normalise` and `normalise_backward` use `D` only to turn sums into means, so we pass 1 for it. A tile
+# holds whole rows, and each row is one head of one token. The backward makes $y$ and $s$ again from $x$, which costs no
+# more passes than reading $y$ would, and avoids its rounding. So it begins as the forward does, and the two share a
+# kernel.
 
 
 # %% tags=["ops"]
@@ -318,9 +318,10 @@ def l2norm(x: Tensor, eps: float = 1e-6) -> Tensor:
 # %% [markdown]
 # ## The gated output
 #
-# What a head has read from its memory is $o$. Two things happen to it. First the token gets a *bonus*: a direct share
-# of its own value, which does not pass through the memory. The size $c$ of that share is the match between its query
-# and its key, with a learned weight $\rho_i$ on each feature. Then the gate $g$ scales the result. For one head,
+# Here $o$ is what a head has read from its memory, after the head's norm. Two things happen to it. First the token gets
+# a *bonus*: a direct share of its own value, which does not pass through the memory. The size $c$ of that share is the
+# match between its query and its key, with a learned weight $\rho_i$ on each feature. Then the gate $g$ scales the
+# result. For one head,
 #
 # $$
 # c = \sum_i r_i\, k_i\, \rho_i, \qquad y_j = (o_j + c\, v_j)\, g_j .
@@ -339,8 +340,8 @@ def gate_output_correction_ref(o: Tensor, r: Tensor, k: Tensor, r_k: Tensor, v: 
 
 # %% [markdown]
 # Backward, the gate comes off first: $do = g\, dy$, and $dg = (o + c\, v)\, dy$. The bonus $c\, v$ has the same
-# gradient as $o$. The single number $c$ was spread over all $j$, so its gradient is a sum, and it was itself a sum over
-# $i$, so that gradient is spread again:
+# gradient as $o$. The single number $c$ served every $j$, so $dc$ is a sum over $j$. And $c$ is a sum over $i$, so each
+# of its terms receives the whole of $dc$:
 #
 # $$
 # \begin{aligned}
@@ -382,8 +383,8 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# `head_tile` gives the addresses and the mask of such a tile, for keys or for values. With $t = 0$ they are those of
-# $\rho$, and of its partial sums, whose padding we again move past the end.
+# `head_tile` gives the addresses and the mask of such a tile, for keys or for values. The weight $\rho$ is laid out
+# like a single token, so $t = 0$ gives its addresses, and those of its partial sums.
 
 
 # %% tags=["ops"]
@@ -537,8 +538,7 @@ def gate_output_correction(o: Tensor, r: Tensor, k: Tensor, r_k: Tensor, v: Tens
 # %% [markdown]
 # ## Checks
 #
-# The cases have ragged strips, heads that are no power of two, keys and values of different sizes, and a length past
-# 65,535.
+# The cases have partly filled strips, odd head sizes, keys and values of different sizes, and a length past 65,535.
 
 
 # %% tags=["checks"]
@@ -598,8 +598,7 @@ def keys_and_gates_pass_gradcheck() -> None:
 lab.run(key_update_matches_reference, l2norm_matches_reference, gate_matches_reference, keys_and_gates_pass_gradcheck)
 
 # %% [markdown]
-# A tempting shortcut is to let the sum for $c$ run over the whole token. With one head nothing changes, which is why
-# the cases have several.
+# It is easy to let the sum for $c$ run over the whole token. Only a case with several heads can notice that.
 
 
 # %%
@@ -636,7 +635,8 @@ def gate_example(sample: lab.Sample) -> dict[str, Any]:
 # %% [markdown]
 # ## Performance
 #
-# All three are timed on 64 heads of 64 features. Each floor is its count of passes: 8, 5 and 17.
+# All three are timed on 64 heads of 64 features. The floors are 8 passes for the key update, 5 for `l2norm`, and 17 for
+# the gate.
 
 
 # %% tags=["checks"]
@@ -672,10 +672,10 @@ for benchmark in (key_update_speed, l2norm_speed, gate_speed):
     lab.show(benchmark)
 
 # %% [markdown]
-# All three come within a few percent of their floors, so neither kind of sum costs anything that we can see. `l2norm`
-# has only a sum along the row, and there fla and `torch.compile` tie with us. They fall behind on the two operators
-# that have a parameter, whose gradient we form while the tile is at hand. On the left, as usual, everyone waits for the
-# host.
+# On large tensors, all three come within a few percent of their floors, so neither kind of sum costs anything that we
+# can see. `l2norm` has only a sum along the row, and there fla and `torch.compile` tie with us. They fall behind on the
+# two operators that have a parameter, whose gradient we form while the tile is at hand. On the left, as usual, the time
+# is the host's.
 #
 # ## Takeaways
 #

@@ -128,9 +128,10 @@ assert delta.flatten().tolist() == [-3, -2, 1, 0, -7]
 assert last.flatten().tolist() == [5, 7, 9]
 
 # %% [markdown]
-# Time mixing takes $\delta$ as a tensor, because fla's interface divides the work there. Channel mixing needs it only
-# in the single mix $y = x + \mu\, \delta$. We build that in as an option, and so save [that
-# chapter](16_channel_mixing.py) a kernel and several passes. The output $y$ is then either $\delta$ or the mix.
+# The [six mixes](13_mixing.py) take $\delta$ as a tensor, so for them we write it out. But
+# [channel mixing](16_channel_mixing.py) uses $\delta$ only once, in $x + \mu\, \delta$, and we can save it a kernel and
+# several passes by doing that here. So our kernel takes an optional $\mu$. Its output $y$ is $x + \mu\, \delta$ if
+# there is one, and $\delta$ if not.
 #
 # ## The backward pass
 #
@@ -143,11 +144,11 @@ assert last.flatten().tolist() == [5, 7, 9]
 #
 # The transpose of looking back is looking ahead. The two ends each lack one of these terms. The cache was never
 # subtracted, so its gradient is $d\delta_0$. The last row has no $\delta_L$, but it was returned as the new cache,
-# whose upstream gradient takes that place. So let us simply call that gradient $d\delta_L$. Then the formulas hold at
-# both ends, and for an empty sequence too.
+# whose upstream gradient, `dlast`, takes the missing term's place. So let us simply call that gradient $d\delta_L$.
+# Then the formulas hold at both ends, and for an empty sequence too.
 #
-# With the mix, $d\delta_t = \mu\, dy_t$ for $t < L$, and $dx$ gains a term $dy$. As before,
-# $d\mu = \sum_t \delta_t\, dy_t$.
+# With the mix, $d\delta_t = \mu\, dy_t$ for $t < L$, and $dx_t$ gains a term $dy_t$, since $x_t$ also goes straight
+# into $y_t$. As before, $d\mu = \sum_t \delta_t\, dy_t$.
 
 # %%
 x, cache, mu = (lab.randn(*shape, dtype=torch.float64).requires_grad_() for shape in [(1, 5, 3), (1, 3), (3,)])
@@ -174,7 +175,8 @@ lab.assert_close(dmu, (delta * dy).sum((0, 1)))
 #
 # A program takes one [chunk](03_finding_chunks.py) of `BT` tokens in one strip, so a tile never spans two sequences.
 # The row before a sequence's first token belongs to another sequence, and must not be read at all. Multiplying it by
-# zero would not do, as it might hold NaN.
+# zero would not do, as it might hold NaN. So `load_or` loads a row only where it `exists`, and elsewhere takes a
+# stand-in, which here is the cache.
 
 
 # %% tags=["ops"]
@@ -224,8 +226,9 @@ def shift_kernel(
 
 
 # %% [markdown]
-# The backward is its mirror image, with `dlast` standing beyond the end. For the sake of $d\mu$, its programs take
-# turns at the slots, as [the mixes'](13_mixing.py) did at their tiles.
+# The backward is the forward's mirror image. Its second load is one row later, and gives `ahead`, which is
+# $d\delta_{t+1}$. Beyond the sequence's end, `dlast` stands in. For the sake of $d\mu$, its programs take turns at the
+# slots, as [the mixes'](13_mixing.py) did at their tiles.
 
 
 # %% tags=["ops"]
@@ -271,7 +274,7 @@ def shift_backward_kernel(
 # %% [markdown]
 # ### Joining PyTorch
 #
-# The tile is four times the mixes', so that the search for its chunk is shared by more tokens.
+# The tile is four times as large as that of the six mixes, so that the search for its chunk is shared by more tokens.
 #
 # An ordinary batch with $T = 0$ has no slots at all, and yet its caches must come back. So we describe it as packed
 # sequences, all empty, which do own a slot each.
@@ -384,7 +387,7 @@ def token_shift(
 # ## Checks
 #
 # The cases put empty sequences first, last and in between, and have sequences that end exactly where a tile does. The
-# mix is checked with channel mixing.
+# option of a mix is checked in the next chapter, which uses it.
 
 
 # %% tags=["checks"]
@@ -499,8 +502,9 @@ def shift_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
 lab.show(shift_speed)
 
 # %% [markdown]
-# We are within a tenth of the four-pass floor, so the second load is indeed almost free. Packed sequences cost next to
-# nothing more. `torch.compile` is a few percent ahead, with a formula that knows neither bounds nor a cache.
+# On large tensors we are within about a tenth of the four-pass floor, so the second load is indeed almost free. Packed
+# sequences cost next to nothing more. `torch.compile` is a few percent ahead, with a formula that knows neither bounds
+# nor a cache. On the left the time is the host's, and there the peers are ahead.
 #
 # ## Takeaways
 #

@@ -137,9 +137,8 @@ print(f"The shift: {5 * T * D * 2 / card.bytes_per_second * 1e3:.1f} ms")
 print(f"One wide tensor takes {T * F * 2 / 1e6:.0f} MB.")
 
 # %% [markdown]
-# The products dominate, and cuBLAS, the library behind `torch.mm`, runs them at the card's limit. What we can choose is
-# which wide tensors to hold from the forward until the backward. Every layer holds its own, so this decides how large a
-# batch fits.
+# The products dominate, and cuBLAS runs them at the card's limit. What we can choose is which wide tensors to hold from
+# the forward until the backward. Every layer holds its own, so this decides how large a batch fits.
 #
 # | Hold | Wide tensors | Extra work in the backward |
 # |---|---|---|
@@ -148,13 +147,13 @@ print(f"One wide tensor takes {T * F * 2 / 1e6:.0f} MB.")
 # | $h$ | 1 | One pass, if the kernel for $dh$ also writes $z$ |
 # | $z$ | 1 | A square root for each element, which hides behind the memory |
 #
-# We hold $z$. Then $h$ is dead as soon as it has been squared, so $z$ can be written over it. In the same way $dh$ can
-# overwrite $dz$. Both buffers are our own, so no caller can notice. And it is safe, because each element is read and
-# then written by the same thread.
+# We hold $z$. Then $h$ is no longer needed once it has been squared, so $z$ can be written over it. In the same way
+# $dh$ can overwrite $dz$. Both buffers are our own, so no caller can notice. And it is safe, because each element is
+# read and then written by the same thread.
 #
 # The price is a little accuracy, since $z$ has been rounded. In `bfloat16` that is slight, as a square root halves a
 # relative error. In `float16`, whose range is small, $z$ loses digits once $h$ is below about 0.008, and vanishes below
-# 0.0002. For a model that lives down there, `inplace=False` holds both tensors.
+# 0.0002. For a model whose $h$ is that small, `inplace=False` holds both tensors.
 #
 # ## The kernels
 #
@@ -175,8 +174,8 @@ def from_square_kernel(
 
 # %% [markdown]
 # The two products and the activation form one operator. It returns the wide tensors as by-products, so that they can be
-# saved. `multiply` is `torch.mm` into a given buffer. It takes transposed matrices without copying them, so the weights
-# of an `nn.Linear` can be passed as `linear.weight.T`.
+# saved. `multiply` takes transposed matrices without copying them, so the weights of an `nn.Linear` can be passed as
+# `linear.weight.T`.
 
 
 # %% tags=["ops"]
@@ -393,9 +392,10 @@ def channel_mixing_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
 lab.show(channel_mixing_speed, memory=True)
 
 # %% [markdown]
-# The time is the products plus the ten passes, much as we predicted. `torch.compile` does the same six products and
-# comes out level with us, in time and in memory. fla makes $h$ again in its backward, and pays for that seventh
-# product. A card slows down as large products heat it, so differences of a few percent here change from run to run.
+# The time is the products plus the ten passes, much as we predicted. `torch.compile` does the same six products, and at
+# the table's size comes out level with us, in time and in memory. fla makes $h$ again in its backward, and pays for
+# that seventh product. A card slows down as large products heat it, so differences of a few percent here change from
+# run to run.
 #
 # The second plot shows what `inplace` buys: one wide tensor, at no cost in time. It plots the peak during one layer's
 # forward and backward, so it gives fla no credit for holding less in between.

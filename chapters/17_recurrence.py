@@ -60,7 +60,8 @@ from fla_book.runtime import (
 # angles to each other, a key reads back exactly its own value.
 #
 # **Erase.** Writing twice under one key leaves the sum of the two values, where we usually want the newer. So first
-# read what is there, $S^\top k$, and take the share $\alpha$ of it away:
+# read what is there, $S^\top k$, and take a fraction $\alpha$ of it away. This is called a *delta rule*, and the code
+# tries it with $\alpha = 1$.
 #
 # $$
 # S \leftarrow S - \alpha\, k\, (S^\top k)^\top + k\, v^\top .
@@ -78,12 +79,12 @@ lab.assert_close(S.T @ k2, v2)
 
 # %% [markdown]
 # **Fade.** Old entries that nobody erases would crowd the state for ever. So let row $i$ shrink by a factor $e^{w_i}$
-# at each step. The *decay* $w$ is given as a logarithm, from 0, which keeps everything, to $-\infty$, which keeps
-# nothing. We call $e^w$ the *factor*.
+# at each step. From here on, the *decay* means the logarithm $w$, and we call $e^w$ the *factor*. A decay of 0 keeps
+# everything, and one of $-\infty$ keeps nothing.
 #
 # **Untie.** The key now plays three parts: where to read the old value, where to take it away, and where to write the
-# new one. Let these be three separate vectors, $a$, $b$ and $k$, so that the rule above is the case $a = -k$ and
-# $b = \alpha\, k$:
+# new one. Let these be three separate vectors, $a$, $b$ and $k$, so that erasing as above is the case $a = -k$ and
+# $b = \alpha\, k$. With the fading, and a query for the output, this is the whole rule:
 #
 # $$
 # \begin{aligned}
@@ -94,7 +95,8 @@ lab.assert_close(S.T @ k2, v2)
 # $$
 #
 # Mind the order. The old value $u$ is read *before* the state fades, and the output $o$ is read *after* the write. The
-# state before the first token, $S_{-1}$, is the *initial state*, or zero.
+# state before the first token, $S_{-1}$, is the *initial state*, or zero. The scale is a fixed number, by default
+# $K^{-1/2}$ as in attention.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(
@@ -220,12 +222,13 @@ lab.assert_close(S[0, 0].mT, after)
 # ## The cost
 #
 # Two quite different cases matter. *Decoding* takes one token for each of many sequences. The state comes from memory
-# and goes back, and it is far larger than the token, so this is a copy.
+# and goes back, and it is far larger than the token, so a step should cost just what copying the state would.
 #
-# On a *long sequence* the state can stay in registers throughout, and only the vectors move: seven passes. But each
-# element of the state takes five instructions a step, counting a multiply-and-add as one: one for $u$, three for the
-# update and one for $o$. None of them is a matrix product that the tensor cores could take. An H100 has 132
-# multiprocessors, each of which does 128 such instructions in a cycle, at up to 1.98 GHz. With 64 heads of 64 × 64:
+# On a *long sequence* the state can stay in registers throughout, and only the vectors move. The six inputs and $o$
+# make seven passes. But each element of the state takes five instructions a step, counting a multiply-and-add as one:
+# one for $u$, three for the update and one for $o$. None of them is a matrix product that the tensor cores could take.
+# An H100 has 132 multiprocessors, each of which does 128 such instructions in a cycle, at up to 1.98 GHz. With 64 heads
+# of 64 × 64:
 
 # %%
 bytes_per_ms = lab.recorded("squared_relu_speed").machine.bytes_per_second / 1e3
@@ -243,9 +246,11 @@ print(f"and {8 * 4096 * 64 * 5 * 64 * 64 / (132 * 128 * 1.98e6):.2f} ms of arith
 # use only column $j$. A program therefore takes all $K$ rows and `BV` of the columns, and never hears from another.
 #
 # At each step it needs five vectors of length $K$: $q$, $k$, $a$, $b$ and $w$. We shape them as columns, so that they
-# broadcast across the tile. With `RATE`, the pointers for $a$ and $b$ hold $\kappa$ and $\alpha$, and we convert them
-# here. That saves the caller a kernel that writes $a$ and $b$. Nothing else differs, so one body serves both forms. A
-# `place` numbers one head of one token, among all of them.
+# broadcast across the tile. When the flag `RATE` is set, the pointers for $a$ and $b$ hold RWKV-7's $\kappa$ and
+# $\alpha$ instead, and we convert them here. That saves the caller a kernel that writes $a$ and $b$.
+#
+# We number the heads of all the tokens in the order in which they lie in memory, and call that number a *place*. Head
+# $h$ of token $t$ has the place $tH + h$, so its key begins at element `place * K`.
 
 
 # %% tags=["ops"]
@@ -263,8 +268,8 @@ def load_keys(
 
 
 # %% [markdown]
-# `place_at` finds the place for a given step of the walk, from either end. `state_tile`
-# gives the addresses of a program's part of the state, where `head` numbers all $N \cdot H$ of them.
+# `place_at` finds the place for a given step of the walk, from either end. `state_tile` gives the addresses of a
+# program's part of the state, where `head` is $nH + h$, the state's number among those of all the sequences.
 
 
 # %% tags=["ops"]
@@ -349,8 +354,8 @@ def walk_kernel(
 #   of the exponential. A tile from `tl.zeros` gives it one column, and nearly twice the instructions. So when there is
 #   no initial state we load it all the same, under a mask that is false because `given` is 0.
 # - **Narrower tiles for few heads.** A tile of 2,048 elements shares that work best. But a multiprocessor can advance
-#   four warps in each cycle. If the grid has fewer than four programs for each multiprocessor, smaller tiles give it
-#   more.
+#   four warps in each cycle, and so needs four of our programs to be busy. When there are too few heads for that, we
+#   take narrower tiles, which makes more programs.
 
 
 # %% tags=["ops"]
@@ -447,10 +452,10 @@ def checked_walk(
 # %% [markdown]
 # ## Checks
 #
-# The inputs matter more here than in any earlier chapter. Decays must be slow, so that a token still matters hundreds
-# of steps later, and $\kappa$ must have length one, or the state grows until it overflows. Decays are spread over
-# channels, from those of a real model down to a thousand times slower, so that small errors in the state have time to
-# build up.
+# The inputs matter more here than in any earlier chapter. The direction $\kappa$ must have length one, or the state
+# grows until it overflows. And decays must be slow, so that a token still matters hundreds of steps later, and small
+# errors have time to build up. Across a head's features, ours range from those of a real model down to a thousand times
+# slower.
 
 
 # %% tags=["checks"]
@@ -527,8 +532,9 @@ with lab.rejected():
 # %% [markdown]
 # ## Performance
 #
-# We time both cases, with decays like a real model's. The alternatives are the steps on the way: four warps with
-# no stages, then one warp, then one warp that asks early, with a tile that is always 2,048 elements.
+# We time both cases, with decays like a real model's. The alternatives are the steps on the way to our kernel: four
+# warps that do not ask early, then one warp, then one warp that asks early. That last one lacks only the narrower
+# tiles.
 
 
 # %% tags=["checks"]
@@ -572,14 +578,14 @@ lab.show(walk_speed)
 # Decoding is a copy of the state, as we predicted, and once there are enough sequences both we and fla run at a copy's
 # speed. Below that, the time is the host's.
 #
-# The second plot has a logarithmic scale, as everyone is far from the floor. On long sequences, four warps that do not
-# ask early are about as fast as fla's kernel. One warp alone gains nothing, but it is what lets the compiler ask early,
-# and the two together are well over twice as fast. The narrower tiles help on the left, where there are few heads.
+# The second plot has a logarithmic scale, as everyone is far from the floor. At the table's size, four warps that do
+# not ask early are about as fast as fla's kernel. One warp alone gains nothing, but it is what lets the compiler ask
+# early, and the two together are over twice as fast. The narrower tiles help on the left, where there are few heads.
 #
-# The result still takes three times our estimate for the arithmetic, and six times the floor. Only about half of the
-# loop's instructions touch the state, and the rest fetch and convert the vectors. Packed sequences of mixed lengths are
-# slower still: the longest here is twice the length of the batch's rows, and nothing can shorten a chain of steps. To
-# do much better we must stop taking one token at a time.
+# The result still takes about three times our estimate for the arithmetic, and six times the floor. Only about half of
+# the loop's instructions touch the state, and the rest fetch and convert the vectors. Packed sequences of mixed lengths
+# are slower still: the longest here has about twice 4,096 tokens, and nothing can shorten a chain of steps. To do much
+# better we must stop taking one token at a time.
 #
 # ## Takeaways
 #
@@ -621,8 +627,7 @@ lab.assert_close(o.squeeze(), (q.squeeze() @ k.squeeze().T).tril() @ v.squeeze()
 #
 # ## Sources
 #
-# - Bo Peng and others introduce RWKV-7 as a generalised *delta rule*, which is the name for our step "erase". The
-#   conventions in our table are those of RWKV-LM's
+# - Bo Peng and others introduce RWKV-7 as a generalised delta rule. The conventions in our table are those of RWKV-LM's
 #   [demonstration model](https://github.com/BlinkDL/RWKV-LM/blob/main/RWKV-v7/rwkv_v7_demo.py) and
 #   [CUDA kernel](https://github.com/BlinkDL/RWKV-LM/blob/main/RWKV-v7/train_temp/cuda/wkv7_cuda_fp32.cu).
 # - The name DPLR for this rule, and the functions' arguments, are

@@ -131,8 +131,7 @@ lab.assert_close(dS, dinitial)
 #
 # ## Getting the states back
 #
-# That cell kept every state, as autograd would. For 8 × 4,096 tokens with 64 heads of 64 × 64, this takes 34 GB in each
-# layer.
+# That cell kept every state, as autograd would. For 8 × 4,096 tokens with 64 heads of 64 × 64, that is 34 GB a layer.
 #
 # A tempting way out is to run the update backwards: subtract the two writes, and divide by the decay. But the
 # subtraction leaves a rounding error, and every division magnifies it. With $w = -\infty$ the old state is simply gone.
@@ -171,8 +170,8 @@ lab.draw_boxes(
 # %% [markdown]
 # A sequence of $L$ tokens then needs $L / C + C$ states. That is least when $C = \sqrt{L}$, so 4,096 tokens take 128
 # states, a thirty-second of what we began with. $N$ packed sequences with $T$ tokens in all need $T / C + N C$ states,
-# so for them $L$ is the average length, which the host knows. We take the nearest power of two, by rounding
-# $\sqrt{L / 2}$ up, so that a kernel can test for a multiple of $C$ with a bit mask.
+# so for them $L$ is the average length, which the host knows. We make $C$ a power of two, so that a kernel can test for
+# its multiples with a bit mask. Rounding $\sqrt{L / 2}$ up gives the one nearest to $\sqrt{L}$.
 
 
 # %% tags=["ops"]
@@ -196,12 +195,12 @@ def checkpoint_interval(tokens: int, N: int) -> int:
 # | 2. Backwards | Columns of $dS$ | $du$, $dv$ and the initial state's gradient |
 # | 3. Backwards by chunks, with replays | Rows of $S$ and $dS$ | $dq$, $dk$, $da$, $db$ and $dw$ |
 #
-# Storing $u$ and $du$ takes one row of a state for each, for every token. With $K = 64$ and 4,096 tokens that is as
-# much as another 128 states, so the backward works in a sixteenth of the memory that autograd would hold.
+# For each token, $u$ and $du$ are each the size of one row of a state. With $K = 64$ and 4,096 tokens, that adds up to
+# another 128 states. So the backward works in a sixteenth of the memory that autograd would hold.
 #
 # The first walk repeats the forward. That costs a little time, and in return a layer holds nothing but its inputs until
-# its backward begins. The second never mentions $S$, so the two can run in either order. It is the forward's mirror
-# image.
+# its backward begins. The second never mentions $S$, so the two can run in either order. Here is its kernel, the
+# forward's mirror image.
 
 
 # %% tags=["ops"]
@@ -245,8 +244,7 @@ def columns_backward_kernel(
 
 
 # %% [markdown]
-# The third walk ends each step by storing its gradients. With `RATE`, this is where $da$ and $db$ turn into $d\kappa$
-# and $d\alpha$.
+# The third walk stores $da$ and $db$ through a helper, which with `RATE` turns them into $d\kappa$ and $d\alpha$.
 
 
 # %% tags=["ops"]
@@ -268,15 +266,15 @@ def store_erasure(
 
 
 # %% [markdown]
-# Its program has `BK` rows and all the columns. For each chunk it runs two loops: the replay, which also yields $dq$,
-# and the way back. A program writes the scratch and reads it again, and nothing says that the same thread does both. So
-# `tl.debug_barrier`, despite its name, is needed: it makes all the program's threads finish one loop before any begins
-# the next.
+# A program of the third walk has `BK` rows and all the columns. For each chunk it runs two loops: the replay, which
+# also yields $dq$, and the way back. A program writes the scratch and reads it again, and nothing says that the same
+# thread does both. So `tl.debug_barrier`, despite its name, is needed: it makes all the program's threads finish one
+# loop before any begins the next.
 #
-# Two addresses need a word. Checkpoints are numbered like [slots](03_finding_chunks.py): chunk $c$ of sequence $n$ has
-# number `first // C + c + n`, and `state` already holds the $n$. The scratch is `[N · H, C, K, V]`, so a head's part
-# begins at `head * C * K * V`, and `state` already holds one of those $C$. On the way back, $dS$ is multiplied by the
-# factor just before $dw$ is summed, which supplies that formula's $e^w$.
+# Two addresses need a word. Both build on `state`, which already skips $nH + h$ whole states. Checkpoints are numbered
+# like [slots](03_finding_chunks.py), so chunk $c$ has the number `first // C + c + n`, of which only `first // C + c`
+# is left to add. The scratch is `[N · H, C, K, V]`, so a head's part begins after `head * C` states, and
+# `head * (C - 1)` are left to add. As for the $e^w$ in $dw$, it comes from `dS *= factor`.
 
 
 # %% tags=["ops"]
@@ -675,12 +673,13 @@ def walk_backward_speed(T: int = 1024, packed: bool = False) -> lab.Workload:
 lab.show(walk_backward_speed)
 
 # %% [markdown]
-# The time is that of the scratch, plus the three walks by columns, counting the forward. It grows in proportion to the
-# length, so the curve is flat. Autograd through the reference is over fifty times slower, and at this length takes
-# eight times the memory. Its states grow with $T$, and our checkpoints only with $\sqrt{T}$.
+# By our prediction, the scratch takes about two thirds of the time. The rest is the forward, and the backward's first
+# two walks. The time grows in proportion to the length, so the curve is flat. Autograd through the reference is dozens
+# of times slower, and at the table's length takes eight times the memory. Its states grow with $T$, and our checkpoints
+# only with $\sqrt{T}$.
 #
-# So this backward is exact and small, for any decay. But it is twenty times the floor, because it still touches every
-# state. It suits short sequences, and serves as a yardstick for faster methods.
+# So this backward is exact and small, for any decay. But it takes about twenty times the floor, because it still
+# touches every state. It suits short sequences, and serves as a yardstick for faster methods.
 #
 # ## Takeaways
 #
@@ -710,7 +709,8 @@ with recorded_launches() as launches:
 assert [launch.kernel for launch in launches] == [columns_backward_kernel]
 
 # %% [markdown]
-# **2.** How few states would do, if the replay kept checkpoints of its own, and those were replayed in turn?
+# **2.** Add a third level: the replay keeps only checkpoints of its own, and those are replayed in turn. How many
+# states do 4,096 tokens need then?
 #
 # <details markdown="1">
 # <summary>Solution</summary>

@@ -79,7 +79,7 @@ from fla_book.runtime import (
 #
 # Notice, though, that it takes a state and returns a state, so we can apply it to any piece of a sequence. Cut the
 # tokens into chunks of $C$, use the parallel form within each, and hand the state from one to the next. That is the
-# **chunked form**. With $C = 1$ it is the recurrent form, and with $C = T$ the parallel one.
+# **chunked form**. With $C = 1$ it is the recurrent form, and with $C = T$ the parallel one. The picture has $C = 3$.
 
 # %%
 q, k, v = lab.randn(3, 12, 4, dtype=torch.float64)
@@ -111,9 +111,9 @@ lab.draw_boxes(
 # %% [markdown]
 # ## Adding a decay
 #
-# Now let the whole state fade at each step, by a factor $e^{g_t}$. This decay, or *gate*, is the $w$ of the DPLR rule
-# with one number for all the rows. *Gated linear attention*, or GLA, has a number for each row, so this rule is called
-# *simple* GLA:
+# Now let the whole state fade at each step, by a factor $e^{g_t}$. This decay is the $w$ of the DPLR rule, with one
+# number for all the rows. It is often called a *gate*, but has nothing to do with the gate on RWKV-7's output. *Gated
+# linear attention*, or GLA, has a number for each row, so this rule is called *simple* GLA:
 #
 # $$
 # S_t = e^{g_t}\, S_{t-1} + k_t\, v_t^\top .
@@ -129,7 +129,7 @@ lab.draw_boxes(
 # | The old state | $f_t = \exp(G_t)$ | $\tau = \exp(G_{L-1})$ |
 # | Token $s$ | $E_{ts} = \exp(G_t - G_s)$ if $s \le t$, or 0 | $z_s = \exp(G_{L-1} - G_s)$ |
 #
-# To remember them: $f$ is *from* the start, $z$ is to the end, and $\tau$ is the *total*. The unrolled sums are now
+# To remember them: $f$ is *from* the start, $z$ leads to the end, and $\tau$ is the *total*. The unrolled sums are now
 #
 # $$
 # \begin{aligned}
@@ -138,9 +138,9 @@ lab.draw_boxes(
 # \end{aligned}
 # $$
 #
-# A factor acts on the rows of the state, so $f$ really belongs with $q$, and $z$ with $k$. But each is a single number,
-# which may stand anywhere in its term, and we put it where it is cheapest. Stack the tokens again, with $f$ and $z$ as
-# columns, so that they scale rows. We call the weights of the pairs $W$.
+# Each factor is a single number, so it may stand anywhere in its term. We let $f_t$ scale the result of the read, and
+# $z_s$ the value. Now stack the tokens again, with $f$ and $z$ as columns, so that with $\odot$ they scale rows. We
+# call $W_{ts}$ the *weight* with which token $t$ reads the value of token $s$.
 #
 # $$
 # \begin{aligned}
@@ -151,8 +151,8 @@ lab.draw_boxes(
 # $$
 #
 # Here are those lines in PyTorch. `by_chunks` puts the heads before the tokens, as `@` wants, and loops over the
-# chunks. Above the diagonal $G_t - G_s$ is positive, and its exponential may overflow. A `tril` afterwards would hide
-# that in the result, but the gradient would be $0 \cdot \infty$, so there is one before as well.
+# chunks. Above the diagonal $G_t - G_s$ is positive, and its exponential may overflow. Masking it afterwards with
+# `tril` mends the result, but leaves a gradient of $0 \cdot \infty$, so we mask the exponent too.
 
 
 # %% tags=["checks"]
@@ -238,13 +238,14 @@ for C in (16, 64, 256, 4096):
 #
 # ### A product of tiles
 #
-# `tl.dot(a, b)` multiplies two tiles on the tensor cores. Each side must be at least 16 long. It takes 16-bit inputs
-# and sums in `float32`, so we keep the state in `float32`, and round only a copy of it on the way into a product.
+# `tl.dot(a, b)` multiplies two tiles on the tensor cores. All their dimensions must be at least 16. It takes 16-bit
+# inputs and sums in `float32`, so we keep the state in `float32`, and round only a copy of it on the way into a
+# product.
 #
 # It also takes `float32` tiles, but then silently keeps only 11 of their 24 significant bits, a format called *tf32*.
 # Someone who passes `float32` expects better. So we split each number into its leading 11 bits and the rest. To round
-# to 11 bits, we add half of the last one, and clear the 13 below it. Of the four products of the parts, the one of the
-# two small parts is too small to matter, and we add up the other three. The third argument of `tl.dot` is added to its
+# to 11 bits, we add half of the last one, and clear the 13 below it. A product then has four terms. The one with both
+# small parts is too small to matter, and we add up the other three. The third argument of `tl.dot` is added to its
 # result.
 
 
@@ -270,8 +271,9 @@ def product(a: tl.tensor, b: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
 # ### A chunk's rows
 #
 # A [place](17_recurrence.py) numbers one head of one token, so the tokens of a head lie $H$ places apart. `chunk_rows`
-# describes a chunk once, and four small functions use that to load or store a vector, or a number, for each token.
-# Keeping the first place apart from the distances lets the compiler work out most of each address in advance.
+# describes a chunk once, and four small functions use that to load or store a vector, or a number, for each token. The
+# distances between the tokens are the same in every chunk, so the compiler can work out that part of the addresses
+# once.
 #
 # The last chunk of a sequence may be short. Its missing rows load as zeros, and a token with $k = 0$ and $g = 0$ leaves
 # the state alone. So a short chunk needs no other care.
@@ -320,9 +322,9 @@ G = torch.tensor([-700.0, -1e-5, -1e-5]).cumsum(0)
 print(f"In float32, G[2] - G[0] is {(G[2] - G[0]).item()}, and not -2e-05")
 
 # %% [markdown]
-# For the first, we raise $g$ to at least −800, whose factor is still exactly zero, even in `float64`. For the second,
-# we sum in `float64`. That is cheap for $C$ numbers but not for $C^2$ differences. So we split $G$ into a `float32` and
-# what that leaves over, and subtract the parts separately.
+# To avoid the first trap, we raise $g$ to at least −800, whose factor is still exactly zero, even in `float64`. To
+# avoid the second, we sum in `float64`. That is cheap for $C$ numbers but not for $C^2$ differences. So we split $G$
+# into two `float32` parts, its rounded value `high` and the remainder `low`, and take the differences of each.
 
 
 # %% tags=["ops"]
@@ -348,8 +350,8 @@ def chunk_factors(g_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.con
 #
 # As in the recurrence, the columns of a state never meet. So a program takes `BV` columns, keeps them in registers, and
 # goes through its sequence's chunks. With heads of 128, two programs thus read the same $q$ and $k$ and make the same
-# $W$. They run at about the same time, so the second read comes from the cache. The last three lines of the loop are
-# our three formulas. The scale goes into $f$ and $E$, the two factors that lead to an output. `REVERSE` and
+# $W$. They run at about the same time, so the second read comes from the card's cache. The last three lines of the loop
+# are our three formulas. The scale goes into $f$ and $E$, the two factors that lead to an output. `REVERSE` and
 # `states_ptr` are for the [next chapter](20_linear_attention_backward.py).
 
 
@@ -612,8 +614,8 @@ lab.show(linear_speed)
 # to memory and reads it back, which we avoid by making the outputs as we go.
 #
 # Shorter chunks do less arithmetic and are slower all the same, because each link in the chain has waits of its own. A
-# decay costs time for the same reason: its sums and exponentials are a part of each link. And packed sequences wait for
-# the longest among them, which here has twice the chunks of a row in the batch.
+# decay costs time for the same reason: its sums and exponentials are a part of each link. Packed sequences again wait
+# for the longest among them.
 #
 # ## Takeaways
 #
@@ -659,13 +661,14 @@ lab.assert_close(linear_forward(q, k * slow[..., None].exp(), v, slow)[0][0], to
 #
 # </details>
 #
-# **3.** In full GLA, $g_t$ has a number for each feature of the keys. What becomes of the three formulas?
+# **3.** In full GLA, $g_t$ has a number for each feature of the keys. What becomes of the formulas for $o$, $S'$ and
+# $W$? Can $W$ still be made from matrix products, with no exponent above zero?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Now $f$ and $z$ are matrices like $q$, and must stay where they belong: $o = (f \odot q)\, S + W v$ and
-# $S' = \tau \odot S + (z \odot k)^\top v$, with $\tau$ a column. The trouble is
+# Now $f$ and $z$ have a number for each feature, so they must scale $q$ and $k$ themselves: $o = (f \odot q)\, S + W v$
+# and $S' = \tau \odot S + (z \odot k)^\top v$, with $\tau$ a column. The trouble is
 # $W_{ts} = \sum_i q_{ti}\, k_{si} \exp(G_{ti} - G_{si})$, whose factor cannot leave the sum. To make it a product we
 # must split the factor, but we may do that at any token $m$: it is $\exp(G_t - G_m) \cdot \exp(G_m - G_s)$. If
 # $s \le m \le t$, neither half is above 1. So one $m$ in the middle serves all the pairs that lie on both sides of it,

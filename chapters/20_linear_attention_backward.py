@@ -94,8 +94,9 @@ from fla_book.runtime import (
 # value, and $dS'$ as the state. Time runs backwards: the state goes from later chunks to earlier ones, $f$ and $z$
 # change places, and $E$ is transposed. That is all that `REVERSE` does in our kernel.
 #
-# Now $q$ and $k$. The weights $W$ multiply $v$, so their gradient is $do\, v^\top$, and that of $q\, k^\top$ is $E$
-# times as much:
+# Now $q$ and $k$. The weights $W = E \odot q\, k^\top$ multiply $v$, so $dW = do\, v^\top$, and the gradient of
+# $q\, k^\top$ is $E \odot dW$. That gives the second term of each line below. The first terms come from $q\, S$ and
+# from $k^\top (z \odot v)$.
 #
 # $$
 # \begin{aligned}
@@ -104,7 +105,9 @@ from fla_book.runtime import (
 # \end{aligned}
 # $$
 #
-# These are linear attention too. Their states are $S^\top$ and $dS'^\top$, which we get by exchanging key and value.
+# These are linear attention too. Their states are $S^\top$ and $dS'^\top$. Exchanging key and value writes $v\, k^\top$
+# in place of $k\, v^\top$, and so builds just those transposes. Each row of this table is therefore one *run* of the
+# same kernel.
 #
 # | Result | Query | Key | Value | State | Direction |
 # |---|---|---|---|---|---|
@@ -131,7 +134,7 @@ lab.assert_close(z * (v @ dS_next.T) + (E.T * (v @ do.T)) @ q, dk)
 # ## The decay's gradient
 #
 # Each factor is the exponential of a sum of decays, namely those of the steps on its path. For example,
-# $E_{ts} = \exp(g_{s+1} + \dots + g_t)$. An exponential is its own derivative, so
+# $E_{ts} = \exp(g_{s+1} + \dots + g_t)$. An exponential is its own derivative, so for the decay of any step $r$,
 #
 # $$
 # \frac{\partial E_{ts}}{\partial g_r} = E_{ts} \quad \text{if } s < r \le t,
@@ -139,7 +142,8 @@ lab.assert_close(z * (v @ dS_next.T) + (E.T * (v @ do.T)) @ q, dk)
 #
 # and 0 otherwise. By the chain rule, each step on the path receives the same amount, $E_{ts}\, dE_{ts}$. Call that the
 # path's *share*. Since $E_{ts}$ puts $E_{ts}\, (q_t \cdot k_s)\, v_s$ into $o_t$, we have
-# $dE_{ts} = (q_t \cdot k_s)\, (do_t \cdot v_s)$. The other factors go the same way.
+# $dE_{ts} = (q_t \cdot k_s)\, (do_t \cdot v_s)$. The other factors go the same way. In the table, $(q\, S)_t$ is row
+# $t$ of $q\, S$.
 #
 # | Factor | Its share | Goes to $g_r$ if | In code |
 # |---|---|---|---|
@@ -168,8 +172,9 @@ for r in range(6):
     lab.assert_close(pairs[r:, :r].sum() + reads[r:].sum() + writes[:r].sum() + through[0], dg[r])
 
 # %% [markdown]
-# A kernel gets all the rectangles at once. A product with a triangle of ones sums each column from row $r$ down, and a
-# masked sum then adds the columns before $r$.
+# A kernel gets the rectangles of all the steps $r$ at once. Multiplying `pairs` by a triangle of ones gives a matrix
+# whose row $r$ holds each column's sum from row $r$ down. A masked sum along that row then adds the columns before $r$.
+# The shares of $f$ and $z$ need only the masked sum.
 
 
 # %% tags=["ops"]
@@ -249,8 +254,8 @@ def state_product(state_ptrs: tl.tuple, number: tl.tensor, SIZE: tl.constexpr, A
 
 
 # %% [markdown]
-# The kernel adds up the four kinds of share. Both runs stored their states transposed, so it takes the share of $f_t$
-# as $f_t\, (do\, S^\top)_t \cdot q_t$, which is the same number, and that of $z_s$ likewise.
+# The kernel adds up the four kinds of share. The states were stored transposed, so it takes the share of $f_t$ as
+# $f_t\, (do\, S^\top)_t \cdot q_t$, which is the same number, and that of $z_s$ likewise.
 
 
 # %% tags=["ops"]
@@ -445,8 +450,8 @@ def chunk_simple_gla(
 # ## Checks
 #
 # Every case compares all the gradients with the float64 recurrence. The comparison bounds the error of each row along
-# the last axis. But a row of $dg$ has only $H$ numbers, and a few numbers can cancel by chance. So `join_scalars` makes
-# one row of a whole sequence. In 16 bits we again allow two roundings.
+# the last axis. But a row of $dg$ has only $H$ numbers, and a few numbers can cancel by chance. So with `join_scalars`,
+# all of a sequence's numbers count as one row. In 16 bits we again allow two roundings.
 
 
 # %% tags=["checks"]
@@ -497,15 +502,19 @@ def linear_streams() -> None:
 lab.run(linear_matches_reference, linear_takes_any_decay, linear_passes_gradcheck, linear_streams)
 
 # %% [markdown]
-# ### A short cut that fails
+# ### A shortcut that fails
 #
 # There is a much shorter way to $dg$. Take a sequence with no states in or out. Then $q_t \cdot dq_t$ is the sum of the
-# shares that end at token $t$, and $k_t \cdot dk_t$ that of the shares that begin there. Sum the first from $r$ on,
-# subtract the same sum of the second, and only the crossing paths are left.
+# shares of the paths that end at token $t$, and $k_t \cdot dk_t$ is the same for the paths that begin there. Of the
+# paths that end at $r$ or later, take away those that also begin at $r$ or later, and only the crossing ones are left:
+#
+# $$
+# dg_r = \sum_{t \ge r} (q_t \cdot dq_t - k_t \cdot dk_t) .
+# $$
 #
 # That is true, and passes with slow decays. But it gets a small number as the difference of two large ones. When the
-# decay is strong, the paths that cross are faint, and rounding errors are all that is left. Many models make $g$ as
-# $-e^x$, so that $dx = g\, dg$ magnifies those errors just then.
+# decay is strong, the paths that cross are faint, and rounding errors are all that is left. Worse, many models compute
+# $g = -e^x$. Then $dx = g\, dg$, so a strong decay also magnifies those errors.
 
 
 # %%
@@ -567,9 +576,9 @@ def linear_backward_speed(T: int = 4096, packed: bool = False, gated: bool = Fal
 lab.show(linear_backward_speed)
 
 # %% [markdown]
-# We are a fifth above that estimate, just as the forward was above its own, and need no memory beyond the results. fla
-# stores the states and their gradients, and takes well over twice as long. On the left the time is the host's, for four
-# launches, and up to about a thousand tokens softmax attention is the faster.
+# We are about a fifth above that estimate, just as the forward was above its own, and need no memory beyond the
+# results. fla stores the states and their gradients, and takes over twice as long. On the left the time is the host's,
+# for four launches, and up to about a thousand tokens softmax attention is the faster.
 #
 # A decay with a gradient more than doubles the time. Each run slows down, two of them write their states, and the
 # kernel for $dg$ reads eight passes more.
@@ -583,12 +592,12 @@ lab.show(linear_backward_speed)
 #
 # ## Exercises
 #
-# **1.** With no initial state, what is $dg_0$?
+# **1.** With no initial state, what is $dg_0$, the gradient of a sequence's very first decay?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Exactly zero. No token comes before step 0, so the only paths that cross it begin in the initial state. The short cut
+# Exactly zero. No token comes before step 0, so the only paths that cross it begin in the initial state. The shortcut
 # gives it the rounding errors of the whole sequence.
 #
 # </details>
@@ -606,9 +615,9 @@ assert dg[0, 1:].all()
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# $dv = k\, dS'$ sums down the columns of the state, and $dk = v\, dS'^\top$ along its rows. A program that gave both
-# would need the whole state, which for heads of 256 is 256 KB: all the registers of a multiprocessor. Transposing lets
-# each run split the state the way that suits it.
+# The term $k\, dS'$ of $dv$ sums down the columns of the state, and the term $v\, dS'^\top$ of $dk$ along its rows. A
+# program that gave both would need the whole state, which for heads of 256 is 256 KB: all the registers of a
+# multiprocessor. Transposing lets each run split the state the way that suits it.
 #
 # </details>
 #

@@ -62,15 +62,18 @@ from fla_book.runtime import (
 # \end{aligned}
 # $$
 #
-# With $\beta = 1$ the key then reads back exactly $v$, and with $\beta = 0$ nothing is written. In these chapters $u$
-# is the *correction* that a token writes. The plain delta rule is the case $g = 0$.
+# With $\beta = 1$ the key then reads back exactly $v$, and with $\beta = 0$ nothing is written. The plain delta rule is
+# the case $g = 0$. It is the step "erase" of [the recurrence](17_recurrence.py), except that the rate, now $\beta$,
+# scales the new value as well as the old. Beware that $u$ was the old value there. Here it is the *correction* that a
+# token writes.
 #
 # Look at the last two lines. *They are linear attention*, with $u$ in place of $v$. If we knew $u$, we would be done.
 #
 # ## Unrolling a chunk
 #
-# So unroll the first line, as we did for $o$. The state that token $t$ asks holds the chunk's first state $S$, and the
-# corrections of the tokens before $t$. Each has faded by the factor of its path, which is $f_t$ or $E_{ts}$ as before:
+# So unroll the first line, as we did for $o$. Token $t$ asks a state that is made of $S$, the state before the chunk,
+# and the corrections of the tokens before $t$. Each has faded by the factor of its path, which is $f_t$ or $E_{ts}$ as
+# before:
 #
 # $$
 # e^{g_t}\, S_{t-1} = f_t\, S + \sum_{s < t} E_{ts}\, k_s\, u_s^\top .
@@ -94,7 +97,8 @@ from fla_book.runtime import (
 # (I + A)\, u = y, \qquad u = (I + A)^{-1}\, y .
 # $$
 #
-# The matrix $I + A$ is $C \times C$, with ones on its diagonal and zeros above. Such a matrix always has an inverse.
+# The matrix $I + A$ is $C \times C$, with ones on its diagonal and zeros above. Its determinant is 1, so it always has
+# an inverse.
 
 # %%
 k, v = l2norm_ref(lab.randn(2, 6, 4, dtype=torch.float64))
@@ -134,9 +138,9 @@ lab.draw_flow(
 # The [delta rule's own kernels](23_delta_rule.py) will build $A$ and invert it without leaving the registers. But the
 # two steps are useful by themselves, to anyone who is putting a new rule together, so each gets an operator.
 #
-# This one takes the sums $G$ rather than the decays, as [`chunk_local_cumsum`](04_local_cumsum.py) makes them, although
-# fla calls the argument `g`. Each token stores its own row of its chunk's matrix. So the result is `[B, T, H, C]`, like
-# any other tensor of tokens, and packed sequences need no new layout.
+# This chapter's operator builds $A$. It takes the running sums $G$, as [`chunk_local_cumsum`](04_local_cumsum.py) makes
+# them, and not the decays themselves, although fla calls the argument `g`. Each token stores its own row of its chunk's
+# matrix. So the result is `[B, T, H, C]`, like any other tensor of tokens, and packed sequences need no new layout.
 
 
 # %% tags=["api"]
@@ -161,14 +165,15 @@ def chunk_scaled_dot_kkt_fwd_ref(
 
 
 # %% [markdown]
-# Taking $G$ has a price. It must be finite, and whatever was rounded away in summing it is lost, as we saw. Its
-# gradient has to be a difference, too. The delta rule's own kernels take $g$, and have none of these troubles.
+# Taking $G$ has a price. It falls into [both traps](19_linear_attention.py#factors-for-any-decay) of the subtraction:
+# $G$ must be finite, and small decays after a strong one are rounded away. And $dG$ will be a difference of two sums,
+# which loses digits when the decay is strong. The delta rule's own kernels take $g$, and have none of these troubles.
 #
 # ## The cost
 #
-# The kernel reads $k$ and writes $A$. With $K = 128$ in `bfloat16`, and $C = 64$ in `float32`, each is 256 bytes a
-# place. The product takes $2 C K$ flops a place, which is 32 for each byte, where the card could do over 200. So this
-# is a copy. For 8 × 4,096 tokens and 32 heads:
+# The kernel reads $k$ and writes $A$. With $K = 128$ in `bfloat16`, and $C = 64$ in `float32`, each takes 256 bytes for
+# one head of one token. The product takes $2 C K$ flops for the same, which is 32 for each byte, where the card could
+# do over 200. So this should run at the speed of a copy. For 8 × 4,096 tokens and 32 heads:
 
 # %%
 print(f"{8 * 4096 * 32 * 512 / lab.recorded('squared_relu_speed').machine.bytes_per_second * 1e3:.3f} ms")
@@ -356,7 +361,8 @@ def chunk_scaled_dot_kkt_fwd(
 # ## Checks
 #
 # A product of two 16-bit numbers is exact in `float32`, so whatever the keys' dtype, we hold $A$ to `float32` accuracy.
-# The backward rounds $Y$, and gets two roundings. With strong decays, the differences in $dG$ get a wider allowance.
+# The backward rounds $Y$ as well as its result, so we allow it two roundings. With strong decays, the differences in
+# $dG$ get a wider allowance.
 
 
 # %% tags=["checks"]
@@ -449,8 +455,8 @@ def overlaps_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
 lab.show(overlaps_speed)
 
 # %% [markdown]
-# As we predicted, this is a copy, and both kernels run at a copy's speed once there is enough work. The product is
-# free. With no chain between the chunks, packed sequences cost nothing extra either.
+# As we predicted, our kernel runs at a copy's speed once there is enough work, and so does fla's. The product is free.
+# With no chain between the chunks, packed sequences cost nothing extra either.
 #
 # ## Takeaways
 #
@@ -472,15 +478,22 @@ lab.show(overlaps_speed)
 # </details>
 #
 # **2.** Take [the DPLR rule](17_recurrence.py) with one decay for the whole state. There $u_t = S_{t-1}^\top a_t$ is an
-# old value, which is read *before* the state fades, and the token adds $b_t\, u_t^\top + k_t\, v_t^\top$. Find the
-# system for $u$.
+# old value, which is read *before* the state fades, and the token adds $b_t\, u_t^\top + k_t\, v_t^\top$. Find $A$ and
+# $y$ such that $(I + A)\, u = y$.
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# The paths now end one step sooner, so use $\tilde f$ and $\tilde E$, which have $G_{t-1}$ in place of $G_t$. Unrolling
-# gives
-# $u_t = \tilde f_t\, S^\top a_t + \sum_{s < t} \tilde E_{ts} \big((a_t \cdot k_s)\, v_s + (a_t \cdot b_s)\, u_s\big)$.
+# The paths now end one step sooner, so use $\tilde f$ and $\tilde E$, which have $G_{t-1}$ in place of $G_t$, with
+# $G_{-1} = 0$. Unrolling gives
+#
+# $$
+# \begin{aligned}
+# u_t &= \tilde f_t\, S^\top a_t + \sum_{s < t} \tilde E_{ts}\, (a_t \cdot k_s)\, v_s \\
+# &\quad + \sum_{s < t} \tilde E_{ts}\, (a_t \cdot b_s)\, u_s .
+# \end{aligned}
+# $$
+#
 # The terms with no $u$ are $y_t$, and $A$ is the part of $-\tilde E \odot a\, b^\top$ below the diagonal.
 #
 # </details>

@@ -10,8 +10,9 @@
 # # Inverting a triangle
 #
 # [The last chapter](21_triangular_system.py) left us with a matrix $I + A$ for each chunk and head, with ones on its
-# diagonal and zeros above. We need the inverse $X = (I + A)^{-1}$, for thousands of such matrices, each at most 64 ×
-# 64. This chapter finds a method that is made of matrix products and is also accurate. The most tempting one is not.
+# diagonal and zeros above. We need the inverse $X = (I + A)^{-1}$, for thousands of such matrices, each at most
+# 64 × 64. This chapter finds a method that is made of matrix products and is also accurate. The most tempting one is
+# not.
 
 # %%
 from typing import Any
@@ -46,9 +47,10 @@ from fla_book.runtime import (
 # %% [markdown]
 # ## Row by row
 #
-# Row $t$ of $(I + A)\, X = I$ says that $X_t = I_t - \sum_{s < t} A_{ts}\, X_s$, so each row follows from the rows
-# above. This is *forward substitution*. It is accurate, and it is what PyTorch's triangular solver does for our
-# reference. But it is a chain of $C$ small steps, and chains are what we set out to avoid.
+# Write $X_t$ for row $t$ of $X$, and $I_t$ for that of $I$. Row $t$ of $(I + A)\, X = I$ says that
+# $X_t = I_t - \sum_{s < t} A_{ts}\, X_s$, so each row follows from the rows above. This is *forward substitution*. It
+# is accurate, and it is what PyTorch's triangular solver does for our reference. But it is a chain of $C$ small steps,
+# and chains are what we set out to avoid.
 
 
 # %% tags=["api"]
@@ -66,16 +68,18 @@ def solve_tril_ref(
 
 
 # %% [markdown]
-# ## A short cut that fails
+# ## A shortcut that fails
 #
 # For a number $a$ we have $1 / (1 + a) = 1 - a + a^2 - \cdots$, and the same series holds for our matrix. Each power of
-# $A$ has one more diagonal of zeros, so $A^C = 0$ and the series ends. Better still, it factors:
+# $A$ has one more diagonal of zeros, so $A^C = 0$ and the series ends. Better still, it factors, since every exponent
+# is a sum of distinct powers of two in just one way:
 #
 # $$
 # X = (I - A)\, (I + A^2)\, (I + A^4) \cdots (I + A^{C/2}) .
 # $$
 #
-# This is *repeated squaring*. For $C = 64$ it takes ten products, and on random keys it works.
+# This is *repeated squaring*. For $C = 64$ it takes ten products, five to square and five to multiply the factors, and
+# on random keys it works.
 
 
 # %%
@@ -93,8 +97,9 @@ lab.assert_close(invert_by_squaring(A), torch.linalg.inv(torch.eye(64) + A))
 
 # %% [markdown]
 # Random keys hardly overlap. Real text repeats itself, so take the other extreme: 64 identical keys, with $\beta = 1$.
-# Then $A$ is all ones below the diagonal. We know the answer. Each token replaces the value of the one before, so
-# $u_t = y_t - y_{t-1}$, and $X$ has 1 on the diagonal and −1 just below it.
+# Then $A$ is all ones below the diagonal. We know the answer. Row $t$ of the system says $u_0 + \dots + u_t = y_t$, so
+# $u_t = y_t - y_{t-1}$: each token replaces the value of the one before. So $X$ has 1 on the diagonal and −1 just below
+# it.
 
 # %%
 A = torch.ones(64, 64).tril(-1)
@@ -123,9 +128,9 @@ with lab.rejected():
 # X_{21} = -X_{22}\, A_{21}\, X_{11} .
 # $$
 #
-# So two products merge two inverses into one of twice the size. Blocks of size 1 are their own inverses, and six
-# *levels* of merging reach 64. The difference from squaring is that each level's result is a part of the final answer.
-# If the answer is small, nothing large is made on the way.
+# So two products merge two inverses into one of twice the size. A diagonal block of size 1 is just the number 1, and
+# from there six *levels* of merging, numbered 0 to 5, reach 64. The difference from squaring is that each level's
+# result is a part of the final answer. If the answer is small, nothing large is made on the way.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
@@ -142,10 +147,11 @@ lab.draw_boxes(
 # %% [markdown]
 # All the merges of one level can be done at once. Suppose that $X$ holds the finished blocks on its diagonal, and zeros
 # elsewhere, and that we mask $A$ down to this level's corners. Then $X \cdot \text{corners} \cdot X$ multiplies each
-# corner by the blocks beside and above it, and by nothing else.
+# corner by the blocks beside and above it, and by nothing else. Subtracting it from $X$ fills in every $X_{21}$.
 #
 # The mask is simple too. Tokens $t$ and $s$ first share a block at the level of the highest bit in which they differ.
-# Their exclusive or, `t ^ s`, has just the bits that differ.
+# Their exclusive or, `t ^ s`, has just the bits that differ, so we want the entries where shifting it right by `level`
+# leaves 1.
 
 # %%
 t, s = torch.arange(64)[:, None], torch.arange(64)
@@ -158,9 +164,10 @@ assert torch.equal(X, differences)
 # ## The cost
 #
 # For 8 × 4,096 tokens and 32 heads there are 16,384 matrices. Each must be written whole, but of its sixteen blocks of
-# 16 × 16 only ten need to be read. That sets the floor, although our kernel will read them all. At level 0, $X$ is the
-# identity, so there are ten products, as with squaring. Each is three products in tf32, which the tensor cores take at
-# half their full rate.
+# 16 × 16 only ten need to be read. That sets the floor, although our kernel will read them all. Level 0 needs no
+# product, since $X$ is still the identity. The other five need two each, which makes ten, as with squaring. In
+# `float32`, each of those is [three products in tf32](19_linear_attention.py#a-product-of-tiles), which the tensor
+# cores take at half their full rate.
 
 # %%
 machine = lab.recorded("squared_relu_speed").machine
@@ -176,7 +183,8 @@ print(f"Ten whole products in float32: {16384 * 10 * 3 * 2 * 2 * 64**3 / machine
 # ### By masks
 #
 # The loop above is already a kernel. It works on the last two axes, so it can also take a stack of matrices. Level 0
-# multiplies by its mask where the others select, to avoid a [fault in the compiler](24_delta_rule_backward.py).
+# multiplies $A$ by its mask, where the others select from $A$ with `tl.where`. That avoids a
+# [fault in the compiler](24_delta_rule_backward.py).
 
 
 # %% tags=["ops"]
@@ -431,9 +439,9 @@ def inverse_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
 lab.show(inverse_speed)
 
 # %% [markdown]
-# Cutting the matrix up is four times as fast as masking it. The masks are slower even than we estimated, because
-# splitting each operand into two tf32 parts is work too. What is left, at three times the floor, is no longer mostly
-# products. It is that splitting, and the shuffling between one product and the next.
+# Cutting the matrix up is about four times as fast as masking it. The masks are slower even than we estimated, because
+# splitting each operand into two tf32 parts is work too. What is left, at about three times the floor, is no longer
+# mostly products. It is that splitting, and the shuffling between one product and the next.
 #
 # ## Takeaways
 #
@@ -448,7 +456,8 @@ lab.show(inverse_speed)
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Each step multiplies what is stored under the key by $1 - \beta = -1$, so nothing fades. Below the diagonal,
+# Column $s$ of $X$ is the $u$ that comes from a $y$ with a single 1, at token $s$. That token stores the 1. Each later
+# one writes $-\beta$ times what is stored, which multiplies the store by $1 - \beta$. So below the diagonal
 # $X_{ts} = -\beta\, (1 - \beta)^{t - s - 1}$, which here is −2 and 2 in turn. With any larger $\beta$ the entries grow
 # exponentially, and so does the recurrence itself.
 #
@@ -460,14 +469,15 @@ X = solve_tril(torch.full((1, 64, 1, 64), 2.0)).squeeze()
 lab.assert_close(X, torch.eye(64) + (2.0 * (-1) ** (t - s).abs()).tril(-1))
 
 # %% [markdown]
-# **2.** Would repeated squaring do for the 16 × 16 blocks, at least?
+# **2.** Would repeated squaring do for the 16 × 16 blocks, at least? Begin by finding the largest entry of $A^8$ for
+# identical keys.
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# On identical keys, the largest count is the number of ways to choose 7 of the 14 tokens in between, which is 3,432.
-# Small whole numbers happen to be exact. But with $\beta = 0.9$, counts like that cost `float32` about three of its
-# seven digits, and `float16` all of its three. It would save no products either.
+# A way from the first token to the last in eight hops stops at 7 of the 14 tokens in between, and there are 3,432 such
+# choices. Small whole numbers happen to be exact. But with $\beta = 0.9$, counts like that cost `float32` about three
+# of its seven digits, and `float16` all of its three. It would save no products either.
 #
 # </details>
 #

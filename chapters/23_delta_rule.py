@@ -157,9 +157,9 @@ lab.assert_close(delta_by_matrices(q, k, v, beta, g), chunk_gated_delta_rule_ref
 # %% [markdown]
 # ## The cost
 #
-# We could do it all in one kernel. But the inverse is a chain of ten products, and it would then be a part of the chain
-# of chunks, where it is slowest. So a first kernel *prepares* $X$ and $W$ for all chunks at once, and a second
-# *carries* the state through them.
+# We could do it all in one kernel. But the inverse is a chain of ten products, and each chunk would then have to wait
+# for the inverses of all the chunks before it. So a first kernel *prepares* $X$ and $W$ for all chunks at once, and a
+# second *carries* the state through them.
 #
 # That costs some traffic. With $C = 64$ and heads of 128, $X$ and $W$ together are the size of one $q$. The first
 # kernel reads $q$ and $k$ and writes those two: three passes. The second reads them with $q$, $k$ and $v$, and writes
@@ -175,7 +175,8 @@ print(f"All the products: {flops / machine.flops_per_second * 1e3:.2f} ms")
 # %% [markdown]
 # ## The kernels
 #
-# A group needs no copy of its keys. Dividing a place by the size of the group gives the place of its key.
+# A group needs no copy of its keys. Dividing a value's place by the size of the group, and rounding down, gives the
+# place of its key.
 
 
 # %% tags=["ops"]
@@ -192,15 +193,16 @@ def key_rows(rows: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
 # %% [markdown]
 # ### Rounding the inverse
 #
-# We store $X$ in the inputs' dtype. Rounding errors usually cancel each other, but here they may not. When a token
-# repeats, its keys are identical, and $X$ has the same number all along each diagonal. So it has the same *error* all
-# along, and $S'$ adds up 64 copies of each. In `bfloat16`, with $\beta$ near 2, that is enough to make the state grow
-# from chunk to chunk.
+# We store $X$ in the inputs' dtype. Rounding errors usually average out, but here they may not. When a token repeats,
+# its keys are identical, and $X$ has the same number all along each diagonal. So it has the same *error* all along, and
+# $S'$ adds up 64 copies of each. Some models let $\beta$ approach 2, and there, in `bfloat16`, that is enough to make
+# the state grow from chunk to chunk.
 #
 # The cure is to round each row differently, which is called *dithering*. `bfloat16` is the upper half of a `float32`.
 # To round to the nearest, we would add half of $2^{16}$ to the bits, and clear the lower half. Instead we add a number
-# below $2^{16}$ that depends on the row. The multiples of $2^{16}$ over the golden ratio wrap around very evenly, so a
-# diagonal is rounded up in just the right share of its rows, and its sum stays right.
+# below $2^{16}$ that depends on the row. For row $t$ it is $40503\, t$, wrapped around at $2^{16}$. The constant is
+# $2^{16}$ divided by the golden ratio, which spreads those numbers very evenly. So a diagonal is rounded up in just the
+# right fraction of its rows, and its sum stays right.
 
 
 # %% tags=["ops"]
@@ -214,9 +216,9 @@ def dither_to_bfloat16(X: tl.tensor) -> tl.tensor:
 # %% [markdown]
 # ### Preparing
 #
-# The first kernel is the first three lines, with a program for each chunk and head. It also stores four numbers side by
-# side for each token: $\beta$, $f$, $z$ and $\tau$. So the second kernel takes no sums or exponentials, and never needs
-# to know whether there is a gate. One set of kernels serves both rules.
+# The first kernel computes $W$, $A$ and $X$, with a program for each chunk and head. It also stores four numbers side
+# by side for each token: $\beta$, $f$, $z$ and $\tau$. So the second kernel takes no sums or exponentials, and never
+# needs to know whether there is a gate. One set of kernels serves both rules.
 
 
 # %% tags=["ops"]
@@ -455,8 +457,8 @@ def delta_forward_takes_any_decay(decays: tuple[float, ...]) -> None:
 
 # %% [markdown]
 # With identical keys and $\beta = 1$ we know the answer without a reference: each token reads back its own value, if
-# its query is the key divided by the scale. This tests the 16-bit inverse where repeated squaring would fail. Other
-# rates test the dithering.
+# its query is the key divided by the scale. This tests the 16-bit inverse where repeated squaring would fail. The
+# second check repeats one key at other rates, to test the dithering.
 
 
 # %% tags=["checks"]
@@ -526,9 +528,10 @@ def gated_delta_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
 lab.show(gated_delta_speed)
 
 # %% [markdown]
-# We take half of fla's time, with a third of its memory, since no state and no $u$ is written. The time divides about
-# evenly between our two kernels. The carrying kernel is near the speed that its five passes allow. The preparing kernel
-# is not, as it spends its time on the inverse's chain of products.
+# We take about half of fla's time, with a third of its memory, since no chunk's state and no $u$ is written. That is
+# about three times the floor, where our eight passes predicted two. The time divides about evenly between our two
+# kernels. The carrying kernel is near the speed that its five passes allow. The preparing kernel is not, as it spends
+# its time on the inverse's chain of products.
 #
 # Packed sequences again wait for the longest, but only in the second kernel.
 #

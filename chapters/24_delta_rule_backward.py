@@ -85,8 +85,8 @@ from fla_book.runtime import Call, allocate_gradients, contiguous, is_traced, ji
 # ### The chain
 #
 # We are given $do$ and $dS'$. The last two lines are linear attention with $u$ for $v$, so we can copy $du$ from there.
-# Then $u = X y$ gives $dy$, and the first line gives $dv$. The old state is used three times, so $dS$ has linear
-# attention's two terms, and a third from the first line.
+# The second line is $u = X y$, which gives $dy$, and the first line gives $dv$. The old state is used three times, so
+# $dS$ has linear attention's two terms, and a third from the first line.
 #
 # $$
 # \begin{aligned}
@@ -123,8 +123,9 @@ from fla_book.runtime import Call, allocate_gradients, contiguous, is_traced, ji
 # \end{aligned}
 # $$
 #
-# The rate $\beta_t$ scales row $t$ of $y$ and of $A$. Write $p_t = f_t\, (dy\, S^\top)_t \cdot k_t$, for the part that
-# comes from asking the old state:
+# The rate $\beta_t$ scales row $t$ of $y$ and of $A$. So $d\beta_t$ is the dot product of each row's gradient with that
+# row as it was before the scaling. The row of $y$ was $v_t - f_t\, (k\, S)_t$, whose second part gives
+# $p_t = f_t\, (dy\, S^\top)_t \cdot k_t$. With the row of $A$,
 #
 # $$
 # d\beta_t = dy_t \cdot v_t - p_t + \sum_{s < t} (E \odot dA \odot k\, k^\top)_{ts} .
@@ -185,7 +186,8 @@ for ours, autograds in zip((dS, dq, dk, dv, dg, dbeta), expected, strict=True):
 #
 # ## The kernels
 #
-# The chain is the forward's kernel run from the other end, and it is transposed for the same reason.
+# The first kernel takes the four lines of the chain through the chunks, from last to first. Like the forward's, its
+# lines are transposed, so that each fresh result is the left side of the next product.
 
 
 # %% tags=["ops"]
@@ -270,9 +272,10 @@ def through_states(
 
 
 # %% [markdown]
-# The kernel first deals with the $C \times C$ matrices, and keeps only $Z$ and $Y$, in 16 bits if the inputs are. Then
-# it makes $dq$ and $dk$, a block at a time, and gathers the sums for $d\beta$ and $dg$ on the way. If no $dg$ is
-# wanted, the compiler drops all that leads to it.
+# The kernel first deals with the $C \times C$ matrices, and keeps only $Z$ and $Y$, in 16 bits if the inputs are. In
+# that part, `faded` is $E \odot dA$, and `by_rate` is the matrix whose rows are summed in $d\beta$. Then it makes $dq$
+# and $dk$, a block at a time, and gathers the sums for $d\beta$ and $dg$ on the way. If no $dg$ is wanted, the compiler
+# drops all that leads to it.
 
 
 # %% tags=["ops"]
@@ -498,13 +501,14 @@ def chunk_delta_rule(
 #
 # ### When the compiler is wrong
 #
-# Everything so far can be checked on a CPU, but that tests our code and not the compiler's work. The assembler that
-# comes with Triton 3.6 sometimes mistranslates `wgmma`, silently. fla's gated backward is hit, and refuses to run
-# there. So are we: with blocks of 32 × 128 in place of 64 × 64, `delta_gradients_kernel` can give noise for $dq$.
+# Everything so far can be checked on a CPU, but that tests our code and not the compiler's work. The compiler's last
+# stage is an *assembler*, and the one that comes with Triton 3.6 sometimes mistranslates `wgmma`, silently. This
+# affects fla's gated backward, which therefore refuses to run there. It can affect us too: with blocks of 32 × 128 in
+# place of 64 × 64, `delta_gradients_kernel` can give noise for $dq$.
 #
 # One of the faults is easy to describe. If products are added to a tile that starts as a constant, the assembler may go
-# on believing in the constant. So `invert_by_masks` and `through_states` start from something multiplied by zero, which
-# a compiler cannot take for zero, since it might be NaN.
+# on using the constant after the tile has changed. So `invert_by_masks` and `through_states` start from something
+# multiplied by zero, which a compiler cannot take for zero, since it might be NaN.
 #
 # For the rest we have two defences. Only the few tuned shapes use `wgmma` at all, since it needs four warps. And on a
 # GPU, the full-size cases compare every gradient with the float64 recurrence for each of those shapes, in both 16-bit
@@ -560,8 +564,8 @@ with lab.rejected():
 # %% [markdown]
 # ## Performance
 #
-# We time both rules. fla refuses the gated backward on this card and Triton, so its plain delta rule, which does less
-# work, stands in as a yardstick.
+# We time the plain rule, and then the gated one. As fla's gated backward does not run here, its plain one, which does
+# less work, stands in as a yardstick in the second plot.
 
 
 # %% tags=["checks"]
@@ -601,9 +605,11 @@ lab.show(delta_backward_speed)
 lab.show(gated_delta_backward_speed)
 
 # %% [markdown]
-# The plain rule comes within a third of our estimate. A third of its time is the last kernel, which reads the most. The
-# gate adds about a fifth, mostly in that kernel too, where the shares take registers that it does not have to spare. On
-# the left both libraries wait for the host, and the yardstick's extra steps to tie in $g$ add to its time there.
+# Both plots have a logarithmic scale. The plain rule takes a little over four times the floor, where our passes
+# predicted 3.3, and is well ahead of fla. A third of its time is the last kernel, which reads the most. The gate adds
+# about a fifth, mostly in that kernel too, where the shares take registers that it does not have to spare. On the left
+# both libraries wait for the host. The yardstick waits longer in the second plot, because the benchmark adds a few
+# steps to give it a gradient for $g$.
 #
 # ## Takeaways
 #
@@ -613,7 +619,7 @@ lab.show(gated_delta_backward_speed)
 #
 # ## Exercises
 #
-# **1.** Since $y$ and $A$ are both proportional to $\beta$, so is row $t$ of $u$. Show that
+# **1.** Row $t$ of $y$ and of $A$ is proportional to $\beta_t$, and therefore so is $u_t$. Show that
 # $d\beta_t = dy_t \cdot u_t / \beta_t$. Why does the kernel not use this?
 #
 # <details markdown="1">

@@ -95,8 +95,8 @@ lab.draw_boxes(
 #
 # ## The cost
 #
-# As for [the recurrence](17_recurrence.py), a step is a copy of the state. We take the sizes of Qwen3-Next, whose
-# layers have 32 value heads of 128 × 128, in groups of two. For 256 sequences:
+# As for [the recurrence](17_recurrence.py), a step is a copy of the state. We take the sizes of Qwen3-Next, a published
+# model whose delta-rule layers have 32 value heads of 128 × 128, in groups of two. For 256 sequences:
 
 # %%
 bytes_per_ms = lab.recorded("squared_relu_speed").machine.bytes_per_second / 1e3
@@ -106,12 +106,13 @@ print(f"{256 * 2 * state_bytes / bytes_per_ms:.3f} ms, and {2000 * state_bytes /
 
 # %% [markdown]
 # With few sequences the card needs less time than the host takes to launch a kernel. We could call the DPLR kernel, but
-# making its $a$, $b$ and $w$, normalising, and copying the keys of a group would take many launches. So here everything
-# is in one.
+# making its $a$, $b$ and $w$, normalising, and copying the keys of a group would take many launches. So we write one
+# kernel that does it all.
 #
 # ## The kernel
 #
-# A program holds some columns of one state, as always. It has all of $q$ and $k$, so it can normalise them itself.
+# A program holds some columns of one state, as always. It has all of $q$ and $k$, so it can normalise them itself,
+# which it does unless `EPS` is `None`.
 
 
 # %% tags=["ops"]
@@ -291,7 +292,8 @@ lab.run(steps_match_reference, decoding_continues_a_prompt, steps_pass_gradcheck
 # %% [markdown]
 # We wrote both the kernels and the reference, so they could share a misunderstanding. The package's tests therefore
 # also compare them with the PyTorch code of Qwen3-Next in the `transformers` library. One thing that it settles is
-# which value heads share a key. They are neighbours, and dealing the keys out in turn gives other results.
+# which value heads share a key. They are neighbours: four value heads use the keys 0, 0, 1, 1. Dealing them out as 0,
+# 1, 0, 1 gives other results.
 
 # %%
 inputs = delta_inputs((1, 5, 4, 8, 8), group=2)
@@ -300,7 +302,7 @@ with lab.rejected():
     lab.assert_close(fused_recurrent_gated_delta_rule(**in_turn)[0], chunk_gated_delta_rule_ref(**inputs)[0])
 
 # %% [markdown]
-# All four functions join the contract.
+# The examples for the contract cover these two functions, and the last chapter's two.
 
 
 # %% tags=["checks"]
@@ -380,8 +382,8 @@ _, S = fused_recurrent_gated_delta_rule(**inputs | {"g": 0 * inputs["g"], "beta"
 assert torch.equal(S, inputs["initial_state"])
 
 # %% [markdown]
-# **2.** Softmax attention keeps a key and a value for every token. With heads of 128 in `bfloat16`, at what length is
-# that as large as our state?
+# **2.** Softmax attention keeps a key and a value for every token. With heads of 128 in `bfloat16`, at what length does
+# one head's store reach the size of one of our `float32` states?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
