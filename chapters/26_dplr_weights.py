@@ -32,7 +32,8 @@ from fla_book.runtime import jit
 # %% [markdown]
 # ## The rule is linear attention, twice over
 #
-# Here is the DPLR rule again. The decay $w_t$ has a number for each of the state's $K$ rows.
+# Here is the DPLR rule again. The decay $w_t$ is a column, with a number for each of the state's $K$ rows, so
+# $e^{w_t} \odot S$ multiplies each row by its factor. The output's scale is left out, as part of $q$.
 #
 # $$
 # \begin{aligned}
@@ -76,15 +77,37 @@ lab.draw_boxes(
 # ### The factors
 #
 # The recipe from that chapter tells us to find the factor on each kind of path. A factor is the exponential of the sum
-# of the decays on the path, so what we need to know is which *steps* a path crosses, where step $r$ is the fading of
-# token $r$. We write that down in two matrices of zeros and ones, with a row for each row of a stack and a column for
-# each step. They take their letters from $f$ and $z$, and have nothing to do with the $F$ and $Z$ of earlier chapters.
+# of the decays on the path, so what we need to know is which steps a path crosses. Here *step* $r$ means the moment at
+# which token $r$ fades the state.
+#
+# We write that down in two matrices of zeros and ones, with a row for each row of a stack and a column for each step.
+# They take their letters from $f$ and $z$, and have nothing to do with the $F$ and $Z$ of earlier chapters.
 #
 # - $F$ marks the steps *from* the chunk's start to a reader. For $a_t$ these are $r < t$, and for $q_t$ they are
 # $r \le t$.
 # - $Z$ marks the steps from a writer to the chunk's end. For both $b_s$ and $k_s$ these are $r > s$.
-#
-# A product with such a matrix adds up the decays that it marks. So the factors of the paths that touch a state are
+
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+def marked(name, steps, colour):
+    return [lab.Boxes([name]), *(lab.Boxes([int(r in steps)], colour if r in steps else None) for r in range(3))]
+
+
+lab.draw_boxes(
+    "F marks the steps before each reader, and Z the steps after each writer",
+    {
+        "Three tokens: F on the left, Z on the right" if row == 0 else " " * row: [
+            *marked("aq"[row // 3] + sub, range(row % 3 + row // 3), 0),
+            lab.GAP,
+            *marked("bk"[row // 3] + sub, range(row % 3 + 1, 3), 1),
+        ]
+        for row, sub in enumerate("₀₁₂" * 2)
+    },
+)
+
+# %% [markdown]
+# Let $w$ be the $C \times K$ matrix of the chunk's decays, with a row for each step. Multiplying it by $F$ or $Z$ adds
+# up the decays of the marked steps. So the factors of the paths that touch a state are
 #
 # $$
 # \begin{aligned}
@@ -94,18 +117,22 @@ lab.draw_boxes(
 # \end{aligned}
 # $$
 #
-# Now $f$ and $z$ are as large as a stack, and $\tau$ is a column with a number for each row of the state.
+# Now $f$ and $z$ are $2C \times K$, like the stacks that they scale, and $\tau$ is a column with a number for each row
+# of the state.
 #
 # That leaves the paths from a writer to a reader. From here on, $t$ and $s$ number the rows of the stacks. The mask
 # $M_{ts}$ is 1 if reader $t$ comes after writer $s$. A $q$ sees the writers of its own token and the earlier ones, and
-# an $a$ sees only the earlier ones. That is the pattern of $F$, so $M$ is two copies of $F$ side by side. The steps
-# between the two are those that lie both before the reader and after the writer. So for feature $i$,
+# an $a$ sees only the earlier ones. That is the pattern of $F$, so $M$ is two copies of $F$ side by side, one for the
+# $b$ and one for the $k$.
+#
+# A path crosses the steps that lie both before its reader and after its writer, which is where $F_{tr}\, Z_{sr}$ is 1.
+# So its factor for feature $i$ is
 #
 # $$
 # E_{tsi} = \exp\Big(\sum_r F_{tr}\, Z_{sr}\, w_{ri}\Big),
 # $$
 #
-# and the weight of the pair is
+# and the weight of the pair is a dot product in which each feature has its own factor:
 #
 # $$
 # W_{ts} = M_{ts} \sum_i \hat q_{ti}\, E_{tsi}\, \hat k_{si} .
@@ -133,7 +160,8 @@ def weights_by_definition(q_hat: Tensor, k_hat: Tensor, w: Tensor) -> Tensor:
 # %% [markdown]
 # ### The chunk
 #
-# With these, the formulas of linear attention hold as they stand:
+# With these, the formulas of linear attention hold again. Since $f$ and $z$ now differ from feature to feature, they
+# must scale $\hat q$ and $\hat k$ before the products, and not the results:
 #
 # $$
 # \begin{aligned}
@@ -199,19 +227,22 @@ lab.assert_close(S_next, final[0, 0])
 # recurrence took 64, and no tensor core could help.
 #
 # The way out is to *split* $E_{tsi}$ into a part that belongs to the reader and a part that belongs to the writer.
-# There are two ways to do that. One is fast, and the other always works.
+# There are two ways to do that. The *fast way* splits once, and works if the decays are *mild*, which means not too far
+# below zero. The *slow way* goes by halves, and always works.
 #
 # ### One split, for mild decays
 #
 # If the writer comes first, then every step is before the reader or after the writer, and just the steps between them
-# are both. So $F_{tr} + Z_{sr}$ is $1 + F_{tr} Z_{sr}$. In the exponent, that says
+# are both. So $F_{tr} + Z_{sr} = 1 + F_{tr} Z_{sr}$. Multiply this by $w_{ri}$, sum over the steps, and take the
+# exponential. The left side becomes $f_{ti}\, z_{si}$ and the right side $\tau_i\, E_{tsi}$, so
 #
 # $$
 # E_{tsi} = \frac{f_{ti}\, z_{si}}{\tau_i} = \frac{f_{ti}}{\sqrt{\tau_i}} \cdot \frac{z_{si}}{\sqrt{\tau_i}} .
 # $$
 #
-# To divide by $\sqrt\tau$ is to take half of every decay out of the exponent, so it costs nothing: we use $F - \frac12$
-# in place of $F$. We name the two scaled stacks after their parts.
+# To divide by $\sqrt\tau$ is to take half of every decay out of the exponent, so it costs nothing: we take $\frac12$
+# from every entry of $F$ and $Z$. We name the two scaled stacks after their parts, so $\mathit{fq}$ and $\mathit{zk}$
+# are each a single matrix.
 #
 # $$
 # \begin{aligned}
@@ -239,7 +270,7 @@ lab.assert_close(weights_by_one_split(q_hat, k_hat, w), weights_by_definition(q_
 #
 # The price is that the factors now go above 1. They lie between $\sqrt\tau$ and $1 / \sqrt\tau$, which is why we shared
 # $\tau$ evenly. RWKV-7's decays are never below −0.61, so in 32 tokens they reach $e^{\pm 10}$ at most. That is nothing
-# to `float32` or `bfloat16`, which go up to $e^{88}$. But a decay of −6 is already too much, and at $-\infty$ there is
+# to `float32` or `bfloat16`, which go up to $e^{88}$. But decays of −6 would reach $e^{96}$, and at $-\infty$ there is
 # nothing to divide by.
 
 # %%
@@ -261,7 +292,7 @@ with lab.rejected():
 lab.draw_boxes(
     "In each quarter of W, a pair is served by the size of the largest blocks that part its two tokens",
     {
-        "A quarter of W for eight tokens: the size of block that serves each pair" if t == 0 else " " * t: [
+        "Block sizes for eight tokens. Rows read, and columns write." if t == 0 else " " * t: [
             lab.Boxes([1 << (t ^ s).bit_length() >> 1], (t ^ s).bit_length()) if s <= t else lab.Boxes([""])
             for s in range(8)
         ]
@@ -270,15 +301,17 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# Cut the chunk into blocks of 1, 2, 4, … tokens. Each size serves the pairs whose tokens lie in two neighbouring blocks
-# that merge at the next size, and for those the split is where the reader's block begins. So the reader's part runs
-# from the start of its block, and the writer's to the end of its own. *These are $f$ and $z$ again, with the block in
-# place of the chunk.* On the diagonal, where a $q$ reads what its own token wrote, there is no decay at all. Think of
-# that as blocks of size 0.
+# Cut the chunk into blocks of 1, 2, 4, … tokens. A pair is served by the largest size that still puts its tokens in
+# different blocks. Those two blocks are neighbours, and we split at the border between them. Take writer 1 and reader 6
+# in the picture. Blocks of 4 part them, so the split comes after token 3.
+#
+# The reader's part thus runs from the start of its block, and the writer's to the end of its own. *These are $f$ and
+# $z$ again, with the block in place of the chunk.* On the diagonal, where a $q$ reads what its own token wrote, there
+# is no decay at all. Think of that as blocks of size 0.
 #
 # The exclusive or of two tokens' numbers tells how they lie. It is below the size if they share a block, and its
-# highest bit is the size that serves them. The loop below writes each size's product over all the pairs that are at
-# least so far apart, and the larger sizes then overwrite the ones that are theirs.
+# highest bit is the size that serves them. The loop below goes from small blocks to large. Each size writes its product
+# for all the pairs that lie in different blocks, and the larger sizes then overwrite the ones that are theirs.
 
 
 # %%
@@ -299,9 +332,9 @@ for strength in (1, 10, 1000):
     lab.assert_close(*(weigh(q_hat, k_hat, strength * w) for weigh in (weights_by_halves, weights_by_definition)))
 
 # %% [markdown]
-# Nothing here can overflow, and nothing is subtracted, so a slow decay is not lost beside a strong one. It takes six
-# products where one split takes one, and as many more exponentials. We will have both ways in the kernel, and choose
-# for each chunk.
+# Nothing here can overflow, and nothing is subtracted, so a slow decay is not lost beside a strong one. The price is
+# that 32 tokens take six products, for the sizes from 0 to 16, where one split takes one. The exponentials grow sixfold
+# too. We will have both ways in the kernel, and choose for each chunk.
 
 
 # %% [markdown]
@@ -359,15 +392,16 @@ def store_stack(
 # %% [markdown]
 # ### Sums on the tensor cores
 #
-# We could get $F w$ from `tl.cumsum`, but a scan along the rows of a tile passes numbers between threads. So we really
-# do multiply by $F$. Its entries are exact in 16 bits, even with a half taken off, and a product sums in `float32`. So
-# for 16-bit decays nothing is lost. Wider ones go in as two parts, the rounded value and what that left over.
+# We could get $F w$ from `tl.cumsum`, but a scan down the columns of a tile passes numbers between threads. So we
+# really do multiply by $F$. Its entries are exact in 16 bits, even with the half taken off that the code calls `LESS`,
+# and a product sums in `float32`. So for 16-bit decays nothing is lost. Decays in `float32` go into a 16-bit product as
+# two parts, the rounded value and what that left over.
 #
 # In `span_masks`, `t - top` is the last step that a reader has seen, since `top` counts as 1 for an $a$.
 #
-# The sum of all the decays, which is $\log \tau$, is such a product too when the chunk has 32 tokens. A product needs
-# 16 columns, so we get the answer 16 times, and `tl.max` picks one. As for the exponential, the card has an instruction
-# for $2^x$, and `tl.exp` adds a few more for the sake of results smaller than $10^{-38}$, which may as well be zero.
+# The sum of all the decays, which is $\log \tau$, is a product with a column of ones, and `total_decay` takes it so in
+# the usual chunks of 32. A product needs 16 columns, so we get the answer 16 times, and `tl.max` picks one. The
+# exponential is the card's own $2^x$, as it was [for the log-sum-exp](10_log_sum_exp.py).
 
 
 # %% tags=["ops"]
@@ -416,9 +450,9 @@ def total_decay(w: tl.tensor, DOT: tl.constexpr, ACC: tl.constexpr) -> tl.tensor
 # %% [markdown]
 # ### The two ways
 #
-# Each returns $W$ and the scaled stacks. The backward pass will want $W^\top$, which is what `REVERSE` gives. In
-# `strong_weights` we raise $w$ to at least −800, [as before](19_linear_attention.py), since a zero of $F$ times
-# $-\infty$ would be NaN.
+# `mild_weights` splits once, and `strong_weights` goes by halves. Each returns $W$ and the scaled stacks. The backward
+# pass will want $W^\top$, which is what `REVERSE` gives. In `strong_weights` we raise $w$ to at least −800, [as
+# before](19_linear_attention.py), since a zero of $F$ times $-\infty$ would be NaN.
 
 
 # %% tags=["ops"]
@@ -507,15 +541,16 @@ lab.run(weights_match_definition)
 #
 # ## Exercises
 #
-# **1.** The gated delta rule is a DPLR rule. What are its $a$, $b$ and $k$, and why was its chunk only $C$ rows tall?
+# **1.** We wrote [the gated delta rule](23_delta_rule.py) as a DPLR rule, with $a = -e^g\, k$, and with $\beta\, k$ for
+# both writers. Why did its chunks need no stacks?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# With its own key $\kappa$, they are $a = -e^g \kappa$ and $b = k = \beta\, \kappa$. The two writers are the same
-# vector, so they can write $u + v$ together. And $a$ is a multiple of it too, so that the top half of $W$ comes from
-# the one product $\kappa\, \kappa^\top$. That leaves one $C \times C$ matrix for each reader, which we called $A$ and
-# $W$.
+# Its two writers are the same vector, so they can write $u + v$ together, and $\beta\, (u + v)$ is what we called the
+# correction. The left and right halves of $W$ are then equal, which leaves one $C \times C$ matrix for each reader. The
+# one for $a$ comes from $k\, k^\top$, and gave us $A$. The one for $q$ comes from $q\, k^\top$, and gave us that
+# chapter's $W$.
 #
 # </details>
 #

@@ -10,7 +10,7 @@
 # # The DPLR rule, by chunks
 #
 # [The last chapter](26_dplr_weights.py) turned a chunk of the DPLR rule into matrix products. Here we carry a state
-# through the chunks, in a single kernel that is right for any decay and fast for the usual ones.
+# through the chunks, in a single kernel that is right for any decay and fast for mild ones.
 
 # %%
 import functools
@@ -58,7 +58,8 @@ from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7
 # ## One chunk, in order
 #
 # A kernel cannot cheaply take half of a tile, so we arrange the chunk to need only whole ones. Pad $v$ to a stack with
-# zeros in its *top* half, and $X$ to $2C \times 2C$ with zeros everywhere but its top left quarter. Then a chunk is
+# zeros in its *top* half, and $X$ to $2C \times 2C$ with zeros everywhere but its top left quarter. With one split, a
+# chunk is then four lines:
 #
 # $$
 # \begin{aligned}
@@ -70,9 +71,9 @@ from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7
 # $$
 #
 # After the first line, the top half of $\hat o$ is $y$. The second makes $u$ from that, with zeros in its *bottom*
-# half, so that $u + v$ is the stack $\hat v$. The third adds what the readers get from $u$. These lines are for one
-# split. By halves, $\mathit{fq}$ and $\mathit{zk}$ have the plain $f$ and $z$ in them, and 1 stands in place of
-# $\sqrt\tau$.
+# half, so that $u + v$ is the stack $\hat v$. The third adds what the readers get from $u$. The same lines serve a
+# chunk that goes by halves. There $\mathit{fq}$ and $\mathit{zk}$ have the plain $f$ and $z$ in them, and 1 stands in
+# place of $\sqrt\tau$.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(
@@ -84,6 +85,9 @@ lab.draw_flow(
         [lab.Step("Solve for u, read o, write S′", 0, 10, 1, {0.9: "X", 2.7: "W", 4.6: "fq, zk", 7.3: "v", 9: "S"})],
     ],
 )
+
+# %% [markdown]
+# The four lines must agree with the last chapter's `dplr_chunk`. In the code, `root` is $\sqrt\tau$.
 
 # %%
 S, q_hat, k_hat, v, w = chunk_example()
@@ -102,7 +106,7 @@ for ours, exact in zip(results, dplr_chunk(S, q_hat, k_hat, v, w, weights_by_def
 # ## Reference
 #
 # The reference is [the recurrence's](17_recurrence.py), under the names and arguments of the two functions that we are
-# building. We will come to `lower_bound` shortly.
+# building, `chunk_dplr_delta_rule` and `chunk_rwkv7`. We will come to `lower_bound` shortly.
 
 
 # %% tags=["api"]
@@ -145,8 +149,8 @@ def chunk_rwkv7_ref(
 #
 # Six tensors come in and one goes out, which makes seven passes. We take $C = 32$, so that a stack has the 64 rows that
 # `wgmma` wants. With heads of 64, every product is then 64 × 64 × 64. There are five in the four lines, one for $W$,
-# and two of half the size for $f$ and $z$. Those have an exponential for each element, and each of the H100's 132
-# multiprocessors does 16 exponentials in a cycle, at up to 1.98 GHz. For 8 × 4,096 tokens with 64 heads:
+# and two of half the size for $f$ and $z$. Every element of $f$ and $z$ also takes an exponential, and each of the
+# H100's 132 multiprocessors does 16 exponentials in a cycle, at up to 1.98 GHz. For 8 × 4,096 tokens with 64 heads:
 
 # %%
 machine, chunks = lab.recorded("squared_relu_speed").machine, 8 * 4096 * 64 // 32
@@ -155,30 +159,32 @@ print(f"Products: {7 * chunks * 2 * 64**3 / machine.flops_per_second * 1e3:.2f} 
 print(f"Exponentials: {2 * chunks * 64**2 / (132 * 16 * 1.98e6):.2f} ms")
 
 # %% [markdown]
-# Memory sets the floor. But within a program these things mostly wait for one another, and together they make about
-# 1.05 ms. So that is the time to expect, and we have yet to count the inverse.
+# Memory sets the floor. But within a program these things mostly wait for one another, so their times add up, to about
+# a millisecond. That is the time to expect, and we have yet to count the inverse.
 #
 # The delta rule made $W$ and $X$ in a launch of their own, for all the chunks at once. Here that launch would read five
 # tensors and write $W$, which is as large as two, and the second launch would read all of those again. With $v$ and $o$
-# that is 16 passes, even without $X$. So this time one kernel does everything.
+# that is 16 passes in place of seven, even without $X$. So this time one kernel does everything.
 #
 # ## The kernel
 #
 # ### Which way?
 #
 # One split works if no feature decays too far within the chunk. We call a chunk *mild* if, for every feature, the mean
-# of its decays is at least −1.25. The factors then stay within $e^{\pm 20}$, which leaves plenty of range for the
-# inputs. `float16` ends at $e^{11}$, so for it the limit is ten times tighter. RWKV-7's usual decays are beyond that,
-# so in `float16` they go by halves.
+# of its decays is at least −1.25. Over 32 tokens the factors then stay within $e^{\pm 20}$, which leaves plenty of
+# range for the inputs. `float16` ends at $e^{11}$, so for it the limit is −0.125. RWKV-7's usual decays are beyond
+# that, so in `float16` they go by halves.
 #
 # The host cannot know whether a chunk is mild without waiting for the card. So the kernel decides, for each chunk, with
 # an `if`. A model may *reset* its state at the start of each document, with a decay of $-\infty$ and $a = 0$. It then
 # pays for the slow way only in those chunks.
 #
 # The `if` is not free, because the compiler must keep room for both branches. A caller who knows a `lower_bound` on the
-# decays can say so, and if it is safely within the limit, we compile the fast way alone. What if the promise is false?
-# An overflow might or might not follow, and a plausible wrong answer is the worst outcome. So the kernel still looks at
-# each total, and makes $\sqrt\tau$ NaN if it is not mild.
+# decays can say so, and we call that promise a *hint*. If the bound is safely within the limit, we compile the fast way
+# alone.
+#
+# What if the hint is false? An overflow might or might not follow, and a plausible wrong answer is the worst outcome.
+# So the kernel still looks at each total, and makes $\sqrt\tau$ NaN if it is not mild.
 #
 # `Dplr` holds these choices. Its last two fields are for later chapters.
 
@@ -213,10 +219,9 @@ def root_if_mild(total: tl.tensor, mild: tl.tensor) -> tl.tensor:
 # ### The inverse
 #
 # This is the one place where we do take a quarter of a tile, since inverting a padded $A$ would be eight times the
-# arithmetic. `reshape` and `permute` turn the choice of a half into the last axis, and `tl.split` parts that. In 16
-# bits the inverse is made in `float16`, so we round first, and have half the bytes to move. The
-# [inverse](22_triangular_inverse.py) and [its rounding](23_delta_rule.py) are the ones that we have, and `tl.join` puts
-# the zeros around it.
+# arithmetic. We cut it out with `tl.split`, [invert it](22_triangular_inverse.py) and [dither it](23_delta_rule.py) as
+# before, and put the zeros around it with `tl.join`. With 16-bit inputs the inverse is made in `float16`, so we round
+# to that before cutting, and the threads have half the bytes to exchange.
 
 
 # %% tags=["ops"]
@@ -236,10 +241,10 @@ def invert_corner(W: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
 # %% [markdown]
 # ### Keeping the states
 #
-# For the backward pass, the kernel can write down the state at each boundary between chunks. A sequence has one more
-# boundary than it has chunks, so we leave two spare numbers for each, where [slots](03_finding_chunks.py) leave one.
-# The forward has no use for the spare ones. It writes a state there all the same, so that no result holds leftover
-# memory.
+# For the backward pass, the kernel can write down the state at each boundary between chunks. We number the boundaries
+# like [slots](03_finding_chunks.py). But a sequence has one more boundary than it has chunks, so sequence $n$ begins at
+# `first // C + 2 * n`, where its slots begin at `first // C + n`. The forward needs only the state *before* each chunk.
+# It fills the numbers that are left over all the same, so that no result holds stale memory.
 
 
 # %% tags=["ops"]
@@ -263,12 +268,12 @@ def keep_state(
 #
 # As for [the delta rule](23_delta_rule.py), a program holds the transpose of some columns of a state, so that each
 # fresh result is the left side of the next product. The last six lines of the loop are our four, transposed. The scale
-# goes into $q$, the bottom half of its stack, and `tl.min(mild)` asks whether all the features are mild. For now, read
-# the kernel with `REVERSE` false and `COLUMNS` equal to `V`.
+# goes into $q$, the bottom half of its stack, and `tl.min(mild)` asks whether all the features are mild. `COLUMNS` and
+# `REVERSE` are for the next two chapters, so for now read them as `V` and false.
 #
 # One option is new. A compiler likes to *hoist* whatever is the same in each round out of a loop, and to keep it in
-# registers. Here that is a crowd of masks and addresses, and there are no registers to spare, so it *spills*: it parks
-# values in memory and fetches them again. `disable_licm` tells it to work them out afresh in each round.
+# registers. Here that is a crowd of masks and addresses, and there are no registers to spare, so some are
+# [spilled](08_normalisation.py) to memory. `disable_licm` tells the compiler to work them out afresh in each round.
 
 
 # %% tags=["ops"]
@@ -352,8 +357,8 @@ def dplr_kernel(
 # Heads of 64 get three stages, so that a chunk is on its way from memory while the one before is worked on. Two such
 # programs still fit in a multiprocessor's shared memory, and each works while the other waits. With keys of 128, two
 # fit only with one stage. All other shapes, keys of 256 among them, take chunks of 16 and at most 32 columns. That
-# keeps them clear of `wgmma`, however many warps they need for their registers. `changes` replaces any of the kernel's
-# constants, for experiments.
+# keeps them clear of `wgmma` and [its faults](24_delta_rule_backward.py), however many warps they need for their
+# registers. `changes` replaces any of the kernel's constants, for experiments.
 
 
 # %% tags=["ops"]
@@ -470,8 +475,9 @@ with lab.rejected():
 # %% [markdown]
 # ## Performance
 #
-# The alternatives are a ladder. It starts from the recurrence, and each rung adds one of this chapter's ideas to the
-# rung before. A limit of 1 makes no chunk mild. Errors are measured against `dplr_chunk` in `float64`.
+# The alternatives form a ladder. "By steps" is the recurrence's kernel. "By halves" takes chunks of 16, all the slow
+# way, which we force with a limit of +1 that no chunk can meet. Each rung with a plus adds one idea to the rung before,
+# and the last step up, to `fla_book`, is the hint. Errors are measured against `dplr_chunk` in `float64`.
 
 # %% tags=["checks"]
 SPEED_LENGTHS = [256, 1024, 4096, 8192]
@@ -522,9 +528,9 @@ def dplr_speed(T: int = 4096) -> lab.Workload:
 lab.show(dplr_speed)
 
 # %% [markdown]
-# The top rung, with the hint, lands close to our estimate. The bottom one is a warning: chunks alone are *slower* than
-# the recurrence, and by halves they stay so even with `wgmma`. It takes one split to get ahead, and three smaller steps
-# then gain as much again. The hint is the largest of those, although both versions take the same branch in every chunk
+# The top rung, with the hint, lands close to our estimate. The lowest ones are a warning: by halves, chunks are
+# *slower* than the recurrence, even with `wgmma`. It takes one split to get ahead, and three smaller steps then nearly
+# double the speed again. The hint is the largest of those, although both versions take the same branch in every chunk
 # here. But without it, all the warps must agree on the decision, and the other branch claims registers too.
 #
 # ## Takeaways
@@ -547,13 +553,14 @@ lab.show(dplr_speed)
 #
 # </details>
 #
-# **2.** Why is the test on the mean of a chunk's decays, and not on their smallest?
+# **2.** Why is the test on the mean of a chunk's decays, and not on the strongest of them?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# The factors depend only on sums, and no sum is below the total. So one decay of −20 among slow ones does no harm in a
-# chunk of 32, and such a chunk can still go the fast way. We also needed the total anyway, for $\tau$.
+# The factors depend only on sums, and since no decay is positive, no sum is below the chunk's total. So one decay of
+# −20 among slow ones does no harm in a chunk of 32, and such a chunk can still go the fast way. We also needed the
+# total anyway, for $\tau$.
 #
 # </details>
 

@@ -10,8 +10,9 @@
 # # Long sequences with few heads
 #
 # [Our kernel](27_dplr_rule.py) gives each head of each sequence one program, which takes the chunks in turn. An H100
-# can run 264 of those at once. So one sequence with 16 heads uses a sixteenth of the card, however long it is, and that
-# is just the shape of training on long texts. This chapter cuts a sequence into *stretches* that run side by side.
+# can run 264 of those at once, two on each multiprocessor. So one sequence with 16 heads uses a sixteenth of the card,
+# however long it is, and that is just the shape of training on long texts. This chapter cuts a sequence into stretches
+# that run side by side.
 
 # %%
 import functools
@@ -40,7 +41,7 @@ from fla_book.runtime import accumulator, accumulator_dtype, cdiv, jit, next_pow
 #
 # We did this for [cumulative sums](05_global_cumsum.py): sum each stretch alone, add up the totals to learn where each
 # one starts, and run them all again from there. It worked because one number says all that a stretch does to the
-# running sum. What says all that a stretch does to a state?
+# running sum. What is the like of that number for a state?
 #
 # Put $u_t$ into the rule for one token:
 #
@@ -93,17 +94,19 @@ lab.draw_boxes(
 # %% [markdown]
 # ## The cost
 #
-# With $K = V$, the first phase has twice the columns of an ordinary run, and the third is one. So stretches triple the
-# work, and with $P$ of them side by side a sequence takes about $3 / P$ of the time. They pay only if the card has room
-# for more than three times the programs. The second phase hardly counts, as it is one small product for each stretch.
+# With $K = V$, the first phase has twice the columns of an ordinary run, so it costs two runs. The third phase is one
+# more. So stretches triple the work, and a sequence in twelve stretches takes about 3/12 of the time. They pay only if
+# the card has room for more than three stretches of every sequence at once. The second phase hardly counts, as it is
+# one small product for each stretch.
 #
 # ## The kernels
 #
 # ### Cutting
 #
 # Our kernel already runs pieces of a row side by side, each from its own state: it calls them packed sequences. So all
-# that it needs is finer bounds. A stretch is a long chunk, of $L$ tokens, and [`find_chunk`](03_finding_chunks.py) says
-# where each one starts, without the host seeing `cu_seqlens`. A slot that holds no stretch becomes an empty sequence.
+# that it needs is finer bounds. A stretch is a long chunk, whose length we call $L$, since $C$ is taken. So
+# [`find_chunk`](03_finding_chunks.py) says where each one starts, without the host seeing `cu_seqlens`. A slot that
+# holds no stretch becomes an empty sequence.
 
 
 # %% tags=["ops"]
@@ -127,8 +130,8 @@ def cut(v: Tensor, cu_seqlens: Tensor | None, L: int) -> Tensor:
 # ### Joining
 #
 # A program takes one column of one state through the stretches of its sequence, and writes it down before each. This is
-# so little work that we do it in `float32`, with a plain sum. With `reverse` it begins at the last stretch, for [the
-# backward pass](29_dplr_backward.py).
+# so little work that we do it in `float32`, and multiply by $\Phi$ with `tl.sum` in place of the tensor cores. With
+# `reverse` it begins at the last stretch, for [the backward pass](29_dplr_backward.py).
 
 
 # %% tags=["ops"]
@@ -168,9 +171,9 @@ def join_kernel(
 # %% [markdown]
 # ### Choosing
 #
-# The host chooses from the shapes alone. It aims at about 256 programs, and leaves the sequences whole
-# unless each can have at least five stretches. Below 4,096 tokens the extra launches would take longer than they save.
-# And keys above 128 are left out, because $\Phi$ would not fit in a program's registers.
+# The host chooses from the shapes alone. It aims at about 256 programs, and leaves the sequences whole unless each can
+# have at least five stretches. Below an average of 4,096 tokens a sequence, the extra launches would take longer than
+# they save. And keys above 128 are left out, because $\Phi$ would not fit in a program's registers.
 
 # %% tags=["ops"]
 PROGRAMS = 256  # about what an H100 runs at once
@@ -189,9 +192,9 @@ def stretch_length(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> int:
 # %% [markdown]
 # ### All three phases
 #
-# The first phase is the ordinary kernel, with a wider state and no outputs but the final one, which takes the place of
-# the initial one. That is what `COLUMNS` is for. The values need no padding, since a load beyond their width gives
-# zeros.
+# The first phase is the ordinary kernel, with a state of $V + K$ columns, which is what `COLUMNS` is for. The tensor
+# `maps` starts as $[\,0 \;\; I\,]$, and the kernel's only output is to write the final state over it. The values need
+# no padding, since a load beyond their width gives zeros.
 
 
 # %% tags=["ops"]
@@ -264,7 +267,7 @@ with lab.rejected():
 # ## Performance
 #
 # We keep the length at 32,768 and the heads at four, and let the batch grow, so that whole sequences would give from 4
-# to 256 programs.
+# to 256 programs. The alternatives never cut, and always cut.
 
 
 # %% tags=["checks"]
@@ -278,9 +281,9 @@ def stretch_speed(B: int = 4) -> lab.Workload:
 lab.show(stretch_speed)
 
 # %% [markdown]
-# Whole sequences take the same time for 4 programs as for 128, so their curve is a ramp. Stretches fill the card at any
-# batch size, at a third of its full speed, so theirs is level. The two cross between 48 and 64 programs, which is where
-# our rule changes sides.
+# Whole sequences take the same time for 4 programs as for 128, so their curve is a ramp. Stretches fill the card even
+# at a small batch, but with triple the work, so their curve levels off at a third of the ramp's top. The two cross
+# between $B = 12$ and 16, which is where our rule changes sides.
 #
 # ## Takeaways
 #
@@ -296,8 +299,9 @@ lab.show(stretch_speed)
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# No. That token's $a$ reads before the state fades, and its $b$ writes the result back.
-# So its matrix is $b\, a^\top$, and $\Phi$ has rank one. That is why a reset needs $a = 0$ as well.
+# No. That token's $a$ reads before the state fades, and its $b$ writes the result back. So its matrix is $b\, a^\top$,
+# and $\Phi$, the product of all the tokens' matrices, can still have rank one. That is why a reset needs $a = 0$ as
+# well.
 #
 # </details>
 

@@ -10,7 +10,7 @@
 # # Back through the DPLR rule
 #
 # The DPLR rule has seven gradients: those of $q$, $k$, $v$, $a$, $b$, $w$ and the initial state. In
-# [stacks](26_dplr_weights.py) they come to four short formulas and one for the decay. Half of them turn out to be
+# [stacks](26_dplr_weights.py) they come to four short formulas and one for the decay. Two of the four turn out to be
 # [the forward kernel](27_dplr_rule.py) again, so we need only one new kernel.
 
 # %%
@@ -115,13 +115,13 @@ from fla_book.checks.linear_attention_backward import assert_gradients_match
 # $$
 #
 # Now compare with the forward. *It is the same recurrence.* The writers read and the readers write, time runs
-# backwards, and $W$ is transposed. Once more the top half of the result is also the top half of the values, so once
-# more there is a triangular system. Its matrix is $I - W_{ab}^\top$, whose inverse is $X^\top$.
+# backwards, and $W$ is transposed. The top half of the first line says that $du$ is some known terms plus
+# $W_{ab}^\top\, du$. So there is a triangular system again. Its matrix is $I - W_{ab}^\top$, whose inverse is $X^\top$.
 #
-# | | Reads with | Writes with | Given | Solves for | By | Gives |
-# |---|---|---|---|---|---|---|
-# | Forward | $f \odot \hat q$ | $z \odot \hat k$ | $v$, $S$ | $u$ | $X$ | $o$, $S'$ |
-# | Reverse | $z \odot \hat k$ | $f \odot \hat q$ | $do$, $dS'$ | $du$ | $X^\top$ | $dv$, $dS$ |
+# | | Readers | Writers | Given | Inverse | Gives |
+# |---|---|---|---|---|---|
+# | Forward | $f \odot \hat q$ | $z \odot \hat k$ | $v$, $S$ | $X$ | $o$, $S'$ |
+# | Reverse | $z \odot \hat k$ | $f \odot \hat q$ | $do$, $dS'$ | $X^\top$ | $dv$, $dS$ |
 #
 # That is all that `REVERSE` does in `dplr_kernel`. The $dS$ of the first chunk is the gradient of the initial state.
 # Here are that kernel's four lines in reverse, against autograd.
@@ -161,7 +161,7 @@ lab.assert_close(tau * dS_next + (f * q_hat).T @ (du + padded_do), dS)
 #
 # $$
 # \begin{aligned}
-# d\mathit{fq} &= d\hat o\, (\sqrt\tau \odot S)^\top + dW \mathit{zk}, \\
+# d\mathit{fq} &= d\hat o\, (\sqrt\tau \odot S)^\top + dW\, \mathit{zk}, \\
 # d\mathit{zk} &= \hat v\, (\sqrt\tau \odot dS')^\top + dW^\top \mathit{fq} .
 # \end{aligned}
 # $$
@@ -179,15 +179,15 @@ lab.assert_close(z / root.T * (v_hat @ (root * dS_next).T + dW.T @ fq), dk_hat)
 # ### The decay
 #
 # [Recall](20_linear_attention_backward.py) that each path has a *share*, which it hands to every step that it crosses.
-# Now a path belongs to one feature, and so does its share. We could add up the paths that cross each step, but there is
-# a shorter way, which is to count them as a doorman counts guests.
+# Now a path belongs to one feature, and so does its share. For mild chunks we can afford the shortcut that failed
+# there. It counts the paths as a doorman counts the guests inside: those who have come in, less those who have left.
 #
-# Every path is proportional to the number at its start, and to the number at its end. So the shares of all the paths
-# that *end* at a reader add up to $\hat q \odot d\hat q$, which we call `reads`. Those that *begin* at a writer add up
-# to $\hat k \odot d\hat k$, or `writes`. And those that begin at row $i$ of the old state add up to
-# $\sum_j S_{ij}\, dS_{ij}$, or `entering`. Unlike their namesakes in that chapter, `reads` and `writes` include the
-# paths between tokens. The paths that cross a step are the ones that have begun before it, less those that have ended
-# before it.
+# A share is a product that has one entry of its reader as a factor, and the rest of that product is what the path adds
+# to the entry's gradient. So the shares of all the paths that *end* at a reader add up to $\hat q \odot d\hat q$, which
+# we call `reads`. Likewise, those that *begin* at a writer add up to $\hat k \odot d\hat k$, or `writes`. And those
+# that begin at row $i$ of the old state add up to $\sum_j S_{ij}\, dS_{ij}$, or `entering`. Unlike their namesakes in
+# that chapter, `reads` and `writes` include the paths between tokens. In the picture, each vector stands for its
+# `reads` or `writes`.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
@@ -205,7 +205,8 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# Before step $r$ come all the reads and writes of the earlier tokens, and token $r$'s own read with $a$:
+# The paths that cross step $r$ have begun before it, and have not yet ended. Before it come all the reads and writes of
+# the earlier tokens, and token $r$'s own read with $a$:
 #
 # $$
 # \begin{aligned}
@@ -225,9 +226,9 @@ for r in range(6):
 # a step, but a $q$ still reads its own token's write at full weight. Then $dw$ is a tiny difference of ordinary
 # numbers, and rounding swamps it. So that is a second reason to keep one split to mild chunks.
 #
-# For the others we go by halves, and add only what belongs. Each size of block has its own factors, such as
-# $f = \exp(F w)$, and gives its own part of $d\hat q$. By the chain rule, it then gives
-# $F^\top (\hat q \odot \text{that part})$ to $dw$. The writers do the same with $Z$, and the state's products count as
+# For the other chunks we go by halves, and never subtract. Each size of block has its own $F$, its own $f = \exp(F w)$,
+# and its own part of $d\hat q$. That part times $\hat q$ is the shares of the pairs that it serves, and a product with
+# $F^\top$ hands them to the steps that $F$ marks. The writers do the same with $Z$, and the state's products count as
 # one more size, the whole chunk. Last comes the share of $\tau$, which goes to every step.
 
 # %%
@@ -252,7 +253,7 @@ lab.assert_close(total, dw)
 # | $u$ and the states | 1 and 2 | The whole forward pass | Kept |
 #
 # The delta rule chose otherwise, and kept nothing. Here a second forward pass would be a fourth launch as heavy as the
-# first. With $K = V = 64$, our three move this much:
+# first. With $K = V = 64$, our three launches move this much:
 #
 # | Launch | Reads | Writes | Passes |
 # |---|---|---|---|
@@ -270,9 +271,9 @@ for name, count in (passes | {"in all": sum(passes.values()), "the floor": 20}).
 # The floor counts only inputs, outputs and their gradients, so this design cannot come closer to it than a factor of
 # two.
 #
-# It remains to make room for what we keep. A stretch is numbered like a sequence, so each cut needs two more states.
-# How many cuts there are depends on the length, and `torch.compile` must know the shapes without branching on that. So
-# we allow for the most that `stretch_length` can ask for.
+# It remains to make room for what we keep. A stretch's boundaries are numbered like a sequence's, so each cut needs two
+# more. How many cuts there are depends on the length, and `torch.compile` must know the shapes without branching on
+# that. So we allow for the most that `stretch_length` can ask for.
 
 
 # %% tags=["ops"]
@@ -296,8 +297,8 @@ def allocate_saved(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, options: Dpl
 # These are the formulas above. The states were stored transposed, which is how the products want them. `dw` has a
 # stack's height, of which only the top half will be stored. That is also where `reads` has $a \odot da$.
 #
-# Notice that `reads` and `writes` are made from the *rounded* stacks, and that `span_sums` keeps 16 bits of them. So a
-# pair's share goes in and comes out as almost exactly the same number, and cancels.
+# Notice that `reads` and `writes` are made from the *rounded* stacks, and that `span_sums` takes them in two parts. So
+# a pair's share is added at its writer and taken away at its reader as almost exactly the same number.
 
 
 # %% tags=["ops"]
@@ -378,9 +379,9 @@ def strong_gradients(chunk: tl.tuple, tau: tl.tensor, DOT: tl.constexpr) -> Any:
 # %% [markdown]
 # ### One program for each chunk
 #
-# Features do not meet here either, so a program takes one chunk and up to 64 of its features. It decides for itself
-# whether those are mild. That need not agree with what the forward kernel decided, since nothing that was saved depends
-# on the way.
+# These formulas never mix one key feature with another, so a program takes one chunk and up to 64 of its features. It
+# decides for itself whether those are mild. That need not agree with what the forward kernel decided, since both ways
+# save the same $u$ and states.
 
 
 # %% tags=["ops"]
@@ -626,7 +627,7 @@ with lab.rejected():
 # %% [markdown]
 # ## Performance
 #
-# The ladder is shorter this time, with the rungs that the options can reach.
+# The ladder has only the rungs that `Dplr`'s options can reach. Again the last step, to `fla_book`, is the hint.
 
 
 # %% tags=["checks"]
@@ -645,8 +646,8 @@ lab.show(dplr_backward_speed)
 
 # %% [markdown]
 # With the hint, the three launches take about 1.4 times what their 39 passes would at the speed of a copy. Going by
-# halves everywhere takes over three times as long, most of it in the gradients' loop, but that is still more than twice
-# as fast as the recurrence. At 256 tokens the time is the host's.
+# halves everywhere takes about three times as long, but that is still more than twice as fast as the recurrence. At 256
+# tokens our time is the host's.
 #
 # ## Takeaways
 #
@@ -663,12 +664,13 @@ lab.show(dplr_backward_speed)
 # <summary>Solution</summary>
 #
 # Forwards, $S' = \Phi\, S + \Psi$, so by the rule for a product $dS$ is $\Phi^\top dS'$, plus whatever comes from the
-# stretch's outputs. Had we kept $\Phi$, the reverse's first phase would need only $V$ columns. That is a third of the
-# chain's work.
+# stretch's outputs. Had we kept $\Phi$, the reverse's first phase would need only $V$ columns. That would save a third
+# of the reverse chain's work.
 #
 # </details>
 #
-# **2.** The count works across chunks too. So why do we take `entering` afresh from the states in each chunk?
+# **2.** The count for $dw$ could simply run on from one chunk into the next. Why do we start it afresh in each, by
+# taking `entering` from the states?
 #
 # <details markdown="1">
 # <summary>Solution</summary>

@@ -49,8 +49,8 @@ from fla_book.runtime import (
 # %% [markdown]
 # ## The functions
 #
-# A training step is three launches: the chain, the same chain in reverse, and the gradients of all the chunks at once.
-# If a sequence is cut into stretches, each chain takes several.
+# Forward and backward together are three launches: the chain, the same chain in reverse, and the gradients of all the
+# chunks at once. If a sequence is cut into stretches, each chain takes several.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(
@@ -151,10 +151,11 @@ def chunk_rwkv7(
 # %% [markdown]
 # ## Checks
 #
-# The kernels use `wgmma`, so [the compiler's work](24_delta_rule_backward.py) needs checking as well as ours. They also
-# meet a fault in another part of the compiler, which `fla_book.runtime.compiler` mends. On a GPU, every tuned pair of
-# head sizes runs in both 16-bit types, with the hint and without. Without it, we plant some strong decays and some of
-# $-\infty$, so that both branches run. Inference saves nothing, so it is compiled separately, and must agree.
+# The kernels use `wgmma`, so [the compiler's work](24_delta_rule_backward.py) needs checking as well as ours. (They
+# also met a fault in another part of the compiler, LLVM, which `fla_book.runtime.compiler` works around.) On a GPU,
+# every tuned pair of head sizes runs in both 16-bit types, with the hint and without. In the cases with no hint, we
+# plant some strong decays and some of $-\infty$, so that both branches run. Inference saves nothing, so it is compiled
+# separately, and must agree.
 
 
 # %% tags=["checks"]
@@ -213,10 +214,10 @@ def rwkv7_stays_accurate(**options: Any) -> None:
 
 
 # %% [markdown]
-# A model that meets the same token again and again erases in the same direction each time, which is
-# [the inverse's](22_triangular_inverse.py) hardest input. There is then little left to erase, so $da$ and $db$ are
-# small differences, and the check allows them 3%. A model also reads a prompt in pieces, and then hands the state to
-# the recurrence.
+# A model that meets the same token again and again erases in the same direction each time, which is [the
+# inverse's](22_triangular_inverse.py) hardest input. There is then little left to erase, so $da$ and $db$ are small
+# differences, and the first check below allows an error of 3%. The second does what a model does with a prompt: it
+# reads that in pieces, and then hands the state to the recurrence's kernel.
 
 
 # %% tags=["checks"]
@@ -329,11 +330,11 @@ lab.show(rwkv7_forward_speed)
 lab.show(rwkv7_speed)
 
 # %% [markdown]
-# From about 1,000 tokens on, our time is in proportion to the length, and about a quarter of fla's. fla has a launch
-# for each stage of the algebra, and hands the scaled tensors and the four quarters of $W$ from one to the next through
-# memory. That also explains the column of megabytes. In return its error is a little lower than ours. Packed sequences
-# cost almost nothing here, since there are more programs than the card can run at once, and the short ones fill in
-# behind the long.
+# In both plots, from about 1,000 tokens on, our time is in proportion to the length, and about a quarter of fla's. fla
+# has a launch for each stage of the algebra, and hands the scaled tensors and the four quarters of $W$ from one to the
+# next through memory. That also explains the column of megabytes. In return its error is a little lower than ours.
+# Packed sequences cost almost nothing here, since there are more programs than the card can run at once, and the short
+# ones fill in behind the long.
 #
 # ### Without the hint
 #
@@ -366,12 +367,16 @@ def rwkv7_unhinted_speed(T: int = 4096, strength: float = 1, resets: bool = Fals
 lab.show(rwkv7_unhinted_speed)
 
 # %% [markdown]
-# Deciding on the card costs 30%, and rare resets add little to that. With strong decays every chunk goes by halves, and
-# we still need less time than fla does for the usual ones. `float16` is about as slow, since for it even the usual ones
-# are not mild. `float32` is not tuned. The costs above are relative to the floor, which for `float32` is twice as high,
-# so it takes about eight times as long.
+# Deciding on the card takes about 30% longer than with the hint, and rare resets add little to that. With strong decays
+# every chunk goes by halves, and we still need less time than fla does for the usual ones. `float16` is about as slow
+# as that, since for it even the usual decays are not mild. `float32` is not tuned, and takes about eight times as long
+# as `bfloat16`. The line under the table says half of that, because it measures against the floor, which doubles with
+# the bytes.
 #
 # ### One long sequence
+#
+# This is the case that [stretches](28_stretches.py) were made for: one sequence with 16 heads. The plot has a
+# logarithmic scale.
 
 
 # %% tags=["checks"]
@@ -396,8 +401,8 @@ lab.show(rwkv7_long_speed)
 #
 # ### Other head sizes
 #
-# The model's width stays at 4,096, so larger heads are fewer. fla tunes itself for minutes at each new size, and we
-# time it at the two that models use.
+# The model's width stays at 4,096, so larger heads are fewer. fla tunes itself for minutes at each new size, so we time
+# it only at the two that models use.
 
 
 # %% tags=["checks"]
@@ -446,13 +451,14 @@ tricks = {
 Markdown(table(["Trick", "Forward, ms", "With the backward, ms"], [(name, *ms) for name, ms in tricks.items()]))
 
 # %% [markdown]
-# The first trick loses, taken alone, and no one of the others is enough to reach the target. After stretches, the best
-# ratio belongs to the one split, which comes from the algebra and not from tuning.
+# The first trick loses, taken alone, and no one of the others is enough to reach the target. Stretches aside, the
+# largest gain is that of the one split, which comes from the algebra and not from tuning.
 #
 # ## Takeaways
 #
 # - A good notation is a kind of speed. Stacks gave the tiles their size, and let the backward reuse the forward kernel.
-# - Count the passes first. They ruled out a design before we wrote it, and they say how much is left to gain.
+# - Count the passes first. They ruled out a separate launch for $W$ before we wrote it, and they say how much is left
+#   to gain.
 # - Let the common case be fast and the rare case be right, and choose between them where the data is.
 #
 # ## Exercises
