@@ -71,9 +71,10 @@ lab.plot_bars(f"One step, before fusing, on an {profile.machine.card}", "ms", {"
 #
 # ## The problem
 #
-# The linear maps do not hand the recurrence what it needs. For the decay and the rate they give *logits* $z^w$ and
-# $z^\alpha$, which may be any numbers. Each gets a learned bias, and then goes through the sigmoid
-# $\sigma(z) = 1 / (1 + e^{-z})$, which lies between 0 and 1. The one key $k$ is made into two. For a single head,
+# The linear maps do not hand the recurrence what it needs. For the decay and the rate they give $z^w$ and $z^\alpha$,
+# which may be any numbers, and are called *logits* too. Each gets a learned bias, and then goes through the sigmoid
+# $\sigma(z) = 1 / (1 + e^{-z})$, which lies between 0 and 1. The key $k$ gives both the direction $\kappa$ and the key
+# $k'$ that is written. For a single head,
 #
 # $$
 # \begin{aligned}
@@ -86,9 +87,9 @@ lab.plot_bars(f"One step, before fusing, on an {profile.machine.card}", "ms", {"
 # $$
 #
 # All products are elementwise. The constant $\lambda = e^{-1/2} \approx 0.607$ is the reason that RWKV-7's decays are
-# always [mild](27_dplr_rule.py). The four rows $w_0$, $\alpha_0$, $\nu$ and $\mu$ are learned, and checkpoints call
-# them `w0`, `a0`, `k_k` and `k_a`. We met $\kappa$ and $k'$ in [Keys and gates](14_keys_and_gates.py). The recurrence
-# takes $w$, $k'$, $a$ and $b$, and needs neither $\alpha$ nor $\kappa$.
+# always [mild](27_dplr_rule.py). The four rows $w_0$, $\alpha_0$, $\nu$ and $\mu$ are learned, and the code calls them
+# `w0`, `a0`, `k_k` and `k_a`. We met both keys in [Keys and gates](14_keys_and_gates.py). The recurrence takes $w$,
+# $k'$, $a$ and $b$, and needs neither $\alpha$ nor $\kappa$.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(
@@ -426,8 +427,8 @@ def blend_values_ref(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tenso
 # %% [markdown]
 # The two values get $dv^\text{first} = m\, dy$ and $dv = (1 - m)\, dy$. The logit's gradient is
 # $m\, (1 - m)\, (v^\text{first} - v)\, dy$, which would make us hold $v$. But $(1 - m)\, (v^\text{first} - v)$ is just
-# $v^\text{first} - y$, and the recurrence holds $y$ already. A tensor that two operators save is stored only once, so
-# this form is free:
+# $v^\text{first} - y$, and the recurrence saves $y$ already, as its value. A tensor that two operators save is stored
+# only once, so this form is free:
 #
 # $$
 # dz = m\, (v^\text{first} - y)\, dy, \qquad dv_0 = \textstyle\sum_t dz_t .
@@ -441,9 +442,9 @@ for ours, expected in zip([(1 - m) * dy, m * dy, dz, dz.sum(0)], torch.autograd.
     lab.assert_close(ours, expected)
 
 # %% [markdown]
-# That is four passes forward and seven backward. It shares no tensor with the keys, so one kernel for both would save
-# nothing. It has no sum along a head either. But the tile of heads serves all the same, and then the host's side is
-# already written. `outputs=["y"]` names the result, so that `saving` can list it.
+# That is four passes forward and seven backward. The blend shares no tensor with the keys' preparation, so one kernel
+# for both would save nothing. It has no sum along a head either. But the tile of heads serves all the same, and then
+# the host's side is already written. `outputs=["y"]` names the result, so that `saving` can list it.
 
 
 # %% tags=["ops"]
@@ -592,11 +593,14 @@ def short_keys_are_normalised(size: float, eps: float = 1e-24) -> None:
 lab.run(preparation_matches_reference, preparation_passes_gradcheck, short_keys_are_normalised)
 
 # %% [markdown]
-# The default of `l2norm` looks harmless, but would give another model wherever a head's keys are small.
+# The default `eps` of `l2norm`, `1e-6`, looks harmless, but would give another model wherever a key is short.
 
 # %%
 with lab.rejected():
     short_keys_are_normalised.function(size=1e-3, eps=1e-6)
+
+# %% [markdown]
+# Both operators join the contract.
 
 
 # %% tags=["checks"]
@@ -656,10 +660,9 @@ lab.show(prepare_speed)
 lab.show(blend_speed)
 
 # %% [markdown]
-# With enough tokens, both run at nearly the speed of a copy. The preparation is four times as fast as its steps, much
-# as the count of passes said. `torch.compile` gets part of the way by itself. At the left of the plots ours wait for
-# the host, and it draws level, or for the blend pulls ahead. The blend's error is twice that of `torch.compile`, which
-# is the price of the memory that it saves.
+# With enough tokens, both run at nearly the speed of a copy. The preparation is about four times as fast as its steps,
+# much as the count of passes said. `torch.compile` gets part of the way, and on the left, where we wait for the host,
+# it catches up. The blend's error is twice that of `torch.compile`: the price of reading the rounded $y$.
 #
 # ## Takeaways
 #
@@ -669,7 +672,7 @@ lab.show(blend_speed)
 #
 # ## Exercises
 #
-# **1.** The recurrence holds $a$ and $b$ too, and $\alpha = -b / a$. Why not drop $z^\alpha$ as well?
+# **1.** The recurrence saves $a$ and $b$, and $\alpha = -b / a$. Why not use that, and stop saving $z^\alpha$?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
@@ -679,7 +682,7 @@ lab.show(blend_speed)
 #
 # </details>
 #
-# **2.** It holds $w$ as well. Write $dz^w$ in terms of $w$ alone. What would we lose by that?
+# **2.** It saves $w$ as well. Write $dz^w$ in terms of $w$ and $dw$ alone. What would we lose by using that?
 #
 # <details markdown="1">
 # <summary>Solution</summary>

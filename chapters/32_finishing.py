@@ -47,16 +47,17 @@ from fla_book.runtime import Call, accumulator_dtype, allocate_gradients, jit, o
 #
 # $$
 # \begin{aligned}
-# n &= s\, (o - \bar o), \\
+# n &= s\, (o - \langle o \rangle), \\
 # c &= \textstyle\sum_i r_i\, k_i\, \rho_i, \\
 # y &= (n\, \gamma + \beta + c\, v)\, g .
 # \end{aligned}
 # $$
 #
-# Here $k$ and $v$ are what the recurrence was given: the last chapter's $k'$, and the blended value. A bar is the mean
-# over the head, and $s = 1 / \sqrt{\operatorname{var}(o) + \varepsilon}$. The norm's weight is called $\gamma$ here and
-# its bias $\beta$, since $w$ and $b$ are taken. Unlike $s$, they differ from feature to feature, and no two heads share
-# them.
+# Here $k$ and $v$ are what the recurrence was given: the last chapter's $k'$, and the blended value. In the model
+# $V = K$, so $i$ numbers the features of both. As for the norm, $\langle o \rangle$ is a mean, here over the head, and
+# $s = 1 / \sqrt{\operatorname{var}(o) + \varepsilon}$. The norm's weight is called $\gamma$ here and its bias $\beta$,
+# since $w$ and $b$ are taken. Like the bonus's $\rho$, they are learned rows, with a number for each feature of each
+# head.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(
@@ -90,8 +91,8 @@ def finish_rwkv7_ref(
 # %% [markdown]
 # ## The backward pass
 #
-# Call the bracket $u$, so that $y = u\, g$. Then $dg = u\, dy$ and $du = g\, dy$. A sum hands the same $du$ to each of
-# its terms. The bonus takes it as before:
+# Call the bracket $u$, which is no relation of the recurrence's, so that $y = u\, g$. Then $dg = u\, dy$ and
+# $du = g\, dy$. A sum hands the same $du$ to each of its terms. The bonus takes it as before:
 #
 # $$
 # \begin{aligned}
@@ -103,7 +104,7 @@ def finish_rwkv7_ref(
 # So does the norm, with $dn = \gamma\, du$:
 #
 # $$
-# do = s\, \big(dn - \overline{dn} - n\, \overline{n\, dn}\big) .
+# do = s\, \big(dn - n \langle n\, dn \rangle - \langle dn \rangle\big) .
 # $$
 #
 # And the three rows sum over the tokens:
@@ -262,7 +263,7 @@ def finish_rwkv7(
 # ## Checks
 #
 # The cases are the last chapter's. One more check holds the operator against the two that it replaces, PyTorch's
-# `group_norm` and our gate. Its outputs are small, so that $\varepsilon$ matters.
+# `group_norm` and our gate. It makes $o$ small, so that $\varepsilon$ matters.
 
 
 # %% tags=["checks"]
@@ -305,8 +306,8 @@ def finish_example(sample: lab.Sample) -> dict[str, Any]:
 # %% [markdown]
 # ## Performance
 #
-# "Step by step" is the best that the earlier chapters offer. Our layer norm has one weight for all its rows, so it runs
-# with a weight of ones, and PyTorch applies $\gamma$ and $\beta$.
+# "Step by step" is the best that the earlier chapters offer. Our layer norm would give every head the same weight, so
+# it runs with a weight of ones, and PyTorch applies $\gamma$ and $\beta$.
 
 
 # %% tags=["checks"]
@@ -337,8 +338,8 @@ lab.show(finish_speed)
 #
 # ## Exercises
 #
-# **1.** Our recurrences have a `scale` for their output, and RWKV-7 sets it to 1. Suppose that a port used the usual
-# $K^{-1/2}$. What $\varepsilon$ would give the same model, for $K = 64$?
+# **1.** Our recurrences have a `scale` for their output, and RWKV-7 sets it to 1. Suppose that another program used the
+# usual $K^{-1/2}$. What $\varepsilon$ would give the same model, for $K = 64$?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
@@ -354,8 +355,8 @@ o, *others = head_inputs(FINISH_NAMES, (3, 2, 64), FP32, FP32, spread=0.03).valu
 lab.assert_close(finish_rwkv7(o / 8, *others, eps=1e-5), finish_rwkv7(o, *others))
 
 # %% [markdown]
-# **2.** Both this operator and the recurrence read $r$, $k$ and $v$. How many passes does that cost the backward,
-# beyond those of the two kernels?
+# **2.** Both this operator and the recurrence read $r$, $k$ and $v$. How many passes must autograd make for that in the
+# backward, beyond those of the two operators?
 #
 # <details markdown="1">
 # <summary>Solution</summary>

@@ -128,8 +128,9 @@ PLAIN = Parts(
 # ## Time mixing
 #
 # The maps for $r$, $k$ and $v$ are square, and so is the one at the end. The other four are *low-rank*: a product of
-# two thin matrices, through a narrow middle. Below, the capitals are those matrices, so $W_1$ is `w1` in the code. Each
-# $x^{(\cdot)}$ is one of the six mixes of this token and the last.
+# two thin matrices, through a narrow middle. In the formulas below, $W$, $A$, $G$ and $V$ with a subscript are those
+# matrices, and $W_1$ is `w1` in the code. Each $x^{(\cdot)}$ is one of [the six mixes](13_mixing.py) of this token and
+# the one before, and $x^{(w)}$ is `xw`.
 #
 # $$
 # \begin{aligned}
@@ -139,8 +140,9 @@ PLAIN = Parts(
 # $$
 #
 # The last of these is the logit of [the value residual](31_preparation.py#the-value-residual), which shares the value's
-# mix. The first layer has none: it hands its own $v$ to the later ones, as `v_first`. The middles grow with the square
-# root of the width, by a rule of thumb from RWKV-7's authors. Published models differ here, so the sizes can be set.
+# mix. The first layer has no value residual: it hands its own $v$ to the later ones, as `v_first`. The middles grow
+# with the square root of the width, by a rule of thumb from RWKV-7's authors. Published models differ here, so the
+# sizes can be set.
 
 
 # %% tags=["ops"]
@@ -163,10 +165,10 @@ def usual_inner_widths(D: int) -> InnerWidths:
 print(usual_inner_widths(768))
 
 # %% [markdown]
-# The weights have the names and shapes that they have in the official checkpoints, so that saving a model will need no
-# translation. A row is stored as `[1, 1, D]`, and we view it as `[H, K]` where a kernel wants heads. The tokens go
-# through the maps as the rows of one matrix, which spares the host a reshape at each product. The module `ln_x` is
-# there only to hold the [head norm's](32_finishing.py) weights.
+# The weights have the names and shapes that they have in the official *checkpoints*, the files of trained weights, so
+# that saving a model will need no translation. A row is stored as `[1, 1, D]`, and we view it as `[H, K]` where a
+# kernel wants heads. The tokens go through the maps as the rows of one matrix, which spares the host a reshape at each
+# product. The module `ln_x` is there only to hold the [head norm's](32_finishing.py) weights.
 
 
 # %% tags=["ops"]
@@ -222,8 +224,9 @@ class TimeMixing(nn.Module):
 # ## Channel mixing, and the block
 #
 # Channel mixing is [a single operator](16_channel_mixing.py). An `nn.Linear` stores its matrix transposed, which costs
-# nothing to undo. We read the matrices and never call their modules. So if a user has put an adapter in the place of
-# one, it would be skipped without a word, and we refuse it.
+# nothing to undo. We read the matrices and never call their modules. Tools for fine-tuning often replace such a module
+# by an *adapter*, which adds steps of its own to the call. Those would be skipped without a word, so we refuse an
+# adapter.
 
 
 # %% tags=["ops"]
@@ -265,7 +268,8 @@ lab.draw_flow(
 # mixing, the recurrence's $S$, and the cache of channel mixing.
 #
 # Under autocast, the weights are `float32`, and so are the embeddings. The residual stays so, which keeps its long sum
-# accurate. But the first `x` must be narrowed, to be like all the later ones.
+# accurate. But a norm's output has the dtype of its `x`, which in the first block is an embedding. So we round it to 16
+# bits before time mixing, to be like that of every later block.
 
 
 # %% tags=["ops"]
@@ -355,8 +359,8 @@ def initialise_block(block: Any, layer: int, layers: int) -> None:
 
 
 # %% [markdown]
-# A feature with the decay $w$ forgets all but $1/e$ in $-1/w$ tokens. At the start, that time ranges from two tokens to
-# thousands.
+# A feature with the decay $w$ forgets all but $1/e$ in $-1/w$ tokens. Here is that time for four heads of 64, at the
+# start of training. It ranges from two tokens to thousands, and each tooth is one head's zigzag.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 decays = {
@@ -504,9 +508,9 @@ assert 12.75 < sum(each.numel() for each in block.parameters()) / 768**2 < 12.8
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Only the last matrix of each half. Every other weight reaches the loss through one of those two, which are zero. They
-# are zero no longer after that step, and then most others start to learn. The second matrices of the decay, the rate
-# and the value residual wait one step more, for their first ones.
+# Only the last matrix of each half. Every other weight reaches the loss through one of those two, which are zero. After
+# that step they are zero no longer, and most of the others start to learn. The second matrices of the decay, the rate
+# and the value residual wait one step more, since their input is zero until the first matrices have moved.
 #
 # </details>
 

@@ -10,9 +10,9 @@
 # # The language model
 #
 # A language model reads tokens, and after each one says how likely every possible next token is. Ours is an embedding,
-# a stack of [blocks](33_block.py), a norm and a last linear map. That map is called the model's *head*, and is no
-# relation of the recurrence's heads. In this chapter we build it and check it whole. Then we count what a training step
-# should cost, and measure it.
+# a stack of [blocks](33_block.py), a norm, and the [head](12_linear_cross_entropy.py), the linear map that makes the
+# logits. In this chapter we build it and check it whole. Then we count what a training step should cost, and measure
+# it.
 
 # %%
 import copy
@@ -109,8 +109,9 @@ def require_in_vocabulary(name: str, tokens: Tensor, vocab_size: int) -> None:
 # model or spread it over several cards, take hold only when the model is *called*. So `forward` does both jobs, and
 # `loss` merely calls the model.
 #
-# With `checkpointing`, a block holds only its inputs, and runs a second time in the backward to get the rest. This is
-# the [same trade](18_recurrence_backward.py#getting-the-states-back) of time for memory that the recurrence made.
+# The option `checkpointing` is activation checkpointing: a block holds only its inputs, and runs a second time in the
+# backward to get the rest. This is the [same trade](18_recurrence_backward.py#getting-the-states-back) of time for
+# memory that the recurrence made.
 
 
 # %% tags=["ops"]
@@ -256,10 +257,10 @@ print("A layer's state:", [list(each.shape) for each in model(tokens)[1][0]])
 # shapes that we are about to time and to train, since each shape compiles to other code. For them, the `float64` model
 # has to save memory: it checkpoints its blocks, and makes its logits a piece at a time.
 #
-# In 16 bits there is a snag. Now and then the recurrence's output for one head is nearly zero, and its norm then
-# magnifies every rounding error by up to $1 / \sqrt\varepsilon = 40$. A few such tokens can move a gradient by a tenth
-# or more, in the plain model just as in ours. A tolerance that wide would hide faults, so those cases raise
-# $\varepsilon$ to 1.
+# In 16 bits there is a snag. Now and then the recurrence's output for one head is nearly zero, and [its
+# norm](32_finishing.py) then magnifies every rounding error by up to $1 / \sqrt\varepsilon = 40$. A few such tokens can
+# move a gradient by a tenth or more, in the plain model just as in ours. A tolerance that wide would hide faults, so
+# the 16-bit cases raise that norm's $\varepsilon$ to 1.
 
 
 # %% tags=["checks"]
@@ -358,10 +359,13 @@ with lab.rejected():
 # ## The cost
 #
 # Take the smallest published model: 12 layers, a width of 768 and a vocabulary of 65,536. A step has 8 × 4,096 tokens.
-# Each weight of a matrix costs a token two flops forward, and four backward. The embedding is only looked up. Between
-# the products come our own kernels, and we have counted their passes in their chapters. With no dropout, a norm's two
-# input gradients are one tensor, so it makes eight. Where two operators read one tensor, autograd makes three more to
-# add its gradients. That happens to the input of time mixing, to $r$, $k$ and $v$, and to `v_first`.
+# Each weight of a matrix costs a token two flops forward, and four backward. A block has $12.75\, D^2$ such weights, as
+# the last chapter's first exercise found, and the head has $V D$. The embedding is only looked up.
+#
+# Between the products come our own kernels, whose passes we counted in their chapters. A norm makes eight in place of
+# nine, since with no dropout its two input gradients are one tensor. A pass over channel mixing's wide tensor counts as
+# four. Where two operators read one tensor, autograd makes three more to add its gradients. That happens to the input
+# of time mixing, to $r$, $k$ and $v$, and to `v_first`.
 
 # %%
 card, T, D, V, layers = lab.recorded("model_speed").machine, 8 * 4096, 768, 65536, 12
@@ -457,13 +461,14 @@ def model_speed(T: int = 4096, B: int = 8, packed: bool = False) -> lab.Workload
 lab.show(model_speed, memory=True)
 
 # %% [markdown]
-# At the full size, our step is about 1.75 times as fast as fla's, in two thirds of the memory. Fusing the steps around
-# the recurrence saved a fifth of our time. Checkpointing cuts the memory to a seventh.
+# At the full size, our step takes under two thirds of fla's time, and about two thirds of its memory. Fusing the steps
+# around the recurrence saved about a fifth of our time. Checkpointing cuts the memory to a seventh.
 #
-# Further left, each curve about halves as $T$ does. That means that fewer tokens take no less time, so there we are
-# timing the host. It needs over 80 ms to launch our step, and the card only just outlasts it at the full size.
-# Checkpointing doubles the host's work, and waits for it at every size here. fla needs about 150 ms of the host, so our
-# lead may owe as much to the launches as to the kernels. For a model this small, keep the batches large.
+# Further left, each curve about halves as $T$ does. That means that fewer tokens take hardly less time, so there we are
+# timing the host. It needs 80 ms or more to launch our step, and the card only just outlasts it at the full size.
+# Checkpointing doubles the host's work, and waits for it at every size here. fla needs nearly twice as much of the host
+# as we do, so our lead may owe as much to the launches as to the kernels. For a model this small, keep the batches
+# large.
 #
 # The errors are the largest among some 400 gradients, with the real $\varepsilon$. So they show the snag that we met in
 # the checks, and depend on a few unlucky tokens. Do not rank the contenders by them.
@@ -513,12 +518,12 @@ def step_profile() -> dict[str, Any]:
 lab.plot_bars("One step, before and after fusing", "ms", lab.findings(step_profile))
 
 # %% [markdown]
-# Fusing took away five sixths of PyTorch's small steps, and added little to our own kernels. Most of those take about
-# what their passes predicted. A pass in all twelve blocks is 0.2 ms, so the 45 of the keys, values and gate should take
-# 9.0 ms, and they take 9.2. But the recurrence takes twice its count, where [in its own benchmark](29_dplr_backward.py)
-# it took 1.4 times. It walks each head's chunks in turn, and this batch has just 96 heads for 132 multiprocessors. The
-# products take a quarter longer than at the card's best rate, and the count left out the cross entropy's passes over
-# the logits.
+# Fusing took away about five sixths of PyTorch's small steps, and added little to our own kernels. Most of those take
+# about what their passes predicted. A pass in all twelve blocks is 0.2 ms, so the 17 + 11 + 17 passes of "keys, values,
+# gate" should take about 9 ms, and they do. But the recurrence takes about twice its count, where [in its own
+# benchmark](29_dplr_backward.py) it took about 1.4 times. It walks each head's chunks in turn, and this batch has just
+# 96 heads for 132 multiprocessors. The products take about a quarter longer than at the card's best rate, and the count
+# left out the cross entropy's passes over the logits.
 #
 # Nearly half of the step is now matrix products, which no fusing can remove.
 #
@@ -536,8 +541,8 @@ lab.plot_bars("One step, before and after fusing", "ms", lab.findings(step_profi
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# 32,768 × 65,536 numbers of two bytes are 4.3 GB, and their gradient is as much again. Together that is over two fifths
-# of what the whole step takes now.
+# 32,768 × 65,536 numbers of two bytes are 4.3 GB, and their gradient is as much again. Together that is about two
+# fifths of what the whole step takes now.
 #
 # </details>
 #

@@ -9,9 +9,9 @@
 # %% [markdown]
 # # Generating, and keeping a model
 #
-# [Our model](34_language_model.py) can score a text. Now it shall write one, and we shall be able to save it and open
-# it again. Writing has a cost profile that is the opposite of training's: there is hardly any arithmetic, and the
-# slowest part is the host. The chapter ends with the finished class, `RWKV7`.
+# [Our model](34_language_model.py) can score a text. In this chapter we make it write one, and then save the model and
+# open it again. The cost of writing is quite unlike that of training: there is hardly any arithmetic, and the slowest
+# part is the host. The chapter ends with the finished class, `RWKV7`.
 
 # %%
 import contextlib
@@ -83,23 +83,23 @@ def draw_tokens(logits: Tensor, temperature: float, top_p: float, generator: tor
 # %% [markdown]
 # ## Decoding
 #
-# Feeding tokens back one at a time is called *decoding*. A transformer must then read all that it kept of the earlier
-# tokens. We read only the state, so the millionth token costs what the first did.
+# A step of [decoding](25_delta_decoding.py) reads only the state, so the millionth token costs what the first did.
 #
-# What is that cost? For one sequence, each weight is read once and used once, so the floor is set by the memory.
+# What is that cost? For one sequence, each weight is read once and used once, so the floor is set by the memory. For
+# the last chapter's model of 12 layers, in `bfloat16`:
 
 # %%
 card, weights = lab.recorded("squared_relu_speed").machine, 12 * 12.75 * 768**2 + 65536 * 768
 print(f"Reading the weights: {2 * weights / card.bytes_per_second * 1e3:.2f} ms")
 
 # %% [markdown]
-# But a block launches some 25 kernels, so a token takes 300 launches, and Python needs tens of microseconds for each.
-# The card would be idle nearly all the time. The cure is a [CUDA graph](02_packed_sequences.py), which records the
-# launches once and replays them all in one call.
+# But a block launches some 25 kernels, so a token takes about 300 launches, and Python needs tens of microseconds for
+# each. The card would be idle nearly all the time. The cure is a [CUDA graph](02_packed_sequences.py), which records
+# the launches once and replays them all in one call.
 #
 # A graph replays the same kernels on the same addresses. So its inputs must live in buffers that never move. We copy
-# each new token into one, and the last thing that the graph does is to copy the new state over the old. With a
-# transformer this is awkward, as its state grows. For us the shapes never change, and none of our operators makes the
+# each new token into such a buffer, and the last thing that the graph does is to copy the new state over the old. With
+# a transformer this is awkward, as its state grows. For us the shapes never change, and none of our operators makes the
 # host wait.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
@@ -153,9 +153,10 @@ class Decoder(nn.Module):
 
 
 # %% [markdown]
-# The prompt is known in advance, so the chunked kernel can read it, and without the head. We take it in pieces, so that
-# even a whole book needs little memory. Its last token is held back, to be the decoder's first. To record a graph, the
-# host must go through the model twice, so a short answer goes without.
+# The prompt is known in advance, so the chunked kernel can read it, and as we want only the state, the head is skipped.
+# We take it in pieces, so that even a whole book needs little memory. Its last token is held back, to be the decoder's
+# first. To record a graph, the host must go through the model twice, which a short answer would not repay. So fewer
+# than eight tokens are made with no graph.
 
 # %% tags=["ops"]
 PROMPT_PIECE, FEWEST_FOR_A_GRAPH = 4096, 8
@@ -191,9 +192,9 @@ def checked_prompt(prompt: Any, model: LanguageModel) -> Tensor:
 # %% [markdown]
 # ## Checkpoints
 #
-# A saved model is called a *checkpoint*, which has nothing to do with the backward pass's. RWKV's is a `.pth` file that
-# maps each weight's name to its tensor. Our names are already the official ones, so to save is to write out
-# `state_dict()`. But the file holds no sizes, and to load it we must read them off the shapes.
+# A model's checkpoint has nothing to do with those of the backward pass. RWKV's is a `.pth` file that maps each
+# weight's name to its tensor. Our names are already the official ones, so to save is to write out `state_dict()`. But
+# the file holds no sizes, and to load it we must read them off the shapes.
 #
 # Files in the wild differ a little. A wrapper may have left its prefix on every name. The official trainer gives the
 # first layer a value residual that it never uses, which some files keep. And a row may be `[D]` in place of
@@ -504,14 +505,15 @@ for B, point in lab.recorded("generation_speed").sweep.items():
     print(f"B = {B}: {B / point.ms['fla_book'] * 1e3:,.0f} tokens a second")
 
 # %% [markdown]
-# Without the graph, the time is the same for one sequence as for 512, and our kernels gain little on plain PyTorch. It
-# is all the host's. The graph makes a single sequence over twenty times as fast. Only then do the kernels matter, by a
-# factor of three to five.
+# Without the graph, the time is about the same for one sequence as for 512, and our kernels gain little on plain
+# PyTorch. It is all the host's. The graph makes a single sequence about twenty times as fast. Only then do the kernels
+# matter, by a factor of three to five.
 #
 # Even so, one sequence is far from its floor. Its 300 kernels still run one after another, at about 3 µs each, with
-# almost nothing to do. So more sequences come nearly free: 64 take less than one and a half times as long as one. These
-# times leave out the drawing of the token, which is outside the graph. And a graph's memory is set aside when it is
-# recorded, so the table does not see it.
+# almost nothing to do. So more sequences come nearly free: 64 take only about one and a half times as long as one.
+#
+# These times leave out the drawing of the token, which is outside the graph. And a graph's memory is set aside when it
+# is recorded, so the table's MB do not include it.
 #
 # ## Takeaways
 #
@@ -522,7 +524,7 @@ for B, point in lab.recorded("generation_speed").sweep.items():
 #
 # ## Exercises
 #
-# **1.** From what $B$ on does a step move more bytes of state than of weights?
+# **1.** In our benchmark, from what $B$ on must a step move more bytes of state than of weights?
 #
 # <details markdown="1">
 # <summary>Solution</summary>

@@ -68,8 +68,8 @@ print(f"{len(training):,} bytes to train on. The bigram entropy is {bigram_entro
 
 # %% [markdown]
 # A batch is $B$ windows of $T + 1$ bytes, from random places. Its tokens are all but the last byte of each, and its
-# targets are all but the first. The places depend only on a seed and the step's number. So a run that is stopped and
-# resumed sees the same batches, with no random state to save.
+# targets are all but the first. The places depend only on a seed and the number of the training step. So a run that is
+# stopped and resumed sees the same batches, with no random state to save.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
@@ -108,14 +108,15 @@ def held_out_loss(model: nn.Module, text: Tensor, B: int, T: int) -> float:
 #
 # ## A step
 #
-# The optimiser is AdamW, with the model's own [groups](34_language_model.py#the-model) of weights. *Weight decay* pulls
-# a weight towards zero. Only the large matrices get it, since it would undo the careful start of the rows. The decays'
-# bias $w_0$ gets twice the learning rate. The `eps` is far below PyTorch's default, so that it does not damp the many
-# weights whose gradients begin near zero.
+# The optimiser is AdamW, with the model's own [groups](34_language_model.py#the-model) of weights. *Weight decay*, no
+# relation of the decay $w$, pulls a weight towards zero. Only the large matrices get it, since it would undo the
+# careful start of the rows. The decays' bias $w_0$ gets twice the learning rate. AdamW divides each update by the size
+# of its gradient plus `eps`. Ours is far below PyTorch's default, so that it does not damp the many weights whose
+# gradients begin near zero.
 #
 # The learning rate rises for ten steps, while the optimiser learns the sizes of the gradients. Then it falls along a
-# cosine to a tenth. A gradient whose length is above 1 is scaled down to that, so that one odd batch cannot do much
-# harm.
+# cosine to a tenth of its peak. A gradient whose length is above 1 is scaled down to that, so that one odd batch cannot
+# do much harm.
 
 
 # %% tags=["ops"]
@@ -215,26 +216,26 @@ for name, run in found["runs"].items():
 lab.plot_losses("Training on this book", found["runs"], found["bigram entropy"])
 
 # %% [markdown]
-# In both runs the training loss passes the bigram entropy within a dozen steps, and the held-out loss ends at about
-# half of it. The two runs stay together throughout. They are not identical, since each rounds in its own way and
+# In both runs the training loss passes the bigram entropy within the first twenty steps, and the held-out loss ends at
+# about half of it. The two runs stay together throughout. They are not identical, since each rounds in its own way and
 # training magnifies small differences. But neither stays ahead.
 #
-# From about step 250, the held-out loss hardly falls, while the training loss goes on down to about 0.7. By the end the
-# model has seen each byte four or five times, and is learning the text by heart. What it needs now is more text, not
-# more steps. Here is what it writes.
+# From about step 250, the held-out loss hardly falls, while the training loss goes on down, to about half of it. By the
+# end the model has seen each byte four or five times, and is learning the text by heart. What it needs now is more
+# text, not more steps. Here is what it writes.
 
 # %%
 print(*found["samples"], sep="\n\n- - -\n\n")
 
 # %% [markdown]
-# It has learned to spell, to begin each line of prose with `#`, and how this book opens a benchmark. It has not learned
-# to make sense. That takes a larger model and far more text, but no other kernels.
+# It has learned to spell, to begin each line of prose with `#`, and what this book's code looks like. It has not
+# learned to make sense. That takes a larger model and far more text, but no other kernels.
 #
 # ## Several cards
 #
-# To train faster, each card takes a share of the batch, in a process of its own, called a
-# [rank](10_log_sum_exp.py#across-devices). If the shares have equally many targets, the loss of the whole batch is the
-# mean of their losses. So its gradient is the mean of their gradients.
+# To train faster, each card is run by a [rank](10_log_sum_exp.py#across-devices) of its own, and takes a share of the
+# batch. If the shares have equally many targets, the loss of the whole batch is the mean of their losses. So its
+# gradient is the mean of their gradients.
 
 # %%
 model, windows = RWKV7(256, 32, 2, 16, kernels=False), draw_windows(training, 4, 20, seed=0, step=0)
@@ -314,8 +315,8 @@ assert bigram_entropy(torch.randint(256, (5_000_000,))) > 5.5
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# The mean of the ranks' means gives more weight to a token in a small share. Let each rank multiply its loss by its
-# number of targets, over the mean of that number across the ranks.
+# The mean of the ranks' means gives more weight to a token in a small share. If a rank has $n$ targets, and the ranks
+# have $\bar n$ on average, let it multiply its loss by $n / \bar n$.
 #
 # </details>
 #
