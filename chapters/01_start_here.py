@@ -13,8 +13,9 @@
 # length. That promise is kept or broken by a handful of GPU kernels, and this book builds them one at a time. You need
 # to know PyTorch and linear algebra. You do not need a GPU, and you need never have written a kernel.
 #
-# This chapter sets out how the book works and what "fast" can mean on a GPU. Then it takes the smallest useful
-# operator all the way, from a formula to a Triton kernel with a backward pass that runs at the limit of the hardware.
+# This chapter sets out how the book works and what "fast" can mean on a GPU. Then it builds a first *operator*, which
+# is a function on tensors together with its gradient. We take it all the way from a formula to kernels that run at the
+# limit of the hardware.
 #
 # ## How to read this book
 #
@@ -64,20 +65,20 @@ print("Kernels will run on:", lab.DEVICE)
 #
 # ## What limits a kernel
 #
-# A *kernel* is a function that runs on the GPU. Its tensors live in the GPU's main memory, and the arithmetic happens
-# in about a hundred small processors, called *multiprocessors*, which hold very little. So a kernel must fetch its
-# inputs, compute, and send the outputs back. Fetching and computing can overlap, but neither can beat its own top
-# speed. A kernel that moves some number of bytes and does some number of floating-point operations (*flops*) therefore
-# takes at least
+# A *kernel* is a function that runs on the GPU, which we also call the *card*. Its tensors live in the GPU's main
+# memory, and the arithmetic happens in about a hundred small processors, called *multiprocessors*, which hold very
+# little. So a kernel must fetch its inputs, compute, and send the outputs back. Fetching and computing can overlap, but
+# neither can beat its own top speed. A kernel that moves some number of bytes and does some number of floating-point
+# operations (*flops*) therefore takes at least
 #
 # $$
-# \text{floor} = \max\left(\frac{\text{bytes}}{\text{bytes per second}},
-# \ \frac{\text{flops}}{\text{flops per second}}\right).
+# \text{floor} = \max\left(\frac{\text{bytes}}{\text{bytes/second}}, \frac{\text{flops}}{\text{flops/second}}\right).
 # $$
 #
 # We call this the **floor**, counting each input as read once and each output as written once. For the two top speeds
-# we take what a large copy and a large matrix product achieve on the card. Being measured, they make the floor good to
-# a percent or two. Every recorded benchmark holds them:
+# we take what a large copy and a large matrix product achieve on the card. These are measurements, good to a percent or
+# two, so a kernel may seem to beat its floor by that much. They are stored with each of the book's timings, which
+# `lab.recorded` loads:
 
 # %%
 card = lab.recorded("squared_relu_speed").machine
@@ -87,8 +88,9 @@ print(f"In the time that one byte moves, it can do {card.flops_per_second / card
 # %% [markdown]
 # Plot the best possible flops per second against a kernel's flops per byte, and you get the *roofline*. On the slope,
 # memory is the limit and arithmetic is free. Only a kernel that does hundreds of flops with each byte reaches the flat
-# roof. A product of two $n \times n$ matrices of 2-byte numbers does $2n^3$ flops on $6n^2$ bytes, so it gets there if
-# $n$ is large. An activation function, with two flops for the four bytes that an element moves, is far down the slope.
+# roof. A product of two $n \times n$ matrices of 2-byte numbers does $2n^3$ flops on $6n^2$ bytes. That is $n / 3$
+# flops a byte, so it gets there if $n$ is large. An activation function, with two flops for the four bytes that an
+# element moves, is far down the slope.
 
 # %%
 lab.plot_roofline(card, {"an activation": 2 / 4, "product, n = 64": 64 / 3, "product, n = 4096": 4096 / 3})
@@ -135,9 +137,9 @@ lab.assert_close(dx, 2 * x.clamp(min=0) * dy)
 # %% [markdown]
 # ## The cost
 #
-# Call one read or write of a whole tensor a *pass*. The forward must read $x$ and write $y$. The backward must read $x$
-# and $dy$ and write $dx$. That makes five passes. Models train in `bfloat16`, a 2-byte float with the range of
-# `float32` but only two or three significant digits, so for 32,768 tokens of 8,192 features we predict:
+# Call one read or write of a whole tensor a *pass* over memory. The forward must read $x$ and write $y$. The backward
+# must read $x$ and $dy$ and write $dx$. That makes five passes. Models train in `bfloat16`, a 2-byte float with the
+# range of `float32` but only two or three significant digits, so for 32,768 tokens of 8,192 features we predict:
 
 # %%
 least_bytes = 5 * 32768 * 8192 * 2
@@ -169,12 +171,13 @@ lab.draw_boxes(
 # shape attached. Adding a tile of indices to a pointer gives a tile of addresses, which `tl.load` reads and `tl.store`
 # writes. In between, tiles behave much like small PyTorch tensors.
 #
-# A tile's size must be a power of two, and known when the kernel is compiled, which is what `tl.constexpr` declares. So
-# the last tile usually overhangs the tensor, and a `mask` switches off the places that do: nothing is stored there, and
-# what is loaded there is unspecified.
+# A tile's size, here `BLOCK`, must be a power of two, and known when the kernel is compiled, which is what
+# `tl.constexpr` declares. So the last tile usually overhangs the tensor, and a `mask` switches off the places that do:
+# nothing is stored there, and what is loaded there is unspecified.
 #
-# The 0 in `tl.program_id(0)` names the grid's axis, of which we have just one. The book's `jit` is
-# `triton.jit` with one addition: it interprets the kernel when the tensors are on the CPU.
+# The 0 in `tl.program_id(0)` names the grid's axis, of which we have just one. The decorator `jit` marks a function as
+# Triton code, to be compiled "just in time", at its first launch. The book's version is `triton.jit` with one addition:
+# it interprets the kernel when the tensors are on the CPU.
 
 
 # %%
@@ -216,8 +219,8 @@ with lab.rejected(IndexError):
 # 2. **Compute in `float32`**, whatever the tensors hold, and round once, when `tl.store` converts to the output's
 #    dtype. `ACC`, the *accumulator* type, comes from `accumulator(dtype)`: `float32`, or `float64` when the tensors
 #    are.
-# 3. **Let NaN through.** `tl.maximum` turns NaN into 0, which would hide a diverging model. Any comparison with NaN
-#    is false, so `tl.where(x < 0, 0, x)` keeps it.
+# 3. **Let NaN through.** `tl.maximum(x, 0)` turns NaN into 0, which would hide a diverging model. Any comparison with
+#    NaN is false, so `tl.where(x < 0, 0, x)` keeps it.
 
 
 # %% tags=["ops"]
@@ -384,8 +387,8 @@ with lab.rejected():
 
 # %% [markdown]
 # Every operator also keeps a common *contract*: any strides, any size, inputs left untouched, the same bits on every
-# run, and more. The project's test suite holds it to that, given an *example* that says how to call it on whatever
-# sizes a test dreams up. Each operator has such a cell, and you can safely skip them.
+# run, and more. The project's test suite checks the contract. For that it needs an *example*, which makes the
+# operator's arguments at whatever sizes a test asks for. Each operator has such a cell, and you can safely skip them.
 
 
 # %% tags=["checks"]
@@ -430,11 +433,11 @@ lab.show(squared_relu_speed)
 # On large tensors the kernel takes the time that we predicted from bytes alone. Eager PyTorch is slower by the extra
 # passes that it makes. Tiles of 128 move the same bytes as ours, but in pieces too small to keep the memory busy.
 #
-# `torch.compile` ties with us, since fusing a chain of elementwise steps is just what it is good at. The kernels of
-# the coming chapters are ones that it cannot find.
+# `torch.compile` ties with us, since fusing a chain of elementwise steps is just what it is good at. Most of the coming
+# chapters need more than that.
 #
 # On the left every curve falls. It takes the host tens of microseconds to launch a kernel, and a small kernel is over
-# sooner than that, so the GPU waits for Python.
+# sooner than that, so the GPU waits for Python. Eager PyTorch, which launches from C++, loses least there.
 #
 # ## Takeaways
 #

@@ -144,8 +144,8 @@ lab.assert_close(dx, pack_sequence_ref(padded, cu_seqlens))
 # ## The cost
 #
 # Packing reads and writes the $T$ real tokens and never touches the padding. Unpacking reads $T$ tokens and writes all
-# $NS$ places. Together they move $(3T + NS)\,M$ elements. For 16 sequences of 256, 512, …, 4,096 tokens, with 2,048
-# channels of `bfloat16`:
+# $NS$ places. So either operator and its backward together move $(3T + NS)\,M$ elements. For 16 sequences of 256, 512,
+# 768, …, 4,096 tokens, with 2,048 channels of `bfloat16`:
 
 # %%
 least_bytes = (3 * sum(range(256, 4097, 256)) + 16 * 4096) * 2048 * 2
@@ -196,8 +196,8 @@ def sequence_bounds(cu_seqlens: tl.tensor, n: tl.tensor, T: tl.tensor) -> tuple[
 #
 # Start with unpacking, padded on the left. Fill the output with zeros, and then launch $S$ programs for each sequence.
 # Program $t$ copies token $t$, if the sequence has that many. A length must also fit the padded row, so we clamp it
-# once more, to $S$. The tile is one token: $M$ channels, rounded up to a power of two, `BM`. In memory, channel $m$ of
-# token $t$ is element $tM + m$.
+# once more, to $S$. The tile is one token. Its size `BM` is $M$ rounded up to a power of two. (In such names B stands
+# for block, not batch.) In memory, channel $m$ of token $t$ is element $tM + m$.
 #
 # We need a program for each pair $(n, t)$. Grids can have up to three axes, but the second and third stop at 65,535.
 # So this book always uses one axis, and takes the id apart with `//` and `%`.
@@ -240,10 +240,12 @@ lab.assert_close(unpack_simply(packed, cu_seqlens, (3, 5, 4)), unpack_sequence_r
 # $S = 5$, $M = 2$ and three tokens, padded on the left. Then `j` runs from −4 to 5, and the six elements from 0 on are
 # real. When unpacking, a masked load with `other=0` supplies the zeros, and every place is written exactly once.
 #
-# Triton compiles a kernel afresh for each value of a `constexpr`. That suits $M$, which is fixed for a model, and whose
-# value tells the compiler when 16-byte fetches are safe. By default Triton also compiles separate versions according to
-# whether each ordinary integer is a multiple of 16. But lengths change with every batch and should never cause a
-# compile, which is what `do_not_specialize` asks.
+# Triton compiles a kernel afresh for each value of a `constexpr`. That suits $M$, which is fixed for a model. It also
+# pays: a 16-byte fetch must start at a multiple of 16 bytes, and from $M$ the compiler can tell whether every token
+# does.
+#
+# By default Triton also compiles separate versions according to whether each ordinary integer is a multiple of 16. But
+# lengths change with every batch and should never cause a compile, which is what `do_not_specialize` asks.
 
 
 # %% tags=["ops"]
@@ -516,7 +518,8 @@ def unpack_example(sample: lab.Sample) -> dict[str, Any]:
 # ## Performance
 #
 # First the kernel alone. We unpack 16 sequences, whose lengths rise evenly to $S$, into a shape that is given, so that
-# nothing has to wait. fla joins the peers if it is installed.
+# nothing has to wait. The peers now include *fla*, the established library of these kernels, whose full name is
+# flash-linear-attention.
 
 
 # %% tags=["checks"]
@@ -541,9 +544,11 @@ def unpack_speed(S: int = 4096) -> lab.Workload:
 lab.show(unpack_speed)
 
 # %% [markdown]
-# Writing each place once takes us to the floor. The simple kernel writes the real tokens' places twice, which is about
-# a third more bytes here, and it is slower by about that much. Now packing, forward and backward, with and without the
-# wait. For PyTorch we use the fastest plain code that we know.
+# On large tensors, writing each place once takes us to the floor. The simple kernel writes the real tokens' places
+# twice, which is about a third more bytes here, and it is slower by about that much.
+#
+# Next we time packing, forward and backward, with and without the wait. For PyTorch we use the fastest plain code that
+# we know.
 
 
 # %% tags=["checks"]
@@ -579,8 +584,9 @@ lab.show(pack_speed)
 # stands idle while the host reads $T$, allocates and launches. It is a fixed cost, so it fades as the tensors grow, but
 # a model that paid it in every layer would feel it.
 #
-# The table holds each operator to a *target*, a speed that the project set itself. This one is out of reach, as you can
-# see from fla's row: no kernel can be faster than fla by more than fla's own distance from the floor.
+# Two things under the table are new. A *variant* times our operator on an awkward input, such as odd lengths, and
+# compares the cost of a token. A *target* is a speed that the project set itself. This one is out of reach: fla takes
+# about 1.5 times the floor, so no kernel can be 1.7 times as fast as fla.
 #
 # ## Takeaways
 #
@@ -612,8 +618,8 @@ assert torch.nn.functional.pad(attention_mask.sum(1).cumsum(0), (1, 0)).tolist()
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Packing undoes unpacking exactly. The other way round the padding is lost, and comes back as zeros. In terms of the
-# matrix, $AA^\top$ is the identity, while $A^\top A$ is diagonal with zeros at the padding.
+# Packing undoes unpacking exactly. The other way round the padding is lost, and comes back as zeros. If $A$ is the
+# matrix of packing, then $AA^\top$ is the identity, while $A^\top A$ is diagonal with zeros at the padding.
 #
 # </details>
 

@@ -34,8 +34,8 @@ from fla_book.runtime import cdiv, jit
 # sequence of $L$ tokens has $\lceil L / C \rceil$ chunks, and its last one may be short. We number them
 # $c = 0, 1, \dots$, so $C$ is a chunk's size but $c$ says which chunk it is.
 #
-# From here on, operators always take a batch axis. `pack_sequence` returns `[T, ...]`, so you pass `packed[None]`, a
-# batch of one, along with `cu_seqlens`. As a reference, we simply cut the tensor up.
+# From here on, operators on sequences always take a batch axis. `pack_sequence` returns `[T, ...]`, so you pass
+# `packed[None]`, a batch of one, along with `cu_seqlens`. As a reference, we simply cut the tensor up.
 
 
 # %% tags=["ops"]
@@ -64,8 +64,7 @@ print([chunk[0].tolist() for chunk in split_chunks(torch.arange(T)[None], torch.
 # with no error.
 #
 # One could instead build the table on the GPU. That costs an extra launch in every call, and the host would still need
-# a number of programs that is sure to be enough. It turns out that the formula for such a number also makes the table
-# unnecessary.
+# a number of programs that is sure to be enough. We will find such a number, and with it a way to do without the table.
 #
 # ## Slots
 #
@@ -106,14 +105,14 @@ lab.draw_boxes(
 # least as much as rounding its two parts down, so
 #
 # $$
-# f_{n+1} - f_n
-# = \left\lfloor \frac{p_n + L}{C} \right\rfloor - \left\lfloor \frac{p_n}{C} \right\rfloor + 1
-# \ \ge\ \left\lfloor \frac{L}{C} \right\rfloor + 1
-# \ \ge\ \left\lceil \frac{L}{C} \right\rceil .
+# \begin{aligned}
+# f_{n+1} - f_n &= \left\lfloor \frac{p_n + L}{C} \right\rfloor - \left\lfloor \frac{p_n}{C} \right\rfloor + 1 \\
+# &\ge \left\lfloor \frac{L}{C} \right\rfloor + 1 \ \ge\ \left\lceil \frac{L}{C} \right\rceil .
+# \end{aligned}
 # $$
 #
-# So it does. The same line shows that every sequence gets at least one slot, even an empty one, so the $f_n$ strictly
-# increase. Let us try all small cases.
+# So it does. The middle step also shows that every sequence gets at least one slot, even an empty one, so the $f_n$
+# strictly increase. Let us try all small cases.
 
 # %%
 for p, L, size in itertools.product(range(20), range(20), range(1, 9)):
@@ -213,9 +212,9 @@ for slot, (n, c, start, end) in enumerate(report_chunks(lab.randn(1, T), torch.t
 # %% [markdown]
 # ## The cost
 #
-# The search takes about $\log_2 N$ loads, so ten for a thousand sequences. All programs read the same few kilobytes,
-# which stay in the GPU's on-chip caches. There are at most $N$ spare slots, whose programs end as soon as they have
-# searched. Neither is much beside the thousands of elements that a chunk moves. From the
+# The search takes about $\log_2 N$ loads, so ten for a thousand sequences. All programs read the same few kilobytes, of
+# which the GPU keeps a copy close to its multiprocessors. There are at most $N$ spare slots, whose programs end as soon
+# as they have searched. Neither is much beside the thousands of elements that a chunk moves. From the
 # [next chapter](04_local_cumsum.py) on, the benchmarks measure what packing costs for each token.
 #
 # ## Checks
@@ -293,7 +292,8 @@ with lab.rejected():
 #
 # ## Exercises
 #
-# **1.** Which lengths make all $N$ extra slots spare? Which make none of them spare?
+# **1.** Of the $\lfloor T / C \rfloor + N$ slots, at most $N$ are spare. For which lengths of the sequences are exactly
+# $N$ spare? For which is none spare?
 #
 # <details markdown="1">
 # <summary>Solution</summary>

@@ -9,8 +9,8 @@
 # %% [markdown]
 # # Cumulative sums within chunks
 #
-# A linear-attention model forgets by multiplying its state at every token by a *decay* $e^{g_t}$, where $g_t \le 0$.
-# Over many tokens the decays multiply, so their logarithms add:
+# A linear-attention model forgets by multiplying its state at every token by a factor $e^{g_t}$. We call the logarithm
+# $g_t \le 0$ the *decay*. Over many tokens the factors multiply, so the decays add:
 #
 # $$
 # e^{g_0} e^{g_1} \cdots e^{g_t} = e^{g_0 + g_1 + \dots + g_t} .
@@ -18,7 +18,8 @@
 #
 # The running total in the exponent is a *cumulative sum*, also called a *scan*. The fast algorithms work chunk by
 # chunk, and need the decay since the start of the chunk, so they want a sum that starts afresh every $C$ tokens. That
-# *local* sum is this chapter's operator. It is also our first recurrence, and our first two-dimensional tile.
+# *local* sum is this chapter's operator. It is also our first *recurrence*, in which each result is made from the one
+# before, and it brings our first two-dimensional tile.
 
 # %%
 import math
@@ -53,13 +54,14 @@ from fla_book.runtime import (
 # Call the input $x$. Within one chunk, and for each channel separately, we want
 #
 # $$
-# y_t = \text{scale} \cdot \sum_{s \le t} x_s ,
-# \qquad \text{or, reversed,} \qquad
-# y_t = \text{scale} \cdot \sum_{s \ge t} x_s .
+# \begin{aligned}
+# y_t &= \text{scale} \cdot \sum_{s \le t} x_s , \\
+# \text{or, reversed,} \quad y_t &= \text{scale} \cdot \sum_{s \ge t} x_s .
+# \end{aligned}
 # $$
 #
-# Both include token $t$ itself. The scale comes free. With a scale of $1 / \ln 2$, for example, a later kernel can use
-# $2^y$, which the hardware computes directly, in place of $e^y$.
+# Both sums are *inclusive*: they count token $t$ itself. The scale moves no bytes, so it costs nothing. With a scale of
+# $1 / \ln 2$, for example, a later kernel can use $2^y$, which the hardware computes directly, in place of $e^y$.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
@@ -112,7 +114,7 @@ lab.assert_close(dx, 0.5 * dy.flip(0).cumsum(0).flip(0))
 #
 # The result is `float32` by default, even for `bfloat16` input. These sums go into an exponential, where an absolute
 # error becomes a relative one. Near $-40$, neighbouring `bfloat16` numbers are 0.25 apart, so rounding the sum could
-# change the decay by 13%.
+# change its exponential by 13%.
 
 
 # %% tags=["ops"]
@@ -124,8 +126,7 @@ def running_sum(x: Tensor, reverse: bool, scale: float | None, output_dtype: tor
 
 
 # %% [markdown]
-# The local sum applies that to each chunk. Its input is called `g`, after the logarithms of decays that it mostly
-# holds.
+# The local sum applies that to each chunk. Its input is called `g`, after the decays that it usually holds.
 
 
 # %% tags=["api"]
@@ -205,15 +206,15 @@ lab.assert_close(sum_token_by_token(g, 4), chunk_local_cumsum_ref(g, 4))
 # A load takes about half a microsecond to come back from memory. The simple kernel asks for one row, waits, and only
 # then asks for the next. In that time the memory could deliver 3 TB/s × 0.5 µs = 1.5 MB. To keep it busy, the programs
 # together must always have that much *in flight*: requested, but not yet arrived. So we load a block of `BT` tokens at
-# once, as a `[BT, BM]` tile. (In these names B stands for block, not batch.) A column of token indices and a row of
-# channel indices broadcast to a tile of addresses, just as they would in PyTorch.
+# once, as a `[BT, BM]` tile. A column of token indices and a row of channel indices broadcast to a tile of addresses,
+# just as they would in PyTorch.
 #
 # `tl.cumsum` then scans the tile down its columns, and the carry brings in the total of the tiles before. Masked places
 # load as zero, so they add nothing. Two more ideas fit in the same few lines:
 #
 # - **Reversing is only indexing.** To sum from the end, load the rows last first, and store each where it came from.
-# - **Ask early.** With `num_stages=3`, the compiler requests the next two tiles while this one is being summed. This
-#   is called *pipelining*.
+# - **Ask early.** `tl.range` is `range` with options. With `num_stages=3`, the compiler requests the next two tiles
+#   while this one is being summed. This is called *pipelining*.
 
 
 # %% tags=["ops"]
@@ -284,11 +285,11 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# A scan runs down the columns, so whoever holds one row must pass partial sums to whoever holds the next. Within a warp
-# that is cheap. Between warps it means writing to the multiprocessor's *shared memory* and waiting for one another.
-# There are two ways to avoid that: use a single warp, or make the rows so wide that every warp has columns of its own.
-# We take the first, which also works when there are few channels. [Mean pooling](06_mean_pooling.py) will take the
-# second.
+# A scan runs down the columns, so whoever holds one row must pass running totals to whoever holds the next. Within a
+# warp that is cheap. Warps, though, must wait for one another, and go through *shared memory*, a small, fast store
+# inside the multiprocessor. There are two ways to avoid that: use a single warp, or make the rows so wide that every
+# warp has columns of its own. We take the first, which also works when there are few channels.
+# [Mean pooling](06_mean_pooling.py) will take the second.
 #
 # The tile is up to 128 channels wide, and as tall as makes 8 KB, unless the chunk is shorter. We found these sizes by
 # timing a few dozen candidates once, on an H100. Triton can also *autotune*, timing the candidates on the user's first
@@ -459,9 +460,9 @@ def local_cumsum_example(sample: lab.Sample) -> dict[str, Any]:
 # %% [markdown]
 # ## Performance
 #
-# When $C$ divides $T$, PyTorch can do the job with a reshape and one `cumsum`, so that is its entry. The *variants*
-# time our kernel on the same number of tokens, which `lab.batch` packs in twelve mixed lengths, and on a length that
-# leaves a short last chunk.
+# When $C$ divides $T$, PyTorch can do the job with a reshape and one `cumsum`, so that is its entry. In one variant,
+# `lab.batch` packs the same number of tokens into twelve sequences of mixed lengths. The other has a length that leaves
+# a short last chunk.
 
 
 # %% tags=["checks"]
@@ -503,19 +504,19 @@ lab.show(local_cumsum_speed)
 #
 # - The backward of a cumulative sum is the cumulative sum in the other direction.
 # - A recurrence over tiles is a scan within the tile, plus a carry between tiles.
-# - Never get a partial sum by subtracting from a larger one.
+# - Never get a small sum by subtracting from a large one.
 #
 # ## Exercises
 #
 # **1.** Some algorithms need the *exclusive* sum, $\sum_{s < t} x_s$, which leaves token $t$ out. Why is $y_t - x_t$ a
-# poor way to get it, if $x$ holds the logarithms of decays? What is a better one?
+# poor way to get it, if $x$ holds decays? What is a better one?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# A decay of zero, which wipes the state, has the logarithm $-\infty$, and $(-\infty) - (-\infty)$ is NaN. Short of
-# that, a very negative $x_t$ cancels the digits of the sum before it. Shift instead: the exclusive sum is 0 at the
-# chunk's first token, and $y_{t-1}$ after that.
+# A factor of zero, which wipes the state, is a decay of $-\infty$, and $(-\infty) - (-\infty)$ is NaN. Short of that, a
+# very negative $x_t$ cancels the digits of the sum before it. Shift instead: the exclusive sum is 0 at the chunk's
+# first token, and $y_{t-1}$ after that.
 #
 # </details>
 
@@ -528,13 +529,13 @@ assert torch.nn.functional.pad(y[0, :-1, 0], (1, 0)).tolist() == [0, -1, -3, -to
 
 # %% [markdown]
 # **2.** `tl.cumsum` does not need $C$ steps, one after another, for $C$ rows. Find a way to scan them in $\log_2 C$
-# steps, each of which is a single addition of two shifted copies.
+# steps, each of which adds a shifted copy of the rows to the rows themselves.
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
 # Add to each element the one 1 place before it, then the one 2 places before, then 4, and so on. After $k$ steps each
-# element holds the sum of the last $2^k$ inputs. This is how the threads of a warp combine their partial sums.
+# element holds the sum of the last $2^k$ inputs. This is how the threads of a warp combine their running totals.
 #
 # </details>
 

@@ -51,7 +51,8 @@ from fla_book.runtime import (
 # %% [markdown]
 # ## Reference, and the simplest kernel
 #
-# The reference sums each sequence whole.
+# The reference sums each sequence whole. We follow fla in calling the argument `s`, but in formulas and kernels the
+# input is still $x$.
 
 
 # %% tags=["api"]
@@ -259,11 +260,11 @@ def global_cumsum_kernel(
 # 1. If blocks of 128 channels give that many tracks, use one warp on a wide tile of 8 KB, as the local sum does.
 # 2. If not, use blocks of 32 channels, which makes four times the tracks. With fewer programs at work, each needs more
 #    bytes in flight, so it gets four warps and a tall tile, of 16 KB once it is widened to `float32`.
-# 3. Half the aim, which is about one program for each multiprocessor, still beats reading the input twice. With fewer
-#    tracks than that, cut the sequences into stretches. A stretch has at least eight tiles, since a shorter one would
+# 3. If that makes fewer than 128 tracks, cut the sequences into stretches. (With 128, nearly every multiprocessor has a
+#    program, which still beats reading the input twice.) A stretch has at least eight tiles, since a shorter one would
 #    not repay the extra launch.
 #
-# The host cannot see packed lengths, so it plans for the worst case, a single long sequence. That falls out by itself,
+# The host cannot see packed lengths, so it plans for the worst case, a single long sequence. This takes no extra code,
 # because a packed batch has $B = 1$.
 
 
@@ -318,7 +319,7 @@ def global_cumsum_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
 
 
 # %% [markdown]
-# The public function follows fla in calling its input `s`, and in taking `cu_seqlens` before `scale`.
+# Unlike the local sum, the public function takes `cu_seqlens` before `scale`, as fla's does.
 
 
 # %% tags=["api"]
@@ -492,18 +493,21 @@ lab.show(global_cumsum_long_speed)
 lab.show(global_cumsum_scalar_speed)
 
 # %% [markdown]
-# As the sequence grows, our curve climbs towards two thirds, which is the 1.5 times the floor that we predicted. A
-# kernel that walks each track from end to end stays at a few percent, because a longer sequence gives it no more
-# programs. The error column shows a second gain. Summing in stretches adds numbers of like size, and so rounds less
-# than one long chain of additions.
+# As the sequence grows, our curve climbs to about 60%. We predicted 1.5 times the floor, which would be 67%. The
+# shortest sequences gain nothing, since their time goes into the launches. The simplest kernel, which walks each track
+# from end to end, stays near the bottom, because a longer sequence gives it no more programs.
+#
+# The error column shows a second gain over that kernel. Summing in stretches adds numbers of like size, and so rounds
+# less than one long chain of additions.
 
 # %%
 lab.show(global_cumsum_wide_speed)
 
 # %% [markdown]
-# With tracks enough, the plan leaves the sequences whole, and one read and one write bring us near the floor. The one
-# long chain of additions is back, and in `float32` its error is about twice fla's. Packed sequences cost a little more,
-# since the host must allow for one of them being very long, and takes the narrow tile.
+# With tracks enough, the plan leaves the sequences whole, and one read and one write bring us near the floor. This is
+# now the same work as "one chunk", whose curve is hidden under ours. The one long chain of additions is back, and in
+# `float32` its error is about twice fla's. Packed sequences cost a little more, since the host must allow for one of
+# them being very long, and takes the narrow tile.
 #
 # ## Takeaways
 #
@@ -525,15 +529,15 @@ lab.show(global_cumsum_wide_speed)
 #
 # </details>
 #
-# **2.** Give the recurrence a decay: $y_t = a_t\, y_{t-1} + x_t$. What must a stretch's summary hold now, and how do
-# the summaries combine into carries?
+# **2.** Let the recurrence forget, by a factor $a_t$ at each token: $y_t = a_t\, y_{t-1} + x_t$. A stretch's total is
+# no longer enough to summarise it. What else is needed, and how do the summaries combine into carries?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
 # Unroll two tokens: $y_1 = a_1 (a_0 \cdot \text{carry} + x_0) + x_1 = a_1 a_0 \cdot \text{carry} + (a_1 x_0 + x_1)$.
 # Further tokens keep that form. So a stretch turns the carry that enters it into
-# $\text{decay} \cdot \text{carry} + \text{total}$. Here "decay" is the product of its $a_t$, and "total" is its last
+# $\text{factor} \cdot \text{carry} + \text{total}$. Here "factor" is the product of its $a_t$, and "total" is its last
 # output when started from zero. Neither depends on the carry, so all the stretches can find their two numbers at once.
 # The carries then follow the same recurrence, with one step for each stretch. Make the carry a matrix, and this is
 # chunked linear attention.
@@ -552,8 +556,8 @@ def recur(a, x, carry=0.0):
 
 
 a, x = lab.randn(5, 4, dtype=torch.float64).sigmoid(), lab.randn(5, 4, dtype=torch.float64)
-decays, totals = a.prod(1), [recur(a[c], x[c])[-1] for c in range(5)]
-carries = [0.0, *recur(decays, totals)]
+factors, totals = a.prod(1), [recur(a[c], x[c])[-1] for c in range(5)]
+carries = [0.0, *recur(factors, totals)]
 lab.assert_close(torch.cat([recur(a[c], x[c], carries[c]) for c in range(5)]), recur(a.flatten(), x.flatten()))
 
 # %% [markdown]

@@ -10,7 +10,7 @@
 # # Mean pooling
 #
 # Sparse-attention models save work by looking closely at only a few chunks of a long context. To choose them, they
-# compare the query with a cheap summary of each chunk, and the cheapest summary is the mean of its tokens.
+# compare the current token with a cheap summary of each chunk, and the cheapest summary is the mean of its tokens.
 #
 # We have nearly all the parts for this operator already, so this chapter is a chance to see them fit together. Two
 # things are new. The output is shorter than the input, which matters for packed sequences. And the short last chunk,
@@ -100,9 +100,9 @@ lab.assert_close(dx.flatten(), (dy / L).repeat_interleave(L))
 # %% [markdown]
 # ## The cost
 #
-# The forward reads $x$ and writes $1/C$ as much. The backward reads that little and writes $dx$. So the two together
-# make little more than two passes over $x$. For 8 × 8,192 tokens with 32 heads of 128 features in `bfloat16`, and
-# $C = 64$:
+# The forward reads $x$ and writes $1/C$ as much. The backward reads the equally small $dy$ and writes $dx$. So the two
+# together make little more than two passes over $x$. For 8 × 8,192 tokens with 32 heads of 128 features in `bfloat16`,
+# and $C = 64$:
 
 # %%
 least_bytes = 2 * (8 * 8192 * 32 * 128 * 2) * (1 + 1 / 64)
@@ -116,8 +116,8 @@ print(f"The floor is {least_bytes / lab.recorded('mean_pooling_speed').machine.b
 # $n$ belongs in row $r_n + c$, where $r_n$ is the exact number of chunks in the sequences before it.
 #
 # That is a cumulative sum of the sequences' chunk counts. There are only $N$ of them, so a single program can scan
-# them, tile by tile with a carry. Subtracting a count from its inclusive sum is safe here, as integers are exact. The
-# table is made on the GPU in every call, so it cannot go stale.
+# them, tile by tile with a carry. We want the exclusive sum, which leaves out a sequence's own count. Subtracting that
+# count is safe here, as integers are exact. The table is made on the GPU in every call, so it cannot go stale.
 
 
 # %% tags=["ops"]
@@ -374,9 +374,9 @@ def mean_pooling_speed(T: int = 8192, packed: bool = False) -> lab.Workload:
 lab.show(mean_pooling_speed)
 
 # %% [markdown]
-# One kernel only reads and the other only writes, and together they run at the speed of a copy, a little ahead of
-# fla's. The narrow tile moves the same bytes, and loses its time in combining columns. Packed sequences pay for the
-# host's wait, which is the price of an output with no gaps.
+# One kernel only reads and the other only writes, and on large tensors they run together at the speed of a copy, a
+# little ahead of fla's. The tile of 64 channels moves the same bytes, and loses its time in combining columns. Packed
+# sequences pay for the host's wait, which is the price of an output with no gaps.
 #
 # ## Takeaways
 #

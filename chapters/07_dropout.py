@@ -9,9 +9,10 @@
 # %% [markdown]
 # # Dropout without a mask
 #
-# The next three chapters build the step that stands between any two layers of a deep model: drop some of a layer's
-# output, add the rest to a running sum, and normalise. This one is about the dropping. Its arithmetic is trivial. The
-# interest lies in how thousands of programs can draw random numbers at once, and draw the very same ones again later.
+# This chapter and the next two build the step that stands between any two layers of a deep model: drop some of a
+# layer's output, add the rest to a running sum, and normalise. This one is about the dropping. Its arithmetic is
+# trivial. The interest lies in how thousands of programs can draw random numbers at once, and draw the very same ones
+# again later.
 
 # %%
 import math
@@ -27,8 +28,9 @@ from fla_book.runtime import cdiv, jit
 # ## The problem
 #
 # From here on we often flatten the batch, and see a tensor as a matrix with a row for each token. So $T$ now counts the
-# whole batch, and $D$ is the model's whole width. During training, *dropout* sets each element to zero with probability
-# $p$. It enlarges the survivors, so that on average nothing changes. With a *keep mask* $k$ of zeros and ones,
+# whole batch, and $D$ counts all of a token's features, which is the model's *width*. During training, *dropout* sets
+# each element to zero with probability $p$. It enlarges the survivors, so that on average nothing changes. With a *keep
+# mask* $k$ of zeros and ones,
 #
 # $$
 # y_{td} = \frac{k_{td}}{1 - p}\, x_{td}, \qquad dx_{td} = \frac{k_{td}}{1 - p}\, dy_{td} .
@@ -55,7 +57,8 @@ from fla_book.runtime import cdiv, jit
 #
 # The usual choice of $f$ is *Philox*. Its counter is four *words* of 32 bits, and so is its result. It does its
 # scrambling by multiplication. The product of two words has 64 bits, and its high half depends on every bit of both.
-# PyTorch's integers have a sign, so we multiply in two pieces that cannot overflow.
+# Such a product could overflow PyTorch's `int64`, which spends a bit on the sign, so we multiply by 16 bits of the
+# constant at a time.
 
 
 # %% tags=["ops"]
@@ -70,8 +73,9 @@ def multiply_words(word: Tensor, constant: int) -> tuple[Tensor, Tensor]:
 
 
 # %% [markdown]
-# One *round* multiplies two of the four words by fixed constants. It mixes the high halves with the other two words
-# and with the seed, by exclusive or (`^`), and shuffles the results. The seed's two words change from round to round.
+# One *round* multiplies two of the four words by fixed constants. It mixes the high halves with the other two words and
+# with the seed, by exclusive or (`^`), and shuffles the results. The seed's two words, `key0` and `key1`, change from
+# round to round.
 
 
 # %% tags=["ops"]
@@ -111,9 +115,11 @@ for rounds in (1, 2, 3, 4, 5, 10):
 #
 # ## From bits to a mask
 #
-# Arithmetic is free only up to a point. In the time that one byte moves, an H100 can issue about ten instructions, and
-# only half as many on integers. Ten rounds take about sixty, which is too many to spend on one 2-byte element. But one
-# element does not need 128 bits. We cut the result into eight *draws* of 16 bits, so that a call serves eight
+# Arithmetic is free only up to a point. Outside its tensor cores, an H100 can carry out about ten instructions in the
+# time that one byte moves, and only half as many on integers. Reading and writing a 2-byte element therefore leaves
+# time for about twenty integer instructions, and ten rounds take about sixty.
+#
+# But one element does not need 128 bits. We cut the result into eight *draws* of 16 bits, so that a call serves eight
 # neighbouring columns. The counter's four words are $\lfloor d / 8 \rfloor$, the low and the high half of $t$, and a
 # zero.
 
@@ -171,9 +177,10 @@ def draw_seed(device: torch.device) -> Tensor:
 # Triton has Philox built in, and its integers can be unsigned. We write the mask as a small function of a column of row
 # numbers `t` and a row of column numbers `d`, for any kernel to call on its tile.
 #
-# As written, every element calls Philox and then picks its own draw: bits 2 and 1 of $d$ choose the word, and bit 0
-# chooses its half. That looks eight times too costly, but it is not. With `bfloat16` data a thread holds eight
-# neighbouring columns, the compiler can see that `d // 8` is the same for them all, and it makes the call once.
+# As written, every element calls Philox and then picks its own draw: of the last three bits of $d$, the upper two
+# choose the word, and the lowest chooses its half. That looks eight times too costly, but it is not. With `bfloat16`
+# data a thread holds eight neighbouring columns, the compiler can see that `d // 8` is the same for them all, and it
+# makes the call once.
 
 
 # %% tags=["ops"]

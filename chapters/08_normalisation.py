@@ -32,10 +32,10 @@ from fla_book.runtime import Call, accumulator, accumulator_dtype, cdiv, jit, mu
 # the mean, and divides by the standard deviation:
 #
 # $$
-# c = r - \langle r \rangle, \qquad
-# s = \frac{1}{\sqrt{\langle c^2 \rangle + \varepsilon}}, \qquad
-# n = s\, c, \qquad
-# y = w\, n + b .
+# \begin{aligned}
+# c &= r - \langle r \rangle, & s &= \frac{1}{\sqrt{\langle c^2 \rangle + \varepsilon}}, \\
+# n &= s\, c, & y &= w\, n + b .
+# \end{aligned}
 # $$
 #
 # Products of rows are elementwise. These letters are values here, not indices: $c$ is the centred row, $s$ is one over
@@ -79,28 +79,32 @@ lab.assert_close(norm_ref(r, w, None, 0.1, rms=True), torch.nn.functional.rms_no
 # gradients add up over the tokens:
 #
 # $$
-# dw_j = \sum_t n_{tj}\, dy_{tj}, \qquad db_j = \sum_t dy_{tj} .
+# dw_d = \sum_t n_{td}\, dy_{td}, \qquad db_d = \sum_t dy_{td} .
 # $$
 #
-# **Scaling.** From here on we look at one token, and $i$ and $j$ number its features. In $n_i = s\, c_i$, a feature
-# $c_j$ acts in two ways: directly on $n_j$, and through $s$ on the whole row. Since $\langle c^2 \rangle$ has the slope
-# $2 c_j / D$,
+# **Scaling.** From here on we look at one token, whose features we number by $d$, or by $i$ inside a sum. In
+# $n = s\, c$, a feature $c_d$ acts in two ways: directly on $n_d$, and through $s$ on the whole row. Since
+# $\langle c^2 \rangle$ has the slope $2 c_d / D$ in $c_d$,
 #
 # $$
-# \frac{\partial s}{\partial c_j}
-# = -\frac{1}{2} \left(\langle c^2 \rangle + \varepsilon\right)^{-3/2} \cdot \frac{2 c_j}{D}
-# = -\frac{s^3 c_j}{D} .
+# \frac{\partial s}{\partial c_d}
+# = -\frac{1}{2} \left(\langle c^2 \rangle + \varepsilon\right)^{-3/2} \cdot \frac{2 c_d}{D}
+# = -\frac{s^3 c_d}{D} .
 # $$
 #
-# The chain rule adds the two ways. Then we put $n$ for each $s\, c$:
+# The chain rule adds the two ways. We put in that slope, and then write $n$ for each $s\, c$, and a mean for the sum
+# divided by $D$:
 #
 # $$
-# dc_j = s\, dn_j - \frac{s^3 c_j}{D} \sum_i c_i\, dn_i
-# = s \left(dn_j - n_j \langle n\, dn \rangle\right) .
+# \begin{aligned}
+# dc_d &= s\, dn_d + \frac{\partial s}{\partial c_d} \sum_i c_i\, dn_i \\
+# &= s\, dn_d - \frac{s^3 c_d}{D} \sum_i c_i\, dn_i \\
+# &= s \left(dn_d - n_d \langle n\, dn \rangle\right) .
+# \end{aligned}
 # $$
 #
-# This has a plain meaning. Stretching $c$ hardly changes $n$, so the gradient loses its part along $n$. For RMS norm we
-# are done, as $dr = dc$.
+# This has a plain meaning. Multiplying $c$ by a positive number hardly changes $n$, so the gradient loses its part
+# along $n$. For RMS norm we are done, as $dr = dc$.
 
 # %%
 dy = lab.randn(5, 8, dtype=torch.float64)
@@ -265,13 +269,14 @@ def sum_partials(partials: Tensor, total: Tensor) -> Tensor:
 #
 # - **Warps.** A thread can have at most 255 registers, and the backward holds about six values for each element. Wider
 #   rows therefore need more threads. What does not fit is *spilled* to memory, which is slow.
-# - **Stages.** A program that loads a row, sums it and stores it leaves the memory idle while it sums. With more stages
-#   the loop [asks early](04_local_cumsum.py) for its next rows. They wait in shared memory, of which we allow them 48
-#   KB, so that the kernel also fits on smaller cards.
+# - **Stages.** A program that loads a row, sums it and stores it leaves the memory idle while it sums. With a larger
+#   `num_stages`, the loop [asks early](04_local_cumsum.py) for its next rows. They wait in shared memory, of which we
+#   allow them 48 KB, so that the kernel also fits on smaller cards.
 # - **Programs.** The backward should launch as many as fit on a multiprocessor at once. Any more must wait for a turn,
 #   and then run with the card half empty.
 #
-# The table holds the result of timing the next chapter's kernels on an H100, with each of these varied.
+# The table `TILES` below holds the best choices for each size of tile, which we found by timing the next chapter's
+# kernels on an H100.
 #
 # A width of 5,120 needs a tile of 8,192, so three eighths of it is padding. That costs less than it seems. Masked
 # elements move no bytes. And since $D$ is a `constexpr`, the compiler can tell which registers would hold nothing but
@@ -386,7 +391,7 @@ def simple_norm_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
 # ## Checks
 #
 # The cases have padding, more rows than programs, and rows that are far from zero, where the shortcut for the variance
-# would fail. The large $\varepsilon$ makes sure that it is in the right place.
+# would fail. They use a large $\varepsilon$, since a tiny one could be added in the wrong place without showing.
 
 
 # %% tags=["checks"]
@@ -447,7 +452,7 @@ with lab.rejected():
 #
 # ## Exercises
 #
-# **1.** Without computing anything, say what $\sum_j dr_j$ is for layer norm.
+# **1.** Without computing anything, say what $\sum_d dr_d$ is for one token of a layer norm.
 #
 # <details markdown="1">
 # <summary>Solution</summary>

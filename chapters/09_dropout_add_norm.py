@@ -64,9 +64,9 @@ from fla_book.runtime import (
 # r_{td} = \rho_t\, \gamma_d\, \frac{k_{td}}{1 - p}\, x_{0,td} + x_{1,td},
 # $$
 #
-# and the output $y$ is the [norm](08_normalisation.py) of $r$. Two optional factors come along for free. The *row
-# scale* $\rho$ has a number for each token, and can switch a whole layer off for some sequences. The *layer scale*
-# $\gamma$ has a learned number for each feature.
+# where $k$ is dropout's keep mask and $p$ its probability. The output $y$ is the [norm](08_normalisation.py) of $r$.
+# Two factors are optional. The *row scale* $\rho$ has a number for each token, and can switch a whole layer off for
+# some sequences. The *layer scale* $\gamma$ has a learned number for each feature.
 #
 # In a *prenorm* model the sum goes on to the next layer unnormalised, so the operator returns $r$ as well as $y$. The
 # residual collects many small additions, and is often kept in `float32` while everything else has 16 bits.
@@ -143,13 +143,13 @@ def dropout_add_rms_norm_ref(*args: Any, **kwargs: Any) -> Any:
 #
 # The residual is used twice: by the norm, and by the next layer if it was returned. So its gradient $dr$ is a sum of
 # two parts. One is the last chapter's formula. The other comes from the next layer, and is `upstream_dr` in the code.
-# The rest is the product rule. Write $e = dr \cdot k / (1 - p)$ for the gradient that gets through the dropout. Then
+# Write $e = dr \cdot k / (1 - p)$ for the gradient that gets through the dropout. The product rule then gives
 #
 # $$
-# dx_1 = dr, \qquad
-# dx_{0,td} = \rho_t\, \gamma_d\, e_{td}, \qquad
-# d\rho_t = \sum_d \gamma_d\, x_{0,td}\, e_{td}, \qquad
-# d\gamma_d = \sum_t \rho_t\, x_{0,td}\, e_{td} .
+# \begin{aligned}
+# dx_{1,td} &= dr_{td}, & d\rho_t &= \textstyle\sum_d \gamma_d\, x_{0,td}\, e_{td}, \\
+# dx_{0,td} &= \rho_t \gamma_d\, e_{td}, & d\gamma_d &= \textstyle\sum_t \rho_t\, x_{0,td}\, e_{td} .
+# \end{aligned}
 # $$
 
 # %%
@@ -171,14 +171,14 @@ lab.assert_close(dgamma, (rho * x0 * e).sum(0))
 # | Needed | Where it comes from | Memory held until the backward |
 # |---|---|---|
 # | The mask $k$ | Made again from the seed | 8 bytes |
-# | The mean and $s$ | Stored | 8 bytes a token |
+# | The norm's mean and $s$ | Stored, as `statistics` | 8 bytes a token |
 # | The normalised $n$ | Made again from $r$, the mean and $s$ | None |
 # | The residual $r$ | Stored. A prenorm model has written it anyway. | One tensor, in the residual's dtype |
 # | $x_0$ | Kept only if $\rho$ or $\gamma$ needs a gradient | Usually none |
 #
-# So the backward costs **one tensor**. With nothing to drop, scale or add, $r$ is $x_0$ itself, so we keep that, and
-# write $r$ only if the caller asks for it. The price of storing $r$ in 16 bits is that the gradients carry its
-# rounding, as PyTorch's own do.
+# So only **one tensor** is held for the backward. With nothing to drop, scale or add, $r$ is $x_0$ itself, so we keep
+# that, and write $r$ only if the caller asks for it. The price of storing $r$ in 16 bits is that the gradients carry
+# its rounding, as PyTorch's own do.
 #
 # In a prenorm model the forward makes the four passes in the picture. The backward reads $dy$, $r$ and the residual's
 # upstream gradient, and writes $dx_0$ and $dx_1$. That is nine passes in all. For 32,768 tokens of 4,096 features:
@@ -192,6 +192,7 @@ print(f"The floor is {least_bytes / lab.recorded('squared_relu_speed').machine.b
 #
 # Many of the tensors are optional. An absent one is passed as `None`, and the test `is not None` is settled when the
 # kernel is compiled, so an unused feature costs nothing. A missing scale becomes a plain 1, which the compiler drops.
+# The forward kernel takes one tile of whole rows, and follows the formula from left to right.
 
 
 # %% tags=["ops"]
@@ -200,11 +201,6 @@ def load_or_one(ptr: tl.tensor, index: tl.tensor, mask: tl.tensor, ACC: tl.const
     return tl.full([1, 1], 1, ACC) if ptr is None else tl.load(ptr + index, mask=mask, other=0).to(ACC)
 
 
-# %% [markdown]
-# The forward kernel takes one tile of whole rows, and follows the formula from left to right.
-
-
-# %% tags=["ops"]
 @jit(do_not_specialize=["threshold", "T"])
 def add_norm_kernel(
     x0_ptr: tl.tensor,
@@ -324,7 +320,7 @@ def add_norm_backward_kernel(
 #
 # The options travel together as a `NamedTuple`, which an `operator` accepts as its last argument. A dtype of `None`
 # means that nobody wants that result. An operator cannot return `None`, so `allocate` then makes an empty tensor, and
-# `unless_empty` turns that into `None` for the kernel.
+# `unless_empty` turns that into `None` for the kernel. The backward is told the dtype of each gradient in the same way.
 
 
 # %% tags=["ops"]
@@ -360,11 +356,6 @@ def add_norm(
     return y, r, mask, statistics
 
 
-# %% [markdown]
-# In the same way, the backward is told the dtype of each gradient.
-
-
-# %% tags=["ops"]
 class GradientDtypes(NamedTuple):
     dx0: torch.dtype | None
     dx1: torch.dtype | None
@@ -472,7 +463,8 @@ def dropout_add_norm(
 
 
 # %% [markdown]
-# The public functions only give the arguments their names.
+# The public functions only give the arguments their names. The two modules also own a weight and a bias, under the
+# names that PyTorch's norms use, so that saved weights carry over.
 
 
 # %% tags=["api"]
@@ -534,11 +526,6 @@ def dropout_add_rms_norm(
     return dropout_add_norm(tensors, dropout_p, epsilon, prenorm, residual_in_fp32, return_dropout_mask, rms=True)
 
 
-# %% [markdown]
-# The modules own the weight and the bias, under the names that PyTorch's norms use, so that checkpoints carry over.
-
-
-# %% tags=["api"]
 class DropoutAddLayerNorm(nn.Module):
     """`dropout_add_layer_norm` with a weight and a bias of its own. Call it as `module(x0, x1=None)`.
 
@@ -678,9 +665,9 @@ def add_norm_really_drops() -> None:
 lab.run(add_norm_matches_reference, add_norm_passes_gradcheck, add_norm_really_drops)
 
 # %% [markdown]
-# Why go to this trouble? The usual test of a fused dropout takes the mask that the kernel returns, and gives it to a
-# plain formula. Here is a dropout that drops nothing, and honestly returns a mask of ones. By that test its error is
-# zero. No tolerance could catch it, because the expected value was built from its own answer. Counting does.
+# The usual test of a fused dropout takes the mask that the kernel returns, and gives it to a plain formula. Here is a
+# dropout that drops nothing, and honestly returns a mask of ones. By that test its error is zero. No tolerance could
+# catch it, because the expected value was built from its own answer. Counting does.
 
 
 # %%
@@ -779,11 +766,10 @@ for benchmark in (add_norm_narrow_speed, add_norm_wide_speed, add_norm_padded_sp
 # %% [markdown]
 # With enough tokens, the nine passes run at nearly the speed of a copy, so the random numbers hide behind the wait for
 # memory. The peers that take their dropout from PyTorch store a mask, and make extra passes for it. Widths of 3,000 and
-# 5,120 pay only a little for their padding.
+# 5,120 lose about a tenth to their padding.
 #
-# The curves have two bad ends. On the left, the time no longer shrinks with the work: the GPU finishes each kernel
-# before the host has launched the next, and eager PyTorch, whose launches come from C++, can be the fastest. The host's
-# work is hidden if larger kernels are queued ahead of ours, and a CUDA graph removes it.
+# At the left of each plot the GPU [waits for the host](01_start_here.py#performance), and eager PyTorch can be the
+# fastest. The host's work is hidden if larger kernels are queued ahead of ours, and a CUDA graph removes it.
 #
 # At 16,384 features, the backward spills. A multiprocessor has 65,536 registers, and six values for each element of
 # such a row would need 98,304. The result is right, but takes nearly twice as long as fla's. Every width above 8,192
@@ -797,13 +783,14 @@ for benchmark in (add_norm_narrow_speed, add_norm_wide_speed, add_norm_padded_sp
 #
 # ## Exercises
 #
-# **1.** How many passes would the two directions make if we stored the mask, at a byte for each element?
+# **1.** Suppose that we stored the mask, at a byte for each element, and that all other tensors have 16 bits. How many
+# passes would the two directions make, and how much more memory would be held for the backward?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Half a pass to write it and half a pass to read it make ten in place of nine, so 11% more time. The memory held for
-# the backward would grow by half.
+# Half a pass to write it and half a pass to read it make ten in place of nine, so 11% more time. The mask is half the
+# size of $r$, so the memory held would grow by half.
 #
 # </details>
 #

@@ -10,7 +10,7 @@
 # # The online log-sum-exp
 #
 # A language model ends by giving a score to every word of its vocabulary, for every token. Those scores are the largest
-# tensor in the model, and three chapters now go into turning them into a loss. This one finds the few numbers that the
+# tensor in the model, and this chapter and the next two turn them into a loss. This one finds the few numbers that the
 # loss needs from each row of scores. It does so in one pass, although a row is too long to hold, and may not even lie
 # on one device.
 
@@ -47,7 +47,10 @@ from fla_book.runtime import (
 # overflows `float32`. The cure is to take the row's maximum $m$ out of the sum:
 #
 # $$
-# \text{lse} = m + \log s, \qquad m = \max_v z_v, \qquad s = \sum_v e^{z_v - m} .
+# \begin{gathered}
+# m = \max_v z_v, \qquad s = \sum_v e^{z_v - m}, \\
+# \text{lse} = m + \log s .
+# \end{gathered}
 # $$
 #
 # Now no term is above 1, and one term is exactly 1, so $s$ neither overflows nor vanishes.
@@ -120,8 +123,9 @@ lab.assert_close(m + s.log(), z.logsumexp(0))
 # A cap turns $-\infty$ into $-c$, so with a cap no class is truly forbidden.
 #
 # Done inside our kernels, this costs no memory traffic. But at [ten instructions a byte](07_dropout.py), a pass has
-# time for only twenty on each logit, so we take some care. The GPU computes $2^x$ in one instruction, and `tl.exp`
-# wraps that in several more, to get results below $10^{-38}$ right. We can let those be zero.
+# time for only twenty on each 2-byte logit, so we take some care. The GPU computes a power of two in one instruction,
+# and $e^x = 2^{x / \ln 2}$. `tl.exp` spends several more instructions on getting results below $10^{-38}$ right. We can
+# let those be zero, so we write our own.
 
 
 # %% tags=["ops"]
@@ -131,7 +135,7 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 # %% [markdown]
-# Triton's portable core has no $\tanh$, so we build one. With $w = e^{-2 |u|}$, which cannot overflow,
+# Triton has no $\tanh$ that works on every device, so we build that too. With $w = e^{-2 |u|}$, which cannot overflow,
 # $\tanh |u| = (1 - w) / (1 + w)$. Near zero, $1 - w$ would lose its digits to cancellation, and there we use the Taylor
 # series $u - u^3 / 3 + 2 u^5 / 15 - 17 u^7 / 315$.
 
@@ -153,8 +157,9 @@ def adjust(x: tl.tensor, scale: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr)
 # %% [markdown]
 # ## A row's summary
 #
-# Each token has a *label* $y$, the class that really came next. The [next chapter](11_cross_entropy.py) shows that the
-# loss needs just four numbers from a row, which we call its *summary*:
+# Each token has a *label* $y$, the class that really came next. The tensor of labels is called `target`, as in PyTorch.
+# The [next chapter](11_cross_entropy.py) shows that the loss needs just four numbers from a row, which we call its
+# *summary*:
 #
 # $$
 # m, \qquad s, \qquad z_y, \qquad \bar z = \frac{1}{V} \sum_v z_v .
@@ -233,12 +238,14 @@ def scan_logits(
 
 
 # %% [markdown]
-# The kernel adds the label's logit. For an ignored token it sets `stop` to 0, so that the loop never runs.
+# The kernel runs that loop, and then fetches the label's logit $z_y$. For an ignored token it sets `stop` to 0, so that
+# the loop never runs.
 #
-# For the sake of the next section, it may hold only a slice of the vocabulary. So in the code `V` is the slice's width,
-# `first_class` is where it begins, and `classes` is the $V$ of our formulas. A slice stores its total divided by
-# `classes`, which is its share of $\bar z$. If the label lies in another slice, its share of $z_y$ is zero. If the
-# label lies in no slice, it is a mistake, and we make $s$ NaN so that no plausible loss can come of it.
+# In the next section the vocabulary will be split among several GPUs, so the kernel may be given only a *slice* of each
+# row's classes. That is why in the code `V` is the slice's width, `first_class` is where it begins, and `classes` is
+# the $V$ of our formulas. A slice stores its total divided by `classes`, which is its share of $\bar z$. If the label
+# lies in another slice, its share of $z_y$ is zero. If the label lies in no slice, it is a mistake, and we make $s$ NaN
+# so that no plausible loss can come of it.
 
 
 # %% tags=["ops"]
@@ -304,8 +311,8 @@ def merge_summaries(summaries: Tensor) -> Tensor:
 # That is 16 bytes a token, in one exchange. Each rank also sends the width of its slice, as an extra row, since unequal
 # slices would put labels in the wrong place without any other sign.
 #
-# As with `cu_seqlens`, bad contents raise an error where the host `may_read` them: on the CPU, or after
-# `fla_book.set_debug(True)`, which makes it wait for the GPU. Otherwise they give NaN.
+# As with bad bounds, unequal slices and labels out of range raise an error only where the host `may_read` them: on the
+# CPU, or after `fla_book.set_debug(True)`, which makes it wait for the GPU. Otherwise they give NaN.
 
 
 # %% tags=["ops"]
@@ -327,7 +334,7 @@ def summarise(x: Tensor, target: Tensor, options: LossOptions) -> Tensor:
 # ## Checks
 #
 # One process can play all the ranks in turn, so the same check covers the merging. The cases have rows of several
-# tiles, logits too large for a plain exponential, and a stretch of forbidden classes that fills whole tiles and slices.
+# tiles, logits too large for a plain exponential, and a run of forbidden classes that fills whole tiles and slices.
 # (The project's tests also run two real processes.)
 
 
@@ -366,7 +373,8 @@ def summary_matches_torch(
 lab.run(summary_matches_torch)
 
 # %% [markdown]
-# Here is the trap, sprung: the first piece of this row is forbidden, and its maximum is taken at face value.
+# Here is what happens without a finite starting maximum. The first piece of this row is all forbidden, so its own
+# maximum is $-\infty$.
 
 # %%
 pieces = torch.tensor([[-torch.inf, -torch.inf], [1.0, 2.0]])
@@ -394,8 +402,8 @@ with lab.rejected():
 #
 # </details>
 #
-# **2.** Attention needs $\sum_v p_v\, a_v$, the mean of some values $a$ under the softmax. Extend the pair so that this
-# too can be computed piece by piece.
+# **2.** Attention needs $\sum_v p_v\, a_v$, the mean under the softmax of some values $a_v$, one for each logit. Extend
+# the pair so that this too can be computed piece by piece.
 #
 # <details markdown="1">
 # <summary>Solution</summary>

@@ -47,11 +47,11 @@ from fla_book.runtime import (
 # %% [markdown]
 # ## The problem
 #
-# A token with adjusted logits $z$ and label $y$ costs $-\log p_y = \text{lse} - z_y$. This is zero when the model is
-# sure of the right class, and grows as it doubts. Two refinements are common.
+# A token with adjusted logits $z$ and label $y$ has the loss $-\log p_y = \text{lse} - z_y$. This is zero when the
+# model is sure of the right class, and grows as it doubts. Two refinements are common.
 #
 # *Label smoothing* keeps the model from becoming too sure. It moves a share $\sigma$ of the label's weight evenly onto
-# all the classes, which gives the target distribution
+# all the classes, so that the model is asked for the distribution
 #
 # $$
 # q_v = (1 - \sigma)\, [v = y] + \frac{\sigma}{V},
@@ -60,14 +60,17 @@ from fla_book.runtime import (
 # where $[v = y]$ is 1 at the label and 0 elsewhere. The loss is then $-\sum_v q_v \log p_v$.
 #
 # The *z-loss* keeps the logits from drifting. Adding a constant to a whole row changes no probability, so nothing else
-# holds them near zero, where 16-bit numbers are precise. It adds $\lambda\, \text{lse}^2$, for a small $\lambda$, whose
-# public name is `lse_square_scale`.
+# holds them near zero, where 16-bit numbers are precise. It adds $\lambda\, \text{lse}^2$, for a small $\lambda$. In
+# the kernels, $\sigma$ and $\lambda$ are `smoothing` and `z_weight`. The public function calls them `label_smoothing`
+# and `lse_square_scale`.
 #
 # Put $\log p_v = z_v - \text{lse}$, and use that $q$ sums to one. Token $t$'s whole loss is
 #
 # $$
-# \ell_t = \text{lse} - \sum_v q_v z_v + \lambda\, \text{lse}^2
-# = \text{lse} - (1 - \sigma)\, z_y - \sigma \bar z + \lambda\, \text{lse}^2 ,
+# \begin{aligned}
+# \ell_t &= \text{lse} - \sum_v q_v z_v + \lambda\, \text{lse}^2 \\
+# &= \text{lse} - (1 - \sigma)\, z_y - \sigma \bar z + \lambda\, \text{lse}^2 ,
+# \end{aligned}
 # $$
 #
 # which needs only the summary, as promised. Finally the tokens' losses are *reduced*: averaged, summed, or left as they
@@ -172,8 +175,9 @@ print(f"The floor is {least_bytes / lab.recorded('squared_relu_speed').machine.b
 # %% [markdown]
 # ## The kernels
 #
-# The first kernel is tiny: it evaluates $\ell_t$ from the summary, for a block of tokens. It subtracts the logits from
-# $m$ before it adds $\log s$, so that a small loss is not lost between two large numbers.
+# The first kernel is tiny: it evaluates $\ell_t$ from the summary, for a block of tokens. It computes
+# $\text{lse} - z_y$ as $(m - z_y) + \log s$, and likewise for $\bar z$. Adding $\log s$ to a large $m$ first would
+# round away the digits of a small loss.
 
 
 # %% tags=["ops"]
@@ -290,8 +294,8 @@ def logit_gradient(x: Tensor, target: Tensor, summary: Tensor, dlosses: Tensor, 
 # %% [markdown]
 # Writing the gradient over the logits would halve the memory. But the logits belong to the caller, and another backward
 # step may still need them, so we do it only on request. Even then we tell autograd, by raising the tensor's *version*,
-# so that any such step fails with an error and not with a wrong gradient. Under activation checkpointing and
-# `torch.compile`, where autograd would not look at the version, the request is ignored.
+# which counts its changes in place, so that any such step fails with an error and not with a wrong gradient. Under
+# activation checkpointing and `torch.compile`, where autograd would not look at the version, the request is ignored.
 
 
 # %% tags=["ops"]
@@ -577,12 +581,13 @@ lab.show(cross_entropy_speed)
 # %% [markdown]
 # With thousands of tokens we are on the floor: two reads and a write, with the exponentials hidden behind them. Eager
 # PyTorch takes eight times as long, because it makes several `float32` tensors as large as the logits. With a few
-# hundred tokens, the time is the host's, as it was for the norm. An odd vocabulary costs a little more, since most rows
-# then start at an address that does not suit the widest loads, so pad yours to a multiple of 8 if you can.
+# hundred tokens the GPU waits for the host, and `torch.compile` is ahead of us. An odd vocabulary costs about an eighth
+# more, since most rows then do not start at a multiple of 16 bytes, as the widest loads must. So pad yours to a
+# multiple of 8 if you can.
 #
 # The memory in the table is the gradient itself. Liger needs none, because it always writes the gradient over the
 # logits. Ours does that only when asked, with `inplace_backward=True`. The [next chapter](12_linear_cross_entropy.py)
-# gets rid of both tensors.
+# holds neither the logits nor their gradient whole.
 #
 # ## Takeaways
 #
@@ -617,7 +622,7 @@ lab.assert_close(dx.sum(), 2 * 0.1 * x.logsumexp(0))
 # <summary>Solution</summary>
 #
 # Smoothing asks for some probability on every class, and a forbidden class has none, so the loss is infinite. PyTorch
-# agrees. Slice the padding off instead.
+# agrees. Cut the extra classes off the logits instead.
 #
 # </details>
 

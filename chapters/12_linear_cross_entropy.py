@@ -10,9 +10,9 @@
 # # Linear cross entropy
 #
 # Our [cross entropy](11_cross_entropy.py) is as fast as its logits can be read. The trouble is that they exist at all:
-# for a batch of 16,384 tokens they fill 4 GB, and their gradient fills 4 GB more. Yet they are made by the model's last
-# matrix product, only to be boiled down to one number. This chapter joins that product to the loss, and never holds
-# more than a slice of the logits.
+# for 16,384 tokens and 128,256 classes they fill 4 GB, and their gradient fills 4 GB more. Yet they are made by the
+# model's last matrix product, only to be boiled down to one number. This chapter joins that product to the loss, and
+# holds the logits of only one chunk of tokens at a time.
 
 # %%
 import functools
@@ -66,8 +66,8 @@ from fla_book.runtime import (
 # L = X W^\top + b .
 # $$
 #
-# The last two chapters called these $x$. Here `x` is the features, so we write $L$ and $dL$ for their $x$ and $dx$. The
-# reference makes the logits, and hands them on.
+# In the code, $X$, $W$ and $L$ are `x`, `w` and `logits`. So `x` now holds the features, and what the last two chapters
+# called $x$ and $dx$ is here $L$ and $dL$. The reference makes the logits, and hands them on.
 
 
 # %% tags=["api"]
@@ -95,7 +95,10 @@ def linear_cross_entropy_ref(
 # slope $W_{vd}$ in $X_{td}$, and the slope $X_{td}$ in $W_{vd}$. Summing over everything that each one touches,
 #
 # $$
-# dX = dL\, W, \qquad dW = dL^\top X, \qquad db = \sum_t dL_t .
+# \begin{gathered}
+# dX = dL\, W, \qquad dW = dL^\top X, \\
+# db_v = \sum_t dL_{tv} .
+# \end{gathered}
 # $$
 #
 # A token's loss and its row of $dL$ depend on its own logits alone. So we can cut the tokens into chunks, and finish
@@ -166,18 +169,18 @@ print(f"The loss's three passes over the logits add {3 * 16384 * 128256 * 2 / ca
 # task is to keep it at full speed.
 #
 # That sets the size of a chunk. The running sum for $dW$ must be `float32`, or each chunk would round it again. For
-# each element of $dW$, a chunk of $C$ tokens reads and writes 8 bytes, and does $2C$ flops. So just to reach the roof,
-# $C$ must be four times the card's flops per byte, which makes it about a thousand. We take 4,096.
+# each element of $dW$, a chunk of $C$ tokens reads and writes 8 bytes, and does $2C$ flops. That is $C / 4$ flops a
+# byte. The roof begins at about 250 flops a byte, so $C$ must be at least about a thousand. We take 4,096.
 #
 # In memory we then hold 1.05 GB of logits, 1.05 GB of $dW$ and 0.13 GB of $dX$, against 8.4 GB for the full logits and
 # their gradient. A user can ask for more chunks with `num_chunks`, which shrinks the first of the three.
 #
 # ## The walk
 #
-# One function serves both ways. It always computes the losses. Given upstream gradients, it also computes whichever of
-# the three gradients are to be `formed`, so a frozen weight saves a whole product. The logits live in one buffer, which
-# their gradient overwrites. `multiply` is PyTorch's matrix product, with the ability to add 16-bit factors into a
-# `float32` result.
+# One function serves both ways. It always computes the losses. Given upstream gradients, it also computes those of
+# $dX$, $dW$ and $db$ that the three flags in `formed` ask for, so a weight that is not being trained saves a whole
+# product. The logits live in one buffer, which their gradient overwrites. `multiply` is PyTorch's matrix product, with
+# the ability to add 16-bit factors into a `float32` result.
 #
 # When the vocabulary is split among ranks, each has its own rows of $W$, and so of $dW$. But $dX = dL\, W$ is a sum
 # over all the classes, so the ranks must add up their parts.
@@ -231,8 +234,8 @@ def walk_chunks(
 
 
 # %% [markdown]
-# Its backward is the first way out: the same walk, now with the upstream gradients. Autograd rounds each result to its
-# argument's dtype.
+# Its backward computes the logits again: it is the same walk, now with the upstream gradients. Autograd rounds each
+# result to its argument's dtype.
 
 
 # %% tags=["ops"]
@@ -280,10 +283,13 @@ def summed_loss(
 
 
 # %% [markdown]
-# The backward multiplies and rounds. In PyTorch that would be two steps, with another `float32` copy of $dW$ between
-# them, so it gets a small kernel. It leaves the saved gradients as they are, and so the backward may run twice. It
-# saves the inputs too, though it never reads them. Like all our operators it has no *second* derivative, and autograd
-# must see what the gradients depend on in order to refuse one, and not take it to be zero.
+# The backward multiplies the early gradients by $d\ell$, divides out the boost, and rounds. In PyTorch that would be
+# two steps, with another `float32` copy of $dW$ between them, so it gets a small kernel. It leaves the saved gradients
+# as they are, and so the backward may run twice.
+#
+# The inputs are saved too, although the backward never reads them. Like all our operators, this one has no *second*
+# derivative. Saving the inputs shows autograd that the gradients depend on them, so that asking for a second derivative
+# raises an error. Otherwise it would silently be zero.
 
 
 # %% tags=["ops"]
@@ -567,6 +573,9 @@ def linear_cross_entropy_speed(T: int = 16384) -> lab.Workload:
 lab.show(linear_cross_entropy_speed, memory=True)
 
 # %% [markdown]
+# With thousands of tokens we reach about 80% in the first plot. The floor counts only the three products, so the loss's
+# passes over the logits explain much of the gap. With only a thousand tokens, `torch.compile` is ahead.
+#
 # In the plot of time against memory, the best place is the lower left. Our default of four chunks is level with
 # `torch.compile`, which also makes three products, and needs less than half its memory. Making the logits again adds a
 # fourth product and saves nothing, so use "none" only when you need it.
@@ -591,19 +600,19 @@ lab.show(linear_cross_entropy_speed, memory=True)
 # <summary>Solution</summary>
 #
 # No probability is known until a token's whole row has been seen. So we would need one walk for the summaries, and a
-# second for the gradients: four products again. It does save the `float32` copy of $dW$, which makes it the better
-# choice when memory matters most.
+# second for the gradients: four products again. The running sum does move from $dW$ to the much smaller $dX$, which
+# makes this the better choice when memory matters most.
 #
 # </details>
 #
-# **2.** Each sequence of a batch has its own weight in the loss, and the weights are known beforehand. Get the weighted
-# gradients with three products.
+# **2.** Suppose that the loss is a weighted sum of the tokens' losses, with a weight for each sequence that is known
+# before the forward pass. Use `walk_chunks` to get its gradients without making the logits twice.
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# What the early way needs is to know $d\ell_t$ up to a common factor. Give the weights to the walk as its upstream
-# gradients.
+# The early way only needs to know each $d\ell_t$ up to a common factor, and here $d\ell_t$ is the weight of token $t$'s
+# sequence. So give those weights to the walk as `dlosses`.
 #
 # </details>
 
