@@ -61,6 +61,7 @@ class Benchmark:
     sizes: Sequence[int]
     target: Target | None
     variants: Mapping[str, Arguments]
+    decodes: bool = False
 
     @property
     def name(self) -> str:
@@ -82,9 +83,13 @@ def benchmark(
     sizes: Sequence[int],
     target: Target | None = None,
     variants: Mapping[str, Arguments] | None = None,
+    decodes: bool = False,
 ) -> Callable[[Callable[..., Workload]], Benchmark]:
-    """Decorates a function that builds a `Workload`. `variants` are other arguments for it, such as packing."""
-    return lambda workload: Benchmark(workload, title, sizes, target, variants or {})
+    """Decorates a function that builds a `Workload`. `variants` are other arguments for it, such as packing.
+
+    `decodes` says that a size of 1 is a step of decoding, for which the host's time is measured too.
+    """
+    return lambda workload: Benchmark(workload, title, sizes, target, variants or {}, decodes)
 
 
 def installed_peer(

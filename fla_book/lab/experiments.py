@@ -2,20 +2,15 @@
 
 import dataclasses
 import datetime
-import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from fla_book.lab import measurements, timing
-from fla_book.lab.files import write_files
+from fla_book.lab import timing
 from fla_book.lab.fingerprint import fingerprint
-from fla_book.lab.measurements import Machine, MeasurementError
+from fla_book.lab.records import Machine, fields_of, find
 from fla_book.lab.reports import caption
-
-FORMAT = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,21 +43,9 @@ def perform(each: Experiment) -> Outcome:
     return Outcome(each.name, datetime.date.today().isoformat(), fingerprint(each.workload), machine, each.workload())
 
 
-def save(outcome: Outcome) -> Path:
-    path = measurements.recording_folder() / f"{outcome.name}.json"
-    write_files({path: json.dumps({"format": FORMAT, **dataclasses.asdict(outcome)}, indent=1) + "\n"})
-    return path
-
-
 def load(name: str) -> Outcome:
-    path = measurements.find(name)
-    try:
-        fields = json.loads(path.read_bytes())
-        if (version := fields.pop("format")) != FORMAT:
-            raise MeasurementError(f"{path} has format {version}; this version of fla_book reads format {FORMAT}")
-        return Outcome(**fields | {"machine": Machine(**fields["machine"])})
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise MeasurementError(f"{path} is not an experiment's outcome: {error!r}") from error
+    with fields_of(find(name), "an experiment's outcome") as fields:
+        return Outcome(**fields)
 
 
 def findings(each: Experiment, *, measure: bool = False) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from typing import Any
 from fla_book.lab import measurements, timing
 from fla_book.lab.benchmarks import Benchmark
 from fla_book.lab.figures import COLOURS, INK, Picture, drawing
-from fla_book.lab.measurements import OURS, Machine, Measurement
+from fla_book.lab.measurements import OURS, Measurement
+from fla_book.lab.records import Machine, NotRecordedError
 from fla_book.lab.reports import report
 
 PEER_COLOURS = {OURS: 0, "fla": 1, "torch.compile": 2, "eager": 3, "Liger": 4}
@@ -105,7 +106,7 @@ def show(benchmark: Benchmark, *, measure: bool = False, memory: bool = False) -
 
     try:
         measurement = timing.measure(benchmark) if measure else measurements.load(benchmark.name)
-    except measurements.NotRecordedError as error:  # so that a new chapter can run before it has met a GPU
+    except NotRecordedError as error:  # so that a new chapter can run before it has met a GPU
         print(error)
         return
     plots = [plot_sweep, plot_time_and_memory] if memory else [plot_sweep]

@@ -2,53 +2,40 @@
 
 from collections.abc import Iterable, Sequence
 
-from fla_book.lab.benchmarks import Benchmark, FasterThan, NearFloor, NearPeer
+from fla_book.lab.benchmarks import Benchmark
 from fla_book.lab.fingerprint import fingerprint
 from fla_book.lab.gradients import Function
-from fla_book.lab.measurements import OURS, Machine, Measurement
+from fla_book.lab.measurements import OURS, Measurement
+from fla_book.lab.records import Machine
+from fla_book.lab.targets import standing
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    rule = [":--", *["--:"] * (len(header) - 1)]
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], words: Sequence[int] = ()) -> str:
+    """The first column and those in `words` are aligned left, and the others hold numbers."""
+    rule = [":--" if column in (0, *words) else "--:" for column in range(len(header))]
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
-def caption(workload: Function, machine: Machine, code_hash: str) -> str:
+def measured_on(machine: Machine) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
-    text = f"Measured on an {machine.card} with {versions}."
+    return f"Measured on an {machine.card} with {versions}."
+
+
+def caption(workload: Function, machine: Machine, code_hash: str) -> str:
+    text = measured_on(machine)
     if code_hash != fingerprint(workload):
         text += " **The kernels or the workload have changed since.**"
     return text
 
 
-def _verdict_beside_peer(target: NearPeer | FasterThan, measurement: Measurement) -> str:
-    ms, is_limit = measurement.headline.ms, isinstance(target, NearPeer)
-    if is_limit:
-        goal = f"at most {target.ratio:g} × the time of {target.peer}"
-    else:
-        goal = f"{target.ratio:g} × as fast as {target.peer or 'the best peer'}"
-    peer = target.peer or min(measurement.peers, key=ms.__getitem__, default=None)
-    if peer not in ms:
-        return f"The target is {goal}, which was not timed."
-    ratio = ms[OURS] / ms[peer] if is_limit else ms[peer] / ms[OURS]
-    met, reached = ratio <= target.ratio if is_limit else ratio >= target.ratio, f"{ratio:.3f} ×"
-    if target.memory_ratio is not None:
-        ratio = measurement.peak_bytes[OURS] / measurement.peak_bytes[peer]
-        goal += f", in at most {target.memory_ratio:g} × its memory"
-        met, reached = met and ratio <= target.memory_ratio, f"{reached} and {ratio:.2f} ×"
-    return f"The target is {goal}: {'met' if met else '**missed**'}, at {reached}."
-
-
 def verdict(benchmark: Benchmark, measurement: Measurement) -> str:
     """How the headline time stands to the benchmark's target."""
-    target, point = benchmark.target, measurement.headline
-    if target is None:
+    if benchmark.target is None:
         return ""
-    if not isinstance(target, NearFloor):
-        return _verdict_beside_peer(target, measurement)
-    ratio = point.ms[OURS] / point.floor_ms
-    outcome = "met" if ratio <= target.ratio else "**missed**"
-    return f"The target is at most {target.ratio:g} × the floor: {outcome}, at {ratio:.3f} ×."
+    goal, reached, is_met = standing(benchmark.target, measurement)
+    if reached is None:
+        return f"The target is {goal}, which was not timed."
+    return f"The target is {goal}: {'met' if is_met else '**missed**'}, at {reached}."
 
 
 def report(benchmark: Benchmark, measurement: Measurement) -> str:
@@ -67,8 +54,13 @@ def report(benchmark: Benchmark, measurement: Measurement) -> str:
     header = (f"{measurement.axis} = {measurement.headline_size}", "ms", "× floor", "× ours", "MB", "error")
     notes = [f"The floor is {point.floor_ms:.3f} ms.", verdict(benchmark, measurement)]
     for name, variant in measurement.variants.items():
-        cost = (variant.ms[OURS] / variant.floor_ms) / (point.ms[OURS] / point.floor_ms)
+        is_dtype = "float" in name  # it moves the floor, but not the number of tokens
+        cost = variant.ms[OURS] / point.ms[OURS] if is_dtype else measurement.time_per_token(variant)
         notes.append(f"With {name}, a token costs {cost:.2f} × as much.")
+    if measurement.first_call_seconds is not None:
+        notes.append(f"A first call takes {measurement.first_call_seconds:.0f} s.")
+    if OURS in measurement.host_microseconds:
+        notes.append(f"At {measurement.axis} = 1, a call takes the host {measurement.host_microseconds[OURS]:.0f} µs.")
     notes += [f"{failure}." for failure in measurement.failures]
     source = caption(benchmark.workload, measurement.machine, measurement.code_hash)
     return "\n\n".join([table(header, rows), " ".join(filter(None, notes)), source])

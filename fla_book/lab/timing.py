@@ -7,6 +7,7 @@ import functools
 import importlib.metadata
 import itertools
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,11 +27,13 @@ from fla_book.lab.gradients import (
     outputs_of,
     random_upstream,
 )
-from fla_book.lab.measurements import OURS, Machine, Measurement, MeasurementError, Point
+from fla_book.lab.measurements import OURS, Measurement, Point
+from fla_book.lab.records import Machine, MeasurementError
 from fla_book.runtime.kernel import CAN_COMPILE
 
 ROUNDS = 5
 SLOW_MS, SLOW_ROUNDS = 20, 3  # a longer call gets fewer rounds, to bound the time that a benchmark takes
+HOST_CALLS = 100
 METHOD = (
     f"The contenders take turns for {ROUNDS} rounds of triton.testing.do_bench, which clears the L2 cache before "
     "every call. Each time is the lowest of the rounds' medians, since a busy host only ever adds time; "
@@ -38,7 +41,8 @@ METHOD = (
     "Every contender's backward pass runs on the calling thread, since autograd's hand-over to its own thread "
     "can outlast these kernels. The floor is the least bytes over the rate of a 2 GiB copy, or the matrix flops "
     "over the rate of an 8192³ bfloat16 product, whichever is larger. The error is the largest relative error of "
-    "any output or gradient against the float64 reference. Memory is the peak above the inputs."
+    "any output or gradient against the float64 reference. Memory is the peak above the inputs. "
+    f"The host's time is the mean of {HOST_CALLS} forward calls that nothing waits for, in the best of {ROUNDS} rounds."
 )
 LIBRARIES = ("torch", "triton", "fla-core", "liger-kernel")
 
@@ -57,6 +61,20 @@ def _milliseconds(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
             if turn < SLOW_ROUNDS or best[name] <= SLOW_MS:
                 median = triton.testing.do_bench(calls[name], warmup=5, rep=30, return_mode="median")
                 best[name] = min(best[name], round(median, 5))
+    return best
+
+
+def _host_microseconds(workload: Workload) -> dict[str, float]:
+    # torch.compile is left out: it would be given a whole model, and not one operator at a time.
+    contenders = {OURS: workload.operator, **{name: f for name, f in workload.peers.items() if name != "torch.compile"}}
+    best = dict.fromkeys(contenders, math.inf)
+    with torch.no_grad():
+        for _, name in itertools.product(range(ROUNDS), contenders):
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            for _ in range(HOST_CALLS):
+                contenders[name](**workload.arguments)
+            best[name] = min(best[name], round((time.perf_counter() - began) / HOST_CALLS * 1e6, 1))
     return best
 
 
@@ -127,7 +145,7 @@ def _time_all(workload: Workload, machine: Machine, size: str, failures: list[st
                 raise
             reason = str(error).partition("\n")[0][:100]
             failures.append(f"{name} failed at {size} ({type(error).__name__}: {reason})")
-    return Point(_floor_ms(workload, machine), _milliseconds(calls))
+    return Point(_floor_ms(workload, machine), _milliseconds(calls), _peak_bytes(calls[OURS]))
 
 
 def _errors_and_memory(workload: Workload, names: Sequence[str]) -> tuple[dict[str, float | None], dict[str, int]]:
@@ -167,7 +185,8 @@ def measure(benchmark: Benchmark, on_point: Callable[[], None] = lambda: None) -
     for name, arguments in benchmark.variants.items():
         workload = _build(benchmark, **arguments)
         step = _one_step(workload.operator, workload, _upstream(workload))
-        variants[name] = Point(_floor_ms(workload, machine), _milliseconds({OURS: step}))
+        variants[name] = Point(_floor_ms(workload, machine), _milliseconds({OURS: step}), _peak_bytes(step))
+        del workload, step
         on_point()
     return Measurement(
         name=benchmark.name,
@@ -183,4 +202,5 @@ def measure(benchmark: Benchmark, on_point: Callable[[], None] = lambda: None) -
         errors=errors,
         peak_bytes=peaks,
         failures=failures,
+        host_microseconds=_host_microseconds(_build(benchmark, **{axis.name: 1})) if benchmark.decodes else {},
     )

@@ -10,15 +10,16 @@ from fla_book.runtime.arguments import (
     require_flag,
     require_integer,
     require_number,
-    require_number_or_none,
     require_sequences,
     require_shape,
     require_tensor,
 )
 from fla_book.runtime.contents import check_bounds, check_labels, may_read, read_lengths, set_debug, unknown_size
+from fla_book.runtime.drafts import StrPath, drafts_of, write_files
 from fla_book.runtime.host import (
     accumulator,
     accumulator_dtype,
+    all_contiguous,
     allocate,
     allocate_gradients,
     cdiv,
@@ -29,11 +30,12 @@ from fla_book.runtime.host import (
     unless_empty,
 )
 from fla_book.runtime.kernel import is_traced, jit, recorded_launches
-from fla_book.runtime.modes import is_eager, notices_overwriting, require_prepared, wants_gradient
+from fla_book.runtime.modes import is_eager, notices_overwriting, product_dtype, require_prepared, wants_gradient
 from fla_book.runtime.products import multiply
 from fla_book.runtime.ranks import gather_ranks, group_name, rank_and_count, sum_over_ranks
 from fla_book.runtime.registration import Call, operator
-from fla_book.runtime.storage import StrPath, load_safely, save_atomically
+from fla_book.runtime.storage import load_safely, save_atomically
+from fla_book.runtime.streams import fetch, side_by_side
 
 __all__ = [
     "COPYABLE",
@@ -44,12 +46,15 @@ __all__ = [
     "StrPath",
     "accumulator",
     "accumulator_dtype",
+    "all_contiguous",
     "allocate",
     "allocate_gradients",
     "cdiv",
     "check_bounds",
     "check_labels",
     "contiguous",
+    "drafts_of",
+    "fetch",
     "gather_ranks",
     "group_name",
     "is_eager",
@@ -62,6 +67,7 @@ __all__ = [
     "next_power_of_2",
     "notices_overwriting",
     "operator",
+    "product_dtype",
     "rank_and_count",
     "read_lengths",
     "recorded_launches",
@@ -70,7 +76,6 @@ __all__ = [
     "require_flag",
     "require_integer",
     "require_number",
-    "require_number_or_none",
     "require_prepared",
     "require_sequences",
     "require_shape",
@@ -78,8 +83,10 @@ __all__ = [
     "save_atomically",
     "set_debug",
     "shared_bytes",
+    "side_by_side",
     "sum_over_ranks",
     "unknown_size",
     "unless_empty",
     "wants_gradient",
+    "write_files",
 ]

@@ -104,11 +104,6 @@ def require_number(name: str, value: Any, *, at_least: float = -math.inf, at_mos
     return number
 
 
-def require_number_or_none(name: str, value: object) -> None:
-    if isinstance(value, bool) or not (value is None or isinstance(value, int | float | numbers.Real)):
-        raise TypeError(f"{name} is of type {type(value).__name__}; expected a number or None")
-
-
 def require_cu_seqlens(cu_seqlens: Tensor, device: torch.device | None = None) -> None:
     require_tensor("cu_seqlens", cu_seqlens, "N+1", dtypes=INDICES, device=device)
     if cu_seqlens.shape[0] == 0:

@@ -72,3 +72,7 @@ def unless_empty(*tensors: torch.Tensor) -> list[torch.Tensor | None]:
 
 def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return None if tensor is None else tensor.contiguous()
+
+
+def all_contiguous(tensors: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
+    return tuple(map(contiguous, tensors))

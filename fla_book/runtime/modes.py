@@ -42,3 +42,10 @@ def is_variable(value: object) -> bool:
 def wants_gradient(tensor: Tensor | None) -> bool:
     """Whether a backward pass may come to ask for this tensor's gradient."""
     return torch.is_grad_enabled() and is_variable(tensor)
+
+
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take this tensor: autocast's if that is on, or else its own."""
+    device = tensor.device.type
+    is_cast = not tensor.is_meta and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast else tensor.dtype

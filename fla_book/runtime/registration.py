@@ -23,6 +23,9 @@ class Call(types.SimpleNamespace):
     `wanted` holds the names of the arguments that need a gradient.
     """
 
+    def values(self, *names: str) -> list[Any]:
+        return [getattr(self, name) for name in names]
+
     def wants(self, *names: str) -> list[bool]:
         return [name in self.wanted for name in names]
 

@@ -2,39 +2,20 @@
 
 import os
 import pickle
-import uuid
 import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
+from fla_book.runtime.drafts import StrPath, drafted
+
 ZIP_START = b"PK\x03\x04"
-StrPath = str | os.PathLike[str]
 
 
 def save_atomically(contents: Any, path: StrPath) -> None:
-    """Write a draft beside the file, and rename it into place only when all of it is on the disk."""
-    target = Path(path).expanduser().resolve()  # so that a link is written through, and not replaced
-    if os.fspath(path).endswith(os.sep) or (target.exists() and not target.is_file()):
-        raise OSError(f"{path} is a folder or a device; expected the name of a file")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.draft")
-    try:
-        with draft.open("wb") as file:
-            torch.save(contents, file)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
-    except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch hides a full disk's error
-        if not isinstance(cause, OSError):
-            raise
-        raise OSError(cause.errno, cause.strerror, str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
+    with drafted(path) as file:
+        torch.save(contents, file)
 
 
 def _require_whole(file: BinaryIO, path: StrPath) -> None:

@@ -11,8 +11,10 @@ from fla_book.lab.benchmarks import Benchmark
 from fla_book.lab.checks import Check
 from fla_book.lab.experiments import Experiment
 from fla_book.lab.files import chapters_folder, checkout
-from fla_book.lab.measurements import MeasurementError
-from fla_book.tools import extraction, jupyter, verification
+from fla_book.lab.front_plot import plot_front
+from fla_book.lab.records import MeasurementError
+from fla_book.runtime import write_files
+from fla_book.tools import benchmarking, checking, extraction, jupyter, selection
 from fla_book.tools.chapters import all_chapters, find_chapters
 from fla_book.tools.console import console, progress_bars
 from fla_book.tools.errors import ToolError, require_checkout, require_packages
@@ -118,9 +120,9 @@ def check(names: Names = None) -> None:
 
     On a GPU the full-size cases run too.
     """
-    checks = verification.select(names or [], Check)
+    checks = selection.select(names or [], Check)
     warn_if_stale()
-    if verification.run_checks(checks):
+    if checking.run_checks(checks):
         raise typer.Exit(1)
 
 
@@ -128,14 +130,17 @@ def check(names: Names = None) -> None:
 def bench(
     names: Names = None,
     record: Annotated[bool, typer.Option("--record", help="Save the measurements, for the plots to show.")] = False,
+    plot: Annotated[Path | None, typer.Option(help="Then draw an overview of the records in this SVG file.")] = None,
 ) -> None:
     """Time the kernels against their peers and the floor.
 
     With no GPU, show the recorded figures.
     """
-    benchmarks: list[Benchmark | Experiment] = verification.select(names or [], Benchmark, Experiment)
+    benchmarks: list[Benchmark | Experiment] = selection.select(names or [], Benchmark, Experiment)
     warn_if_stale()
-    verification.run_benchmarks(benchmarks, record=record)
+    benchmarking.run_benchmarks(benchmarks, record=record)
+    if plot is not None:
+        write_files({plot: plot_front().svg})
 
 
 app.command()(language.train)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fla_book.lab.files import write_files
+from fla_book.runtime import write_files
 from fla_book.tools.cells import Cell, code_cells
 from fla_book.tools.chapters import FILE_NAME, Chapter, all_chapters
 from fla_book.tools.errors import ToolError

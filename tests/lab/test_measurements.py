@@ -8,7 +8,7 @@ import torch
 
 from fla_book.checks.language_model import model_speed
 from fla_book.checks.local_cumsum import local_cumsum_speed
-from fla_book.lab import experiments, measurements, timing
+from fla_book.lab import experiments, measurements, records, timing
 from fla_book.lab.benchmarks import Benchmark, FasterThan, NearFloor, NearPeer, Workload
 from fla_book.lab.catalogue import everything
 from fla_book.lab.experiments import Experiment
@@ -42,7 +42,7 @@ FORMAT_1 = {
 
 @pytest.fixture
 def users_record(tmp_path, monkeypatch):
-    monkeypatch.setattr(measurements, "checkout", lambda: None)
+    monkeypatch.setattr(records, "checkout", lambda: None)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     path = tmp_path / "fla-book/measurements/local_cumsum_speed.json"
     path.parent.mkdir(parents=True)
@@ -52,14 +52,15 @@ def users_record(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("benchmark_", everything(Benchmark), ids=lambda each: each.name)
 def test_every_benchmark_is_recorded(benchmark_):
-    assert measurements.read(measurements.SHIPPED / f"{benchmark_.name}.json").headline.ms["fla_book"] > 0
+    assert measurements.read(records.SHIPPED / f"{benchmark_.name}.json").headline.ms["fla_book"] > 0
 
 
 def test_the_users_record_comes_first_and_survives_saving(users_record):
     loaded = measurements.load("local_cumsum_speed")
     users_record.unlink()
-    assert measurements.save(loaded) == users_record
-    assert json.loads(users_record.read_text()) == FORMAT_1
+    assert records.save(loaded) == users_record
+    assert measurements.read(users_record) == loaded
+    assert (loaded.headline.ms, loaded.errors) == (FORMAT_1["sweep"]["8"]["ms"], FORMAT_1["errors"])
     assert "NVIDIA" in measurements.load("pack_speed").machine.card
 
 
@@ -76,7 +77,7 @@ def test_the_users_record_comes_first_and_survives_saving(users_record):
 )
 def test_a_bad_file_is_named(users_record, text, message):
     users_record.write_text(text)
-    with pytest.raises(measurements.MeasurementError, match=f"local_cumsum_speed.json .*{message}"):
+    with pytest.raises(records.MeasurementError, match=f"local_cumsum_speed.json .*{message}"):
         measurements.load("local_cumsum_speed")
 
 
@@ -134,7 +135,7 @@ def test_a_peer_that_overwrites_its_input_does_not_affect_the_others(monkeypatch
     monkeypatch.setattr(timing, "_peak_bytes", lambda step: step().nbytes)
     peers = {"overwrites": lambda x: x.mul_(2), "honest": honest}
     workload = Workload(honest, honest, {"x": torch.ones(1)}, least_bytes=8, peers=peers)
-    point = timing._time_all(workload, measurements.Machine(**FORMAT_1["machine"]), "one size", [])
+    point = timing._time_all(workload, records.Machine(**FORMAT_1["machine"]), "one size", [])
     errors, _ = timing._errors_and_memory(workload, list(point.ms))
     assert errors == {"fla_book": 0, "overwrites": 0, "honest": 0}
     assert all(values == [1] for values in seen)

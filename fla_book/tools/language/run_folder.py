@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fla_book.lab.charts import plot_losses
-from fla_book.lab.files import write_files
-from fla_book.runtime import load_safely, save_atomically
+from fla_book.runtime import drafts_of, load_safely, save_atomically, write_files
 from fla_book.tools.errors import ToolError
 from fla_book.tools.language.settings import Settings
 
@@ -43,7 +42,7 @@ def claimed(folder: Path) -> Iterator[None]:
         except BlockingIOError:
             raise ToolError(f"another run is training in {folder}; wait for it, or choose another --out") from None
         for name in (MODEL, PROGRESS, TABLE, PLOT):
-            for left_by_a_kill in folder.glob(f".{name}.*.draft"):
+            for left_by_a_kill in drafts_of(folder / name):
                 left_by_a_kill.unlink()
         yield
 

@@ -10,14 +10,25 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fla_book.lab.files import write_files
+from fla_book.lab.front_plot import plot_front
+from fla_book.runtime import write_files
 from fla_book.tools.chapters import Chapter, all_chapters
 from fla_book.tools.console import console, progress_bars
 from fla_book.tools.errors import ToolError
 from fla_book.tools.execution import execute
 from fla_book.tools.site import inspection, katex
-from fla_book.tools.site.chapter_pages import chapter_files
+from fla_book.tools.site.chapter_pages import chapter_files, themed_figure
 from fla_book.tools.site.generated_sections import fill_in
+
+# Where a page is read as plain Markdown it shows this saved copy. On the site, the figure follows the theme.
+FRONT_FIGURE = "![Speed against the peers and the floor](assets/speed.svg)"
+
+
+def _write_pages(chapters: Sequence[Chapter], folder: Path) -> None:
+    picture = plot_front()
+    figure, files = themed_figure(picture.svg, "assets/speed", picture.description.replace("*", ""))
+    files |= {page.name: fill_in(page.read_text(encoding="utf-8"), chapters) for page in folder.glob("*.md")}
+    write_files({folder / name: text.replace(FRONT_FIGURE, figure) for name, text in files.items()})
 
 
 def _write_chapters(chapters: Sequence[Chapter], folder: Path) -> None:
@@ -46,7 +57,7 @@ def build(root: Path) -> Path:
     pages, site = work / "pages", work / "site"
     shutil.rmtree(pages, ignore_errors=True)
     shutil.copytree(root / "docs", pages)
-    write_files({page: fill_in(page.read_text(encoding="utf-8"), chapters) for page in pages.glob("*.md")})
+    _write_pages(chapters, pages)
     write_files({work / "mkdocs.yml": _configuration(root, chapters, katex.provide(root, installed_katex, pages))})
     _write_chapters(chapters, pages / "chapters")
 

@@ -1,12 +1,12 @@
 """The parts of the site's own pages that follow from the book: contents, API reference and measurements."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from fla_book.lab import measurements
+from fla_book.lab import first_call, measurements, overview
 from fla_book.lab.benchmarks import Benchmark
-from fla_book.lab.catalogue import catalogue, everything
-from fla_book.lab.reports import report
+from fla_book.lab.catalogue import catalogue
+from fla_book.lab.reports import measured_on, report
 from fla_book.tools.cells import code_cells
 from fla_book.tools.chapters import Chapter
 from fla_book.tools.extraction import public_names
@@ -33,24 +33,42 @@ def _reference(chapters: Sequence[Chapter]) -> str:
     return "\n\n".join(blocks)
 
 
+def _method(_: Sequence[Chapter]) -> str:
+    machines, methods = collections.defaultdict(list), collections.defaultdict(list)
+    for each, measurement in overview.recorded_benchmarks():
+        machines[measured_on(measurement.machine)].append(f"`{each.name}`")
+        methods[measurement.method].append(f"`{each.name}`")
+    blocks = []
+    for texts in (machines, methods):
+        usual, *others = sorted(texts, key=lambda text: -len(texts[text]))
+        blocks += [usual, *(f"For {', '.join(texts[text])} instead: {text}" for text in others)]
+    return "\n\n".join([*blocks, first_call.METHOD])
+
+
 def _measurements(chapters: Sequence[Chapter]) -> str:
-    methods = collections.defaultdict(list)
-    for each in everything(Benchmark):
-        methods[measurements.load(each.name).method].append(f"`{each.name}`")
-    blocks = ["## Method"]
-    for method, names in methods.items():
-        blocks += [method if len(methods) == 1 else f"For {', '.join(names)}:\n\n{method}"]
-    benchmarks = catalogue(Benchmark)
+    blocks, benchmarks = [], catalogue(Benchmark)
     for chapter in chapters:
         for each in benchmarks.get(chapter.name, []):
             source = f"Plotted and explained in {_link(chapter)}. To measure it, run `fla-book bench {each.name}`."
-            blocks += [f"## {each.title}", source, report(each, measurements.load(each.name))]
+            blocks += [f"### {each.title} {{ #{each.name} }}", source, report(each, measurements.load(each.name))]
     return "\n\n".join(blocks)
+
+
+SECTIONS: dict[str, Callable[[Sequence[Chapter]], str]] = {
+    "contents": _contents,
+    "reference": _reference,
+    "targets": lambda _: overview.targets_table(overview.recorded_benchmarks()),
+    "conditions": lambda _: overview.conditions_table(overview.recorded_benchmarks()),
+    "losses": lambda _: overview.losses_table(overview.recorded_benchmarks()),
+    "host times": lambda _: overview.host_table(overview.recorded_benchmarks()),
+    "method": _method,
+    "measurements": _measurements,
+}
 
 
 def fill_in(page: str, chapters: Sequence[Chapter]) -> str:
     """Replace each placeholder, such as `<!-- contents -->` on a line of its own, with its section."""
-    for name, section in {"contents": _contents, "reference": _reference, "measurements": _measurements}.items():
+    for name, section in SECTIONS.items():
         if (placeholder := f"\n<!-- {name} -->\n") in page:
             page = page.replace(placeholder, f"\n{section(chapters)}\n")
     return page

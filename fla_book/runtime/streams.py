@@ -1,0 +1,37 @@
+"""Work that overlaps: two launches on the card at once, or a copy to the host beside a launch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fla_book.runtime.kernel import has_data
+
+
+def side_by_side(like: Tensor, first: Callable[[], None], second: Callable[[], None]) -> None:
+    """Run two independent steps on the card of `like`, in two streams. Whatever is launched later waits for both."""
+    if not (like.is_cuda and has_data(like)):
+        first()
+        second()
+        return
+    current, other = torch.cuda.current_stream(like.device), torch.cuda.Stream(like.device)
+    other.wait_stream(current)
+    try:
+        with torch.cuda.stream(other):
+            first()
+        second()
+    finally:
+        current.wait_stream(other)
+
+
+def fetch(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start a copy to the host. The function that is returned waits for that copy, but not for later launches."""
+    if not (tensor.is_cuda and has_data(tensor)):
+        return lambda: tensor
+    copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> Tensor:
+        copied.synchronize()
+        return copy
+
+    return wait
