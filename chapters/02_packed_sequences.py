@@ -14,8 +14,8 @@
 # to end in one long row, and to note where each begins. Every sequence operator in this book accepts that form.
 #
 # This chapter introduces the format and the two operators that convert to and from it. They do no arithmetic at all,
-# which leaves us free to learn two other things: how a kernel stays safe when its addresses come from data, and what
-# it costs when the host has to wait for the GPU.
+# which leaves us free to learn two other things: how a kernel stays safe when its addresses come from data, and what it
+# costs when the host has to wait for the GPU.
 
 # %%
 import math
@@ -32,6 +32,7 @@ from fla_book.runtime import (
     Call,
     cdiv,
     check_bounds,
+    fetch,
     is_traced,
     jit,
     next_power_of_2,
@@ -162,9 +163,9 @@ print(f"The floor is {least_bytes / lab.recorded('pack_speed').machine.bytes_per
 # It also rules out *CUDA graphs*, which record a series of launches once and replay them with no Python at all. A
 # replay cannot stop for the host to make a decision.
 #
-# So the book has a rule: *kernels* read `cu_seqlens`, and the host looks only at shapes. The one exception is an
-# output whose shape depends on the bounds. Packing is such a case, since the host needs $T$ to allocate the result. A
-# caller who already knows $T$ can pass it as `total` and avoid the wait.
+# So the book has a rule: *kernels* read `cu_seqlens`, and the host looks only at shapes. The one exception is an output
+# whose shape depends on the bounds. Packing is such a case, since the host needs $T$ to allocate the result. A caller
+# who already knows $T$ can pass it as `total` and avoid the wait.
 #
 # ## A program finds its sequence
 #
@@ -199,8 +200,8 @@ def sequence_bounds(cu_seqlens: tl.tensor, n: tl.tensor, T: tl.tensor) -> tuple[
 # once more, to $S$. The tile is one token. Its size `BM` is $M$ rounded up to a power of two. (In such names B stands
 # for block, not batch.) In memory, channel $m$ of token $t$ is element $tM + m$.
 #
-# We need a program for each pair $(n, t)$. Grids can have up to three axes, but the second and third stop at 65,535.
-# So this book always uses one axis, and takes the id apart with `//` and `%`.
+# We need a program for each pair $(n, t)$. Grids can have up to three axes, but the second and third stop at 65,535. So
+# whatever grows with the number of tokens goes on the first axis, and we take the id apart with `//` and `%`.
 
 
 # %% tags=["checks"]
@@ -231,8 +232,8 @@ lab.assert_close(unpack_simply(packed, cu_seqlens, (3, 5, 4)), unpack_sequence_r
 # %% [markdown]
 # ## The kernel that ships
 #
-# That kernel has two weaknesses. The real tokens' places are written twice, first with zeros. And the tile follows
-# the width of a token, so a tensor of token ids, with $M = 1$, would get a whole program for each element.
+# That kernel has two weaknesses. The real tokens' places are written twice, first with zeros. And the tile follows the
+# width of a token, so a tensor of token ids, with $M = 1$, would get a whole program for each element.
 #
 # Both go away if we forget about tokens. A sequence is one unbroken run of elements in either layout, so packing it is
 # a plain copy with a shift. We cut each padded row of $SM$ elements into blocks. If the row begins with `padding` empty
@@ -286,10 +287,9 @@ def move(padded: Tensor, packed: Tensor, cu_seqlens: Tensor, *, left: bool, pack
 # Each operator first settles the size of its output, in one of three ways.
 #
 # 1. The caller gave the size. `check_bounds` then raises for bad bounds on the CPU, where looking is free, and does
-#    nothing on a GPU.
-# 2. `torch.compile` is rehearsing the operator on tensors that have shapes but no data, which `is_traced` detects. We
-#    hand it a placeholder, `unknown_size()`.
-# 3. Otherwise `read_lengths` waits for the bounds, and checks them on any device.
+# nothing on a GPU. 2. `torch.compile` is rehearsing the operator on tensors that have shapes but no data, which
+# `is_traced` detects. We hand it a placeholder, `unknown_size()`. 3. Otherwise `read_lengths` waits for the bounds, and
+# checks them on any device.
 
 
 # %% tags=["ops"]
@@ -549,9 +549,26 @@ lab.show(unpack_speed)
 #
 # Next we time packing, forward and backward, with and without the wait. For PyTorch we use the fastest plain code that
 # we know.
+#
+# There is also a way to hide the wait. We can launch first, into room for all the padded places, and shrink the result
+# once we know $T$. `fetch` starts copying the bounds to the host, and gives a function that waits for that copy alone.
+# So the kernel runs while the host reads.
 
 
 # %% tags=["checks"]
+class PackFirst(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cu_seqlens: Tensor) -> Tensor:
+        ctx.bounds, ctx.S = cu_seqlens, x.shape[1]
+        bounds, y = fetch(cu_seqlens), torch.empty_like(x.flatten(0, 1))
+        move(x, y, cu_seqlens, left=True, pack=True)
+        return y.resize_(int(bounds()[-1]), *x.shape[2:])
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        return unpack(dy, ctx.bounds, True, ctx.S), None
+
+
 def pack_by_index(x: Tensor, cu_seqlens: Tensor) -> Tensor:
     places = real_tokens(cu_seqlens, x.shape[1], "left").flatten().nonzero()[:, 0]
     return x.flatten(0, 1).index_select(0, places)
@@ -572,7 +589,10 @@ def pack_speed(S: int = 4096) -> lab.Workload:
         least_bytes=3 * T * 2048 * x.itemsize + x.nbytes,
         backward=True,
         peers=lab.installed_peer("fla.ops.utils.pack", "pack_sequence") | lab.torch_peers(pack_by_index),
-        alternatives={"total given": lambda **arguments: pack_sequence(**arguments, total=T)},
+        alternatives={
+            "total given": lambda **arguments: pack_sequence(**arguments, total=T),
+            "launch first": lambda x, cu_seqlens: PackFirst.apply(x, cu_seqlens),
+        },
     )
 
 
@@ -580,9 +600,11 @@ def pack_speed(S: int = 4096) -> lab.Workload:
 lab.show(pack_speed)
 
 # %% [markdown]
-# The dashed curve and ours run the same two kernels. The whole gap between them is the wait: the time that the GPU
-# stands idle while the host reads $T$, allocates and launches. It is a fixed cost, so it fades as the tensors grow, but
-# a model that paid it in every layer would feel it.
+# The dashed curves and ours run the same two kernels. The whole gap up to "total given" is the wait: the time that the
+# GPU stands idle while the host reads $T$, allocates and launches. It is a fixed cost, so it fades as the tensors grow,
+# but a model that paid it in every layer would feel it. Launching first wins much of it back, but the result then holds
+# as much memory as the padded input, for as long as it lives. That would undo the point of packing, so we ship `total`
+# instead.
 #
 # Two things under the table are new. A *variant* times our operator on an awkward input, such as odd lengths, and
 # compares the cost of a token. A *target* is a speed that the project set itself. This one is out of reach: fla takes

@@ -14,8 +14,8 @@
 # sequence, and its backward is again the sum in the other direction.
 #
 # As a kernel it is a new problem, because the chunks were where our parallelism came from. This chapter shows how to
-# make a recurrence parallel along the sequence. The idea is the heart of this book, and a sum is the simplest place
-# to meet it.
+# make a recurrence parallel along the sequence. The idea is the heart of this book, and a sum is the simplest place to
+# meet it.
 
 # %%
 import math
@@ -38,6 +38,7 @@ from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.runtime import (
     Call,
     accumulator,
+    accumulator_dtype,
     cdiv,
     check_bounds,
     contiguous,
@@ -104,8 +105,8 @@ for name, (B, T, M) in workloads.items():
 # ## Derivation
 #
 # Cut each sequence into long chunks of $C$ tokens, which we will call *stretches*, and give each to a program. The
-# trouble is that a stretch needs the carry from all those before it. But look at what that carry is. For a token $t$
-# in stretch $c$, split the sum at the stretch's start:
+# trouble is that a stretch needs the carry from all those before it. But look at what that carry is. For a token $t$ in
+# stretch $c$, split the sum at the stretch's start:
 #
 # $$
 # y_t = \underbrace{\sum_{s < cC} x_s}_{\text{carry}_c} + \sum_{cC \le s \le t} x_s .
@@ -220,7 +221,10 @@ def totals_kernel(
 # A sequence's stretches lie in consecutive slots. So the $c$ earlier totals are in the $c$ slots just before this one,
 # and the later totals are just after it: `stop - end` tokens remain, which make `cdiv(stop - end, C)` stretches. With
 # the carry in hand, the last chapter's `scan_rows` does the rest. When the sequences are not cut, there are no totals,
-# and the carry stays zero.
+# and the carry starts at zero.
+#
+# We hand the carry over in `float64`. It is added to once for each tile, perhaps thousands of times, and in `float32`
+# every one of those additions would round. As it is only one row, the wider type costs nothing that we can measure.
 
 
 # %% tags=["ops"]
@@ -249,7 +253,7 @@ def global_cumsum_kernel(
             carry = sum_rows(totals_ptr, slot + 1, slot + 1 + tl.cdiv(stop - end, C), m, M, BT, ACC)
         else:
             carry = sum_rows(totals_ptr, slot - c, slot, m, M, BT, ACC)
-    scan_rows(x_ptr, y_ptr, start, end, m, carry, scale, M, BT, REVERSE)
+    scan_rows(x_ptr, y_ptr, start, end, m, carry.to(tl.float64), scale, M, BT, REVERSE, ACC)
 
 
 # %% [markdown]
@@ -257,12 +261,12 @@ def global_cumsum_kernel(
 #
 # The aim is about 256 programs, two for each multiprocessor. There are three ways to get them, from best to worst.
 #
-# 1. If blocks of 128 channels give that many tracks, use one warp on a wide tile of 8 KB, as the local sum does.
-# 2. If not, use blocks of 32 channels, which makes four times the tracks. With fewer programs at work, each needs more
-#    bytes in flight, so it gets four warps and a tall tile, of 16 KB once it is widened to `float32`.
-# 3. If that makes fewer than 128 tracks, cut the sequences into stretches. (With 128, nearly every multiprocessor has a
-#    program, which still beats reading the input twice.) A stretch has at least eight tiles, since a shorter one would
-#    not repay the extra launch.
+# 1. If blocks of 128 channels give that many tracks, use one warp on a wide tile of 8 KB, as the local sum does. 2. If
+# not, use blocks of 32 channels, which makes four times the tracks. With fewer programs at work, each needs more bytes
+# in flight, so it gets four warps and a tall tile, of 16 KB once it is widened to `float32`. 3. If that makes fewer
+# than 128 tracks, cut the sequences into stretches. (With 128, nearly every multiprocessor has a program, which still
+# beats reading the input twice.) A stretch has at least eight tiles, since a shorter one would not repay the extra
+# launch.
 #
 # The host cannot see packed lengths, so it plans for the worst case, a single long sequence. This takes no extra code,
 # because a packed batch has $B = 1$.
@@ -307,7 +311,7 @@ def global_cumsum(x: Tensor, cu_seqlens: Tensor | None, reverse: bool, scale: fl
     slots, totals = count_slots(x, cu_seqlens, C), None
     grid, sizes = (slots * cdiv(M, BM),), (N, T, C, M, BT, BM)
     if C < T:
-        totals = x.new_empty((slots, M), dtype=torch.float64 if ACC.is_fp64() else torch.float32)
+        totals = x.new_empty((slots, M), dtype=accumulator_dtype(x.dtype, dtype))
         totals_kernel[grid](x, totals, cu_seqlens, *sizes, reverse, ACC, num_warps=warps)
     global_cumsum_kernel[grid](x, y, totals, cu_seqlens, scale, *sizes, reverse, ACC, num_warps=warps)
     return y
@@ -404,8 +408,20 @@ def global_cumsum_does_not_cancel(ones: int) -> None:
     lab.assert_close(chunk_global_cumsum(s, reverse=True)[0, 32:, 0], countdown, tolerance=0)
 
 
+@lab.check()
+def carry_keeps_small_totals() -> None:
+    s = torch.full((1, 1024, 32), 3 / 128, device=lab.DEVICE)
+    s[:, 0] = 1e8  # beside which float32 counts in eights, while a tile adds only three
+    assert (chunk_global_cumsum(s)[:, -1].double() - s.double().sum(1)).abs().max() <= 9
+
+
 # %%
-lab.run(global_cumsum_matches_reference, global_cumsum_passes_gradcheck, global_cumsum_does_not_cancel)
+lab.run(
+    global_cumsum_matches_reference,
+    global_cumsum_passes_gradcheck,
+    global_cumsum_does_not_cancel,
+    carry_keeps_small_totals,
+)
 
 # %% [markdown]
 # Here is a plausible slip: carrying only the previous stretch's total, in place of all the earlier ones. It is exactly

@@ -33,6 +33,7 @@ from fla_book.runtime import (
     accumulator,
     cdiv,
     contiguous,
+    fetch,
     is_traced,
     jit,
     next_power_of_2,
@@ -226,22 +227,22 @@ def launch_pooling(
 
 # %% [markdown]
 # With packed sequences the number of output rows depends on the bounds, so the forward must wait for them, as
-# [packing](02_packed_sequences.py) does. It queues the table *before* it waits, to leave as little as possible for
-# afterwards, when the GPU is idle. The backward knows its shape, and does not wait.
+# [packing](02_packed_sequences.py) does. Here it pays to launch first and shrink the result afterwards, since room for
+# every slot is at most $N$ rows too many. The GPU then works while the host reads. The backward knows its shape, and
+# does not wait.
 
 
 # %% tags=["ops"]
 @operator
 def pool(x: Tensor, cu_seqlens: Tensor | None, C: int, widest: int) -> Tensor:
-    x, rows = x.contiguous(), first_rows(cu_seqlens, C)
-    if cu_seqlens is None:
-        chunks = cdiv(x.shape[1], C)
-    elif is_traced(cu_seqlens):
-        chunks = unknown_size()
-    else:
-        chunks = sum(cdiv(length, C) for length in read_lengths(cu_seqlens, total=x.shape[1]))
-    y = x.new_empty((x.shape[0], chunks, *x.shape[2:]))
-    launch_pooling(x, y, cu_seqlens, rows, C, widest, backward=False)
+    if cu_seqlens is not None and is_traced(cu_seqlens):
+        return x.new_empty((1, unknown_size(), *x.shape[2:]))
+    bounds = None if cu_seqlens is None else fetch(cu_seqlens)
+    room = cdiv(x.shape[1], C) if cu_seqlens is None else count_slots(x, cu_seqlens, C)
+    y = x.new_empty((x.shape[0], room, *x.shape[2:]))
+    launch_pooling(x.contiguous(), y, cu_seqlens, first_rows(cu_seqlens, C), C, widest, backward=False)
+    if bounds is not None:
+        y.resize_(1, sum(cdiv(length, C) for length in read_lengths(bounds(), total=x.shape[1])), *x.shape[2:])
     return y
 
 
@@ -376,7 +377,7 @@ lab.show(mean_pooling_speed)
 # %% [markdown]
 # One kernel only reads and the other only writes, and on large tensors they run together at the speed of a copy, a
 # little ahead of fla's. The tile of 64 channels moves the same bytes, and loses its time in combining columns. Packed
-# sequences pay for the host's wait, which is the price of an output with no gaps.
+# sequences cost a little more, for the table of rows and the copy of the bounds.
 #
 # ## Takeaways
 #
@@ -409,8 +410,8 @@ assert pooled_bounds.tolist() == [*first_rows(cu_seqlens, 4).tolist(), mean_pool
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# It is for full chunks. But a mean of means gives each half the same weight, so the last row differs when a short
-# chunk is averaged with a full one. To regroup means, keep each sum together with its count.
+# It is for full chunks. But a mean of means gives each half the same weight, so the last row differs when a short chunk
+# is averaged with a full one. To regroup means, keep each sum together with its count.
 #
 # </details>
 

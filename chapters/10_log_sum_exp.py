@@ -130,7 +130,7 @@ lab.assert_close(m + s.log(), z.logsumexp(0))
 
 # %% tags=["ops"]
 @jit
-def exp(x: tl.tensor) -> tl.tensor:
+def quick_exp(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x * 1.4426950408889634)  # 1 / ln 2
 
 
@@ -143,7 +143,7 @@ def exp(x: tl.tensor) -> tl.tensor:
 # %% tags=["ops"]
 @jit
 def tanh(u: tl.tensor) -> tl.tensor:
-    w, square = exp(-2 * tl.abs(u)), u * u
+    w, square = quick_exp(-2 * tl.abs(u)), u * u
     far = tl.where(u < 0, w - 1, 1 - w) / (1 + w)
     near = u - u * square * (1 / 3 - square * (2 / 15 - square * (17 / 315)))
     return tl.where(tl.abs(u) < 1 / 32, near, far)
@@ -231,10 +231,10 @@ def scan_logits(
         total += tl.sum(tl.where(v < V, z, 0), axis=0)
         z = tl.where(v < V, z, float("-inf"))
         new_m = tl.maximum(m, tl.max(z, axis=0))
-        s = s * exp(m - new_m) + tl.sum(exp(z - new_m[None, :]), axis=0)
+        s = s * quick_exp(m - new_m) + tl.sum(quick_exp(z - new_m[None, :]), axis=0)
         m = new_m
     largest = tl.max(m, axis=0)
-    return largest, tl.sum(s * exp(m - largest), axis=0), tl.sum(total, axis=0)
+    return largest, tl.sum(s * quick_exp(m - largest), axis=0), tl.sum(total, axis=0)
 
 
 # %% [markdown]

@@ -47,6 +47,7 @@ from fla_book.runtime import (
     jit,
     multiply,
     operator,
+    product_dtype,
     require_integer,
     require_prepared,
     require_shape,
@@ -241,7 +242,7 @@ def walk_chunks(
 # %% tags=["ops"]
 @walk_chunks.backward(saving=["x", "w", "b", "target"], outputs=["losses"], by_products=["dx", "dw", "db"])
 def walk_again(call: Call, dlosses: Tensor) -> dict[str, Tensor]:
-    wanted = [name in call.wanted for name in "xwb"]
+    wanted = call.wants("x", "w", "b")
     inputs = call.x, call.w, call.b, call.target
     _, dx, dw, db = walk_chunks(*inputs, dlosses, wanted, call.dtype, call.num_chunks, call.options)
     return {"x": dx, "w": dw, "b": db}
@@ -317,19 +318,13 @@ def rescale_gradients(call: Call, dtotal: Tensor) -> dict[str, Tensor]:
 
 
 # %% [markdown]
-# The public function chooses the way. It also settles the dtype of the products. Under *autocast*, PyTorch keeps
-# weights in `float32` and multiplies in 16 bits, and so do we. The gradients then go straight from their `float32` sums
-# to the weights, and are never rounded to 16 bits.
+# The public function chooses the way. It also asks the runtime's `product_dtype` for the dtype of the products. Under
+# *autocast*, PyTorch keeps weights in `float32` and multiplies in 16 bits, and so do we. The gradients then go straight
+# from their `float32` sums to the weights, and are never rounded to 16 bits.
 
 
 # %% tags=["ops"]
-def product_dtype(tensor: Tensor) -> torch.dtype:
-    device = tensor.device.type
-    is_cast = not tensor.is_meta and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
-
-
-def require_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def require_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     require_tensor("x", x, "... D")
     require_tensor("weight", weight, "V D", device=x.device)
     if weight.shape[0] == 0 or weight.shape[1] != x.shape[-1]:
@@ -379,7 +374,7 @@ def linear_cross_entropy(
     Returns:
         The loss, in float32.
     """
-    require_head(x, weight, bias)
+    require_linear(x, weight, bias)
     require_labels(target, x)
     adjustments = label_smoothing, logit_scale, logit_softcapping, lse_square_scale
     options = loss_options(ignore_index, reduction, *adjustments, process_group)
@@ -475,8 +470,8 @@ def linear_cross_entropy_passes_gradcheck(reduction: str) -> None:
 # %% [markdown]
 # The next check is for `float16` under a loss scale. It looks at the rows of $dW$ whose class is nobody's label. They
 # come from the small probabilities alone, so they are the ones that underflow, and also the ones that a missing softmax
-# would leave at zero. A bias of 14 on the labels' classes pushes those probabilities far down.
-# `lab.evaluate_exactly` is `lab.evaluate` in `float64`.
+# would leave at zero. A bias of 14 on the labels' classes pushes those probabilities far down. `lab.evaluate_exactly`
+# is `lab.evaluate` in `float64`.
 
 
 # %% tags=["checks"]

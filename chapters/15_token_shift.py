@@ -485,6 +485,7 @@ def shift_by_padding(x: Tensor) -> Tensor:
     "Token shift, forward and backward, 8 × T × 4096",
     sizes=[256, 1024, 4096, 16384, 40960],
     variants={"packed sequences": {"packed": True}, "an odd length": {"T": 4099}},
+    decodes=True,
 )
 def shift_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
     x, cu_seqlens = lab.batch((8, T, 4096), BF16, packed)

@@ -23,10 +23,6 @@ from torch import Tensor
 from fla_book import lab
 from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
 from fla_book.checks.token_shift import in_pieces, shift_inputs
-from fla_book.ops.linear_cross_entropy import product_dtype
-from fla_book.ops.mixing import require_row
-from fla_book.ops.start_here import BLOCK, squared_relu_backward_kernel, squared_relu_kernel
-from fla_book.ops.token_shift import checked_cache, shift, token_shift_ref
 from fla_book.runtime import (
     Call,
     accumulator,
@@ -35,11 +31,15 @@ from fla_book.runtime import (
     jit,
     multiply,
     operator,
+    product_dtype,
     require_flag,
     require_shape,
     require_tensor,
     wants_gradient,
 )
+from fla_book.ops.mixing import require_row
+from fla_book.ops.start_here import BLOCK, squared_relu_backward_kernel, squared_relu_kernel
+from fla_book.ops.token_shift import checked_cache, shift, token_shift_ref
 
 # %% [markdown]
 # ## The problem
@@ -366,6 +366,7 @@ def only_output(layer: Any, **arguments: Any) -> Tensor:
     sizes=[256, 1024, 4096, 16384],
     target=lab.NearPeer(1.02, "torch.compile"),
     variants={"packed sequences": {"packed": True}, "an odd length": {"T": 4099}, "ten times the length": {"T": 40960}},
+    decodes=True,
 )
 def channel_mixing_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
     def plain(**arguments: Any) -> Tensor:

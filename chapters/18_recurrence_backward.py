@@ -47,6 +47,7 @@ from fla_book.ops.recurrence import (
 from fla_book.runtime import (
     Call,
     accumulator_dtype,
+    all_contiguous,
     allocate_gradients,
     cdiv,
     contiguous,
@@ -382,7 +383,7 @@ def walk_backward(
     dq, dk, da, db, dw, dv, dinitial = allocate_gradients([q, k, a, b, w, v, initial], wanted)
     if not is_traced(v):
         keys, v, do, bounds = (
-            tuple(map(contiguous, (q, k, a, b, w))),
+            all_contiguous((q, k, a, b, w)),
             v.contiguous(),
             do.contiguous(),
             contiguous(cu_seqlens),
@@ -412,13 +413,18 @@ def walk_backward(
     return dq, dk, da, db, dw, dv, dinitial
 
 
+def upstream_of(v: Tensor, do: Tensor | None, dfinal: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor | None]:
+    """Autograd gives None for a result that was not used. The kernels can do without `dfinal`, but not without `do`."""
+    return torch.zeros_like(v) if do is None else do, dfinal if keep_final else None
+
+
 WALK_INPUTS = "q", "k", "a", "b", "w", "v", "initial"
 
 
 @walk.backward(saving=[*WALK_INPUTS, "cu_seqlens"], outputs=["o", "final"])
 def walk_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
-    upstream = torch.zeros_like(call.v) if do is None else do, dfinal if call.options.keep_final else None
-    inputs = [getattr(call, name) for name in WALK_INPUTS]
+    upstream = upstream_of(call.v, do, dfinal, call.options.keep_final)
+    inputs = call.values(*WALK_INPUTS)
     arguments: Any = *inputs, call.cu_seqlens, *upstream, call.wants(*WALK_INPUTS), call.options
     return dict(zip(WALK_INPUTS, walk_backward(*arguments), strict=True))
 

@@ -29,11 +29,16 @@ from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
-from fla_book.ops.recurrence import default_scale, fused_recurrent_dplr_delta_rule_ref, state_tile, states_or_none
+from fla_book.ops.recurrence import (
+    allocate_outputs,
+    default_scale,
+    fused_recurrent_dplr_delta_rule_ref,
+    state_tile,
+    states_or_none,
+)
 from fla_book.runtime import (
     accumulator,
     accumulator_dtype,
-    allocate,
     cdiv,
     contiguous,
     jit,
@@ -329,13 +334,17 @@ print(f"In float32, G[2] - G[0] is {(G[2] - G[0]).item()}, and not -2e-05")
 
 # %% tags=["ops"]
 @jit
+def bounded(g: tl.tensor) -> tl.tensor:
+    return tl.where(g < -800, -800, g).to(g.dtype)  # not tl.maximum, which would hide a NaN
+
+
+@jit
 def chunk_factors(g_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.constexpr) -> Any:
     t, s = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
     if g_ptr is None:
         f, E, z, tau = tl.full([C], 1, ACC), (t >= s).to(ACC), tl.full([C], 1, ACC), tl.full([], 1, ACC)
     else:
-        g = load_scalars(g_ptr, rows, tl.float64)
-        g = tl.where(g < -800, -800, g)  # not tl.maximum, which would hide a NaN
+        g = bounded(load_scalars(g_ptr, rows, tl.float64))
         G, whole = tl.cumsum(g, axis=0), tl.sum(g, axis=0)
         high = G.to(ACC)
         low = (G - high).to(ACC)
@@ -409,8 +418,8 @@ def linear_kernel(
 # 64.
 #
 # So there are two families of tiles. The usual head sizes, in 16 bits on a large card, get chunks of 64 and four warps,
-# which `wgmma` needs. Everything else gets shorter chunks and two warps, and fits anywhere. That
-# also keeps it clear of a [fault in the compiler](24_delta_rule_backward.py), which we will meet later.
+# which `wgmma` needs. Everything else gets shorter chunks and two warps, and fits anywhere. That also keeps it clear of
+# a [fault in the compiler](24_delta_rule_backward.py), which we will meet later.
 
 
 # %% tags=["ops"]
@@ -439,24 +448,20 @@ def chunk_length(k: Tensor, v: Tensor) -> int:
     return 64 if is_tuned(k, v) else 32 if max(k.shape[3], v.shape[3]) * v.itemsize <= 256 else 16
 
 
-def carrying_tiles(k: Tensor, v: Tensor) -> Tiles:
+def carrying_tiles(k: Tensor, v: Tensor, stages: int = 2) -> Tiles:
     """For a kernel whose programs each hold all the rows, and some columns, of a state."""
     BK, C = tile_side(k.shape[3]), chunk_length(k, v)
     if is_tuned(k, v):
-        return Tiles(C, BK, 64, stages=2 if BK < 256 else 1, warps=4)
+        return Tiles(C, BK, 64, stages=stages if BK < 256 else 1, warps=4)
     return Tiles(C, BK, tile_side(v.shape[3], C), stages=2 if BK * v.itemsize <= 512 else 1, warps=2)
 
 
 # %% [markdown]
-# `attend` launches the kernel on outputs that its caller has made.
+# `attend` launches the kernel on outputs that its caller has made. With no decay, a link of the chain is over before
+# the next chunk can arrive, so a third stage asks for it sooner.
 
 
 # %% tags=["ops"]
-def allocate_outputs(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor]:
-    shape = count_sequences(v, cu_seqlens), v.shape[2], k.shape[3], v.shape[3]
-    return v.new_empty(v.shape), allocate(v, shape, accumulator_dtype(v.dtype) if keep_final else None)
-
-
 def attend(
     inputs: tuple[Any, ...],
     initial: Tensor | None,
@@ -467,8 +472,9 @@ def attend(
     tiles: Tiles | None = None,
 ) -> None:
     """From contiguous q, k, v and g, fill o, the final state and the chunks' states. Any of those may be None."""
-    _, k, v, _ = inputs
-    N, (_, T, H, V), tiles = count_sequences(v, cu_seqlens), v.shape, tiles or carrying_tiles(k, v)
+    _, k, v, g = inputs
+    N, (_, T, H, V) = count_sequences(v, cu_seqlens), v.shape
+    tiles = tiles or carrying_tiles(k, v, stages=3 if g is None else 2)
     initial, given = states_or_none(initial, v)
     linear_kernel[(N * H * cdiv(V, tiles.BV),)](
         inputs, initial, outputs, contiguous(cu_seqlens), scale, given, T, REVERSE=reverse, **tiles.constants(k, v)
@@ -567,8 +573,8 @@ with lab.rejected():
 # ## Performance
 #
 # We time the forward with no decay, as the length grows. Softmax attention computes something else, but it is what
-# these layers replace, so PyTorch's is there as a yardstick. The alternatives are our kernel with shorter chunks. At
-# these sizes, errors are measured against `by_chunks` in `float64`.
+# these layers replace, so PyTorch's is there as a yardstick. The alternatives are our kernel with shorter chunks, or
+# with a stage fewer. At these sizes, errors are measured against `by_chunks` in `float64`.
 
 # %% tags=["checks"]
 LENGTHS = [256, 1024, 4096, 16384]
@@ -601,17 +607,18 @@ def linear_workload(function: Any, inputs: dict[str, Any], passes: int, **others
     "Linear attention, forward, 8 × T × 16 × 128", sizes=LENGTHS, variants=VARIANTS | {"a decay": {"gated": True}}
 )
 def linear_speed(T: int = 4096, packed: bool = False, gated: bool = False) -> lab.Workload:
-    shorter = {f"C = {C}": functools.partial(linear_forward, tiles=Tiles(C, 128, 64, 2, 4)) for C in (16, 32)}
-    return linear_workload(linear_forward, speed_inputs(T, packed, gated), 4, alternatives=shorter)
+    others = {f"C = {C}": functools.partial(linear_forward, tiles=Tiles(C, 128, 64, 3, 4)) for C in (16, 32)}
+    others["two stages"] = functools.partial(linear_forward, tiles=Tiles(64, 128, 64, 2, 4))
+    return linear_workload(linear_forward, speed_inputs(T, packed, gated), 4, alternatives=others)
 
 
 # %%
 lab.show(linear_speed)
 
 # %% [markdown]
-# Our curve levels off near the floor, so the time grows in proportion to the length. Softmax attention keeps up
-# for a few hundred tokens, and then falls away, since its work for each token grows too. fla writes every chunk's state
-# to memory and reads it back, which we avoid by making the outputs as we go.
+# Our curve levels off near the floor, so the time grows in proportion to the length. Softmax attention keeps up for a
+# few hundred tokens, and then falls away, since its work for each token grows too. fla writes every chunk's state to
+# memory and reads it back, which we avoid by making the outputs as we go.
 #
 # Shorter chunks do less arithmetic and are slower all the same, because each link in the chain has waits of its own. A
 # decay costs time for the same reason: its sums and exponentials are a part of each link. Packed sequences again wait
@@ -621,11 +628,10 @@ lab.show(linear_speed)
 #
 # To find the chunked form of a recurrence:
 #
-# 1. Unroll it from the state at a chunk's start, until no state in between is left.
-# 2. Find the factor on each of the four kinds of path, and keep every exponent at or below zero.
-# 3. Stack the tokens as rows, so that each sum over tokens becomes a matrix product. If a factor differs from feature
-# to feature, it must first be split between $q$ and $k$, as in exercise 3.
-# 4. Carry only the state from chunk to chunk.
+# 1. Unroll it from the state at a chunk's start, until no state in between is left. 2. Find the factor on each of the
+# four kinds of path, and keep every exponent at or below zero. 3. Stack the tokens as rows, so that each sum over
+# tokens becomes a matrix product. If a factor differs from feature to feature, it must first be split between $q$ and
+# $k$, as in exercise 3. 4. Carry only the state from chunk to chunk.
 #
 # ## Exercises
 #

@@ -35,10 +35,8 @@ from fla_book.checks.linear_attention import (
     with_decays,
 )
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk
-from fla_book.ops.keys_and_gates import require_heads
 from fla_book.ops.linear_attention import (
     Tiles,
-    allocate_outputs,
     attend,
     chunk_factors,
     chunk_length,
@@ -46,14 +44,16 @@ from fla_book.ops.linear_attention import (
     chunk_simple_gla_ref,
     is_tuned,
     load_rows,
-    store_scalars,
     product,
+    store_scalars,
     tile_side,
 )
 from fla_book.ops.mixing import load
-from fla_book.ops.recurrence import default_scale, state_tile
+from fla_book.ops.recurrence import allocate_outputs, default_scale, require_recurrence, state_tile
+from fla_book.ops.recurrence_backward import upstream_of
 from fla_book.runtime import (
     Call,
+    all_contiguous,
     allocate_gradients,
     check_bounds,
     contiguous,
@@ -61,7 +61,6 @@ from fla_book.runtime import (
     jit,
     operator,
     require_flag,
-    require_sequences,
     require_shape,
     unless_empty,
 )
@@ -245,9 +244,10 @@ def row_products(
 @jit
 def state_product(state_ptrs: tl.tuple, number: tl.tensor, SIZE: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
     """The sum of `S * dS` for one chunk, where a state has `SIZE` elements."""
+    BLOCK: tl.constexpr = 8192  # two whole states might not fit in the registers
     total = tl.zeros([], ACC)
-    for block in tl.static_range((SIZE + 8191) // 8192):
-        at = block * 8192 + tl.arange(0, 8192)
+    for block in tl.static_range((SIZE + BLOCK - 1) // BLOCK):
+        at = block * BLOCK + tl.arange(0, BLOCK)
         S = load(state_ptrs[0] + number * SIZE, at, at < SIZE, ACC)
         total += tl.sum(S * load(state_ptrs[1] + number * SIZE, at, at < SIZE, ACC))
     return total
@@ -330,7 +330,7 @@ def linear(
     check_bounds(cu_seqlens, total=v.shape[1])
     o, final = allocate_outputs(k, v, cu_seqlens, keep_final)
     if not is_traced(v):
-        attend(tuple(map(contiguous, (q, k, v, g))), initial, (*unless_empty(o, final), None), cu_seqlens, scale)
+        attend(all_contiguous((q, k, v, g)), initial, (*unless_empty(o, final), None), cu_seqlens, scale)
     return o, final
 
 
@@ -374,43 +374,21 @@ LINEAR_INPUTS = "q", "k", "v", "g", "initial"
 
 @linear.backward(saving=[*LINEAR_INPUTS, "cu_seqlens"], outputs=["o", "final"])
 def linear_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
-    upstream = torch.zeros_like(call.v) if do is None else do, dfinal if call.keep_final else None
+    upstream = upstream_of(call.v, do, dfinal, call.keep_final)
     inputs = call.q, call.k, call.v, call.g, call.initial, call.cu_seqlens
     gradients = linear_backward(*inputs, *upstream, call.wants(*LINEAR_INPUTS), call.scale)
     return dict(zip(LINEAR_INPUTS, gradients, strict=True))
 
 
 # %% [markdown]
-# The public function checks its arguments, with a function that the delta rule will share. Both sides of a product must
+# The public function checks its arguments as the recurrence does, and then the decays. Both sides of a product must
 # have one dtype, so `q` and `k` take that of `v`.
 
 
 # %% tags=["ops"]
-def require_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scalars: dict[str, Tensor],
-    initial_state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    grouped: bool = False,
-) -> None:
-    """`scalars` have one number for each token and head. If `grouped`, several heads of v may share one of q."""
-    require_heads("q", q, "B T H K")
-    require_sequences("q", q, cu_seqlens)
-    require_shape("k", k, q.shape, "like q", q.device)
-    require_heads("v", v, "B T H V", q.device)
-    (B, T, H, K), V = q.shape, v.shape[3]
-    if grouped and H > 0 and v.shape[2] > 0:
-        if v.shape[2] % H:
-            raise ValueError(f"v has {v.shape[2]} heads; expected a multiple of q's {H}")
-        H = v.shape[2]
-    require_shape("v", v, (B, T, H, V), "to match q", q.device)
+def require_scalars(v: Tensor, **scalars: Tensor) -> None:
     for name, tensor in scalars.items():
-        require_shape(name, tensor, (B, T, H), "one number for each token and head of v", q.device)
-    if initial_state is not None:
-        shape = count_sequences(q, cu_seqlens), H, K, V
-        require_shape("initial_state", initial_state, shape, "which is [N, H, K, V]", q.device)
+        require_shape(name, tensor, v.shape[:3], "one number for each token and head of v", v.device)
 
 
 # %% tags=["api"]
@@ -439,7 +417,9 @@ def chunk_simple_gla(
     Returns:
         The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
     """
-    require_attention(q, k, v, {} if g is None else {"g": g}, initial_state, cu_seqlens)
+    require_recurrence({"q": q, "k": k}, v, initial_state, cu_seqlens)
+    if g is not None:
+        require_scalars(v, g=g)
     require_flag("output_final_state", output_final_state)
     options = default_scale(scale, q.shape[3]), output_final_state
     o, final = linear(q.to(v.dtype), k.to(v.dtype), v, g, initial_state, cu_seqlens, *options)
@@ -472,6 +452,7 @@ HEAD_SIZES += [(16, 16), (32, 48), (96, 192), (100, 201)]
     lab.full_size(shape=(1, 4096, 4, 128, 128), dtype=BF16),
     lab.full_size(shape=(1, 4096, 16, 64, 64), dtype=BF16, g=None),
     *(lab.full_size(shape=(1, 200, 16, K, V), dtype=BF16) for K, V in HEAD_SIZES),
+    *(lab.full_size(shape=(1, 400, 16, K, V), dtype=dtype, g=None) for K, V in HEAD_SIZES for dtype in (BF16, FP16)),
     *(lab.full_size(shape=(1, 200, 16, K, K), dtype=dtype) for K in (64, 128, 256) for dtype in (FP16, FP32)),
     *(lab.full_size(shape=(1, 400, 3, K, K), dtype=BF16, lengths=[130, 0, 270], g=None) for K in (64, 128, 256)),
 )

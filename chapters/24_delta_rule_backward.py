@@ -14,6 +14,7 @@
 # at a time.
 
 # %%
+import functools
 from typing import Any
 
 import torch
@@ -58,15 +59,26 @@ from fla_book.ops.linear_attention_backward import (
     crossing_ends,
     crossing_pairs,
     own_chunk,
-    require_attention,
+    require_scalars,
     row_products,
     state_product,
 )
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
-from fla_book.ops.recurrence import default_scale, state_tile
-from fla_book.runtime import Call, allocate_gradients, contiguous, is_traced, jit, operator, require_flag, unless_empty
+from fla_book.ops.recurrence import default_scale, require_recurrence, state_tile
+from fla_book.ops.recurrence_backward import upstream_of
+from fla_book.runtime import (
+    Call,
+    allocate_gradients,
+    contiguous,
+    is_traced,
+    jit,
+    operator,
+    require_flag,
+    side_by_side,
+    unless_empty,
+)
 
 # %% [markdown]
 # ## The gradients
@@ -105,9 +117,9 @@ from fla_book.runtime import Call, allocate_gradients, contiguous, is_traced, ji
 # $u = y - A u$. A change in $A$ then acts just like a change in $y$ of $-\Delta A\, u$, so $dA = -dy\, u^\top$, below
 # the diagonal. We never need the gradient of the inverse.
 #
-# Take those back through $W = E \odot q\, k^\top$ and $A = \beta \odot E \odot k\, k^\top$, [as we did
-# before](21_triangular_system.py). Let $Z$ be the gradient of $q\, k^\top$, and $Y$ that of $k\, k^\top$. They are not
-# related to $z$ and $y$.
+# Take those back through $W = E \odot q\, k^\top$ and $A = \beta \odot E \odot k\, k^\top$,
+# [as we did before](21_triangular_system.py). Let $Z$ be the gradient of $q\, k^\top$, and $Y$ that of $k\, k^\top$.
+# They are not related to $z$ and $y$.
 #
 # $$
 # Z = E \odot dW, \qquad Y = \beta \odot E \odot dA .
@@ -347,6 +359,11 @@ def delta_gradients_kernel(
 # The heads of a group each give a gradient for the key that they share, and the host adds those up. If only $v$ or the
 # initial state needs a gradient, the chain is enough. The backward chain has more tiles in shared memory than the
 # forward, too many for two programs on a multiprocessor. So at heads of 128 it gets one program of twice the size.
+#
+# With packed sequences, each chain ends with a few programs finishing the longest one on a nearly idle card. But the
+# two chains do not depend on each other. The launches of one *stream* run in turn, and those of different streams may
+# overlap, so `side_by_side` gives each chain its own. The ordinary tiles suit that better, since a smaller program gets
+# through a long sequence sooner.
 
 
 # %% tags=["ops"]
@@ -387,11 +404,18 @@ def delta_backward(
         N, prepared = count_sequences(v, bounds), prepare(*keys, v, g, beta, bounds, scale)
         u, dy = (torch.empty_like(v) if needs_states else None for _ in range(2))
         states, dstates = (allocate_states(k, v, N) if needs_states else None for _ in range(2))
-        outputs = *unless_empty(dv, dinitial), dy, dstates
-        carry(delta_reverse_kernel, (*keys, do), prepared, dfinal, outputs, bounds, scale, reverse_tiles(k, v))
+        back = delta_reverse_kernel, (*keys, do), prepared, dfinal, (*unless_empty(dv, dinitial), dy, dstates)
+        forth = delta_kernel, (*keys, v), prepared, initial, (None, None, u, states)
+        overlap, tiles = needs_states and bounds is not None, carrying_tiles(k, v)
+        go_back = functools.partial(carry, *back, bounds, scale, tiles if overlap else reverse_tiles(k, v))
+        go_forth = functools.partial(carry, *forth, bounds, scale, tiles)
+        if overlap:
+            side_by_side(v, go_back, go_forth)
+        else:
+            go_back()
+            if needs_states:
+                go_forth()
         if needs_states:
-            outputs = None, None, u, states
-            carry(delta_kernel, (*keys, v), prepared, initial, outputs, bounds, scale, carrying_tiles(k, v))
             tiles, gradients = block_tiles(k, v), (dq, dk, *unless_empty(dg), dbeta)
             pointers = (*keys, v, g, beta), (do, dy, u), (states, dstates), gradients, bounds
             delta_gradients_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
@@ -426,8 +450,8 @@ DELTA_INPUTS = "q", "k", "v", "g", "beta", "initial"
 
 @delta_by_chunks.backward(saving=[*DELTA_INPUTS, "cu_seqlens"], outputs=["o", "final"])
 def delta_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
-    upstream = torch.zeros_like(call.v) if do is None else do, dfinal if call.options.keep_final else None
-    inputs = [getattr(call, name) for name in DELTA_INPUTS]
+    upstream = upstream_of(call.v, do, dfinal, call.options.keep_final)
+    inputs = call.values(*DELTA_INPUTS)
     arguments: Any = *inputs, call.cu_seqlens, *upstream, call.wants(*DELTA_INPUTS), call.options
     return dict(zip(DELTA_INPUTS, delta_backward(*arguments), strict=True))
 
@@ -436,7 +460,8 @@ def checked_delta(
     forward: Any, inputs: tuple[Any, ...], initial: Tensor | None, cu_seqlens: Tensor | None, *asked: Any
 ) -> tuple[Tensor, Tensor | None]:
     (q, k, v, g, beta), (scale, normalise, keep_final) = inputs, asked
-    require_attention(q, k, v, {"beta": beta} | ({} if g is None else {"g": g}), initial, cu_seqlens, grouped=True)
+    require_recurrence({"q": q, "k": k}, v, initial, cu_seqlens, grouped=True)
+    require_scalars(v, beta=beta, **({} if g is None else {"g": g}))
     require_flag("use_qk_l2norm_in_kernel", normalise)
     require_flag("output_final_state", keep_final)
     options = Delta(default_scale(scale, q.shape[3]), normalise, keep_final)
@@ -530,6 +555,12 @@ def chunk_delta_rule(
     *(
         lab.full_size(shape=(1, 200, 16, K, V), dtype=dtype, **gate)
         for K, V in HEAD_SIZES
+        for dtype in (BF16, FP16)
+        for gate in ({}, {"g": None})
+    ),
+    *(
+        lab.full_size(shape=(1, 400, 16, 128, V), dtype=dtype, lengths=[130, 0, 270], **gate)
+        for V in (128, 256)
         for dtype in (BF16, FP16)
         for gate in ({}, {"g": None})
     ),

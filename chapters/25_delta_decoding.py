@@ -43,14 +43,14 @@ from fla_book.checks.linear_attention import with_decays
 from fla_book.checks.linear_attention_backward import assert_gradients_match, attention_example
 from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.finding_chunks import count_sequences
-from fla_book.ops.linear_attention import allocate_outputs
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
-from fla_book.ops.recurrence import state_tile, states_or_none
+from fla_book.ops.recurrence import allocate_outputs, state_tile, states_or_none
 from fla_book.runtime import (
     Call,
     accumulator,
+    all_contiguous,
     cdiv,
     check_bounds,
     contiguous,
@@ -181,7 +181,7 @@ def delta_by_steps(
     if not is_traced(v):
         BK, (initial, given) = next_power_of_2(K), states_or_none(initial, v)
         BV, eps = min(next_power_of_2(V), 4096 // BK), NORM_EPS if options.normalise else None
-        inputs, outputs = tuple(map(contiguous, (q, k, v, g, beta))), tuple(unless_empty(o, final))
+        inputs, outputs = all_contiguous((q, k, v, g, beta)), tuple(unless_empty(o, final))
         numbers = options.scale, given, T, group_size(k, v), H, K, V, BK, BV, eps, accumulator(v.dtype)
         grid = (N * H * cdiv(V, BV),)
         delta_step_kernel[grid](inputs, initial, outputs, contiguous(cu_seqlens), *numbers, num_warps=2)
@@ -336,7 +336,7 @@ steps_example = lab.example(fused_recurrent_delta_rule, fused_recurrent_delta_ru
 
 
 # %% tags=["checks"]
-@lab.benchmark("One gated delta step, B × 1 × 32 × 128", sizes=[1, 4, 16, 64, 256, 1024])
+@lab.benchmark("One gated delta step, B × 1 × 32 × 128", sizes=[1, 4, 16, 64, 256, 1024], decodes=True)
 def delta_decoding_speed(B: int = 256) -> lab.Workload:
     inputs = delta_inputs((B, 1, 32, 128, 128), BF16, group=2, use_qk_l2norm_in_kernel=True)
     return lab.Workload(

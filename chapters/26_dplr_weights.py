@@ -24,7 +24,8 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.checks.dropout_add_norm import BF16, FP32
-from fla_book.ops.linear_attention import load_rows, product, store_rows, chunk_rows
+from fla_book.ops.linear_attention import bounded, chunk_rows, load_rows, product, store_rows
+from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.ops.recurrence import fused_recurrent_dplr_delta_rule_ref
 from fla_book.runtime import jit
 
@@ -425,11 +426,6 @@ def span_sums(span: tl.tensor, x: tl.tensor, DOT: tl.constexpr, LESS: tl.constex
 
 
 @jit
-def quick_exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp2(x * 1.4426950408889634)
-
-
-@jit
 def stack_factors(w: tl.tensor, size: tl.tensor, DOT: tl.constexpr, LESS: tl.constexpr = 0) -> Any:
     """f and z, within blocks of `size` tokens."""
     t, top = stack_index(w.shape[0])
@@ -473,11 +469,6 @@ def mild_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl.c
     f, z = stack_factors(w, w.shape[0], DOT, 0.5)
     fq, zk = (f * q_hat).to(DOT), (z * k_hat).to(DOT)
     return pairs(fq, zk, REVERSE, DOT), fq, zk
-
-
-@jit
-def bounded(w: tl.tensor) -> tl.tensor:
-    return tl.where(w < -800, -800, w).to(w.dtype)
 
 
 @jit

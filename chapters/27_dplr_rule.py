@@ -28,12 +28,10 @@ from fla_book.checks.linear_attention import DECAYS, assert_outputs_match, with_
 from fla_book.checks.recurrence import rwkv7_inputs
 from fla_book.ops.delta_rule import dither_to_bfloat16
 from fla_book.ops.dplr_weights import (
-    bounded,
     causal,
     dplr_chunk,
     load_stack,
     mild_weights,
-    quick_exp,
     spans,
     stack_index,
     stack_rows,
@@ -44,11 +42,12 @@ from fla_book.ops.dplr_weights import (
     weights_by_one_split,
 )
 from fla_book.ops.finding_chunks import count_sequences
-from fla_book.ops.linear_attention import Tiles, allocate_outputs, chunk_rows, is_tuned, load_rows, product, tile_side
+from fla_book.ops.linear_attention import Tiles, bounded, chunk_rows, is_tuned, load_rows, product, tile_side
 from fla_book.ops.local_cumsum import slot_and_channels
+from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
-from fla_book.ops.recurrence import fused_recurrent_dplr_delta_rule_ref, state_tile, states_or_none
+from fla_book.ops.recurrence import allocate_outputs, fused_recurrent_dplr_delta_rule_ref, state_tile, states_or_none
 from fla_book.ops.triangular_inverse import invert
 from fla_book.runtime import cdiv, jit, unless_empty
 from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7
@@ -475,9 +474,9 @@ with lab.rejected():
 # %% [markdown]
 # ## Performance
 #
-# The alternatives form a ladder. "By steps" is the recurrence's kernel. "By halves" takes chunks of 16, all the slow
-# way, which we force with a limit of +1 that no chunk can meet. Each rung with a plus adds one idea to the rung before,
-# and the last step up, to `fla_book`, is the hint. Errors are measured against `dplr_chunk` in `float64`.
+# The alternatives form a ladder. "Token by token" is the recurrence's kernel. "By halves" takes chunks of 16, all the
+# slow way, which we force with a limit of +1 that no chunk can meet. Each rung with a plus adds one idea to the rung
+# before, and the last step up, to `fla_book`, is the hint. Errors are measured against `dplr_chunk` in `float64`.
 
 # %% tags=["checks"]
 SPEED_LENGTHS = [256, 1024, 4096, 8192]
@@ -521,7 +520,7 @@ def dplr_speed(T: int = 4096) -> lab.Workload:
     }
     carries = {name: functools.partial(carry_dplr, **changes) for name, changes in rungs.items()}
     ladder = {name: functools.partial(dplr_forward, carry=carry) for name, carry in carries.items()}
-    return dplr_workload(dplr_forward, rwkv7_speed_inputs(8, T), alternatives={"by steps": by_steps, **ladder})
+    return dplr_workload(dplr_forward, rwkv7_speed_inputs(8, T), alternatives={"token by token": by_steps, **ladder})
 
 
 # %%
@@ -574,4 +573,4 @@ assert_outputs_match(dplr_forward, chunk_rwkv7_ref, inputs)
 # ## Sources
 #
 # - The functions' names and arguments, `lower_bound` among them, are
-# [fla's](https://github.com/fla-org/flash-linear-attention).
+#   [fla's](https://github.com/fla-org/flash-linear-attention).

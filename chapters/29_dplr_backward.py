@@ -32,14 +32,14 @@ from fla_book.ops.dplr_rule import (
     root_if_mild,
     scale_queries,
 )
+from fla_book.ops.log_sum_exp import quick_exp
+from fla_book.ops.recurrence_backward import upstream_of
 from fla_book.ops.stretches import PROGRAMS, SHORTEST, carry_in_stretches, in_one_row
 from fla_book.ops.dplr_weights import (
-    bounded,
     causal,
     dplr_chunk,
     load_stack,
     pairs,
-    quick_exp,
     span_masks,
     span_sums,
     spans,
@@ -51,10 +51,10 @@ from fla_book.ops.dplr_weights import (
     weights_by_definition,
 )
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk
-from fla_book.ops.linear_attention import Tiles, chunk_rows, load_rows, product, tile_side
+from fla_book.ops.linear_attention import Tiles, bounded, chunk_rows, load_rows, product, tile_side
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load
-from fla_book.ops.recurrence import state_tile
+from fla_book.ops.recurrence import allocate_outputs, state_tile
 from fla_book.runtime import (
     Call,
     allocate,
@@ -67,7 +67,6 @@ from fla_book.runtime import (
     operator,
     unless_empty,
 )
-from fla_book.ops.linear_attention import allocate_outputs
 from fla_book.checks.dplr_weights import chunk_example
 from fla_book.checks.dplr_rule import (
     DPLR_DECAYS,
@@ -545,11 +544,11 @@ SAVED = "X", "u", "states"
 
 @dplr.backward(saving=[*DPLR_INPUTS, "cu_seqlens", *SAVED], outputs=["o", "final"], by_products=SAVED)
 def dplr_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
-    inputs, saved = [getattr(call, name) for name in (*DPLR_INPUTS, "cu_seqlens")], (call.X, call.u, call.states)
-    if not call.options.saving:  # under torch.func.vmap, a tensor hides that it wants a gradient
+    inputs, saved = call.values(*DPLR_INPUTS, "cu_seqlens"), call.values(*SAVED)
+    if not call.options.saving:  # the call was traced while no gradient was wanted
         again: Any = *inputs, call.options._replace(saving=True)
-        saved = dplr(*again)[2:]
-    upstream = torch.zeros_like(call.v) if do is None else do, dfinal if call.options.keep_final else None
+        saved = list(dplr(*again)[2:])
+    upstream = upstream_of(call.v, do, dfinal, call.options.keep_final)
     arguments: Any = *inputs, *saved, *upstream, call.wants(*DPLR_INPUTS), call.options
     return dict(zip(DPLR_INPUTS, dplr_backward(*arguments), strict=True))
 
@@ -634,7 +633,7 @@ with lab.rejected():
 @lab.benchmark("The DPLR rule, forward and backward, 8 × T × 64 × 64", sizes=[256, 1024, 4096])
 def dplr_backward_speed(T: int = 4096) -> lab.Workload:
     ladder: Any = {
-        "by steps": by_steps,
+        "token by token": by_steps,
         "by halves": functools.partial(with_options, limit=1.0, hinted=False),
         "+ one split": functools.partial(with_options, hinted=False),
     }

@@ -40,10 +40,8 @@ from fla_book.checks.token_shift import in_pieces
 from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7
 from fla_book.ops.dplr_rule import Dplr, chunk_dplr_delta_rule_ref, chunk_rwkv7_ref, limit_and_hint
-from fla_book.ops.recurrence import Walk, checked_walk
-from fla_book.runtime import (
-    require_number,
-)
+from fla_book.ops.recurrence import default_scale, require_recurrence
+from fla_book.runtime import require_flag, require_number, wants_gradient
 
 
 # %% [markdown]
@@ -78,14 +76,14 @@ def checked_dplr(
     lower_bound: float | None,
 ) -> tuple[Tensor, Tensor | None]:
     """`keys` are q, k, a, b and w, under the caller's names."""
-    asked: Any = scale, False, False, keep_final
-    scale = checked_walk(keys, v, initial, cu_seqlens, Walk(*asked)).scale
+    require_recurrence(keys, v, initial, cu_seqlens)
+    require_flag("output_final_state", keep_final)
     if lower_bound is not None and not (isinstance(lower_bound, float) and lower_bound == -math.inf):
         lower_bound = require_number("lower_bound", lower_bound, at_most=0)
     *others, w = keys.values()
     q, k, a, b = (each.to(v.dtype) for each in others)
     tensors = q, k, v, a, b, w, initial
-    saving = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    scale, saving = default_scale(scale, q.shape[3]), any(map(wants_gradient, tensors))
     o, final, *_ = dplr(*tensors, cu_seqlens, Dplr(scale, *limit_and_hint(v, lower_bound), keep_final, saving))
     return o, final if keep_final else None
 
@@ -214,10 +212,10 @@ def rwkv7_stays_accurate(**options: Any) -> None:
 
 
 # %% [markdown]
-# A model that meets the same token again and again erases in the same direction each time, which is [the
-# inverse's](22_triangular_inverse.py) hardest input. There is then little left to erase, so $da$ and $db$ are small
-# differences, and the first check below allows an error of 3%. The second does what a model does with a prompt: it
-# reads that in pieces, and then hands the state to the recurrence's kernel.
+# A model that meets the same token again and again erases in the same direction each time, which is
+# [the inverse's](22_triangular_inverse.py) hardest input. There is then little left to erase, so $da$ and $db$ are
+# small differences, and the first check below allows an error of 3%. The second does what a model does with a prompt:
+# it reads that in pieces, and then hands the state to the recurrence's kernel.
 
 
 # %% tags=["checks"]
@@ -347,7 +345,7 @@ lab.show(rwkv7_speed)
     "RWKV-7 with no hint, forward and backward, 8 × T × 64 × 64",
     sizes=SPEED_LENGTHS[:3],
     target=lab.FasterThan(3, "fla"),
-    variants=SPEED_VARIANTS
+    variants=VARIANTS
     | {
         "strong decays": {"strength": 10},
         "resets": {"resets": True},
@@ -370,8 +368,7 @@ lab.show(rwkv7_unhinted_speed)
 # Deciding on the card takes about 30% longer than with the hint, and rare resets add little to that. With strong decays
 # every chunk goes by halves, and we still need less time than fla does for the usual ones. `float16` is about as slow
 # as that, since for it even the usual decays are not mild. `float32` is not tuned, and takes about eight times as long
-# as `bfloat16`. The line under the table says half of that, because it measures against the floor, which doubles with
-# the bytes.
+# as `bfloat16`.
 #
 # ### One long sequence
 #
@@ -384,10 +381,10 @@ lab.show(rwkv7_unhinted_speed)
     "RWKV-7, forward and backward, 1 × T × 16 × 64",
     sizes=[2048, 4096, 8192, 32768, 131072],
     target=lab.FasterThan(2, "fla"),
-    variants={"an odd length": {"T": 32771}, "ten times the length": {"T": 327680}},
+    variants=SPEED_VARIANTS | {"an odd length": {"T": 32771}, "ten times the length": {"T": 327680}},
 )
-def rwkv7_long_speed(T: int = 32768) -> lab.Workload:
-    return against_fla(rwkv7_speed_inputs(1, T, H=16))
+def rwkv7_long_speed(T: int = 32768, packed: bool = False) -> lab.Workload:
+    return against_fla(rwkv7_speed_inputs(1, T, H=16, packed=packed))
 
 
 # %%
@@ -436,7 +433,7 @@ def rungs(benchmark, *names):
 
 
 forward = rungs(
-    "dplr_speed", "by steps", "by halves", "+ wgmma", "+ one split", "+ no hoisting", "+ three stages", "fla_book"
+    "dplr_speed", "token by token", "by halves", "+ wgmma", "+ one split", "+ no hoisting", "+ three stages", "fla_book"
 )
 both = rungs("dplr_backward_speed", "by halves", "+ one split", "fla_book")
 tricks = {

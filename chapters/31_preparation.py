@@ -40,10 +40,10 @@ from fla_book.runtime import (
     Call,
     accumulator,
     accumulator_dtype,
+    all_contiguous,
     allocate,
     allocate_gradients,
     cdiv,
-    contiguous,
     is_traced,
     jit,
     operator,
@@ -282,10 +282,6 @@ def preparation_backward_kernel(
 
 
 # %% tags=["ops"]
-def all_contiguous(tensors: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    return tuple(map(contiguous, tensors))
-
-
 def launch_by_heads(
     kernel: Any, inputs: Sequence[Tensor], rows: Sequence[Tensor], outputs: Any, *numbers: float
 ) -> None:
@@ -377,7 +373,7 @@ PREPARE_INPUTS = PREPARE_NAMES[0] + PREPARE_NAMES[1]
 @prepare.backward(saving=PREPARE_INPUTS, outputs=["w", "k_new", "a", "b"])
 def prepare_gradients(call: Call, *upstream: Tensor | None) -> dict[str, Tensor]:
     filled = [torch.zeros_like(call.k) if each is None else each for each in upstream]
-    arguments: Any = *(getattr(call, name) for name in PREPARE_INPUTS), *filled, call.eps, call.wants(*PREPARE_INPUTS)
+    arguments: Any = *call.values(*PREPARE_INPUTS), *filled, call.eps, call.wants(*PREPARE_INPUTS)
     *gradients, drows = prepare_backward(*arguments)
     return dict(zip(PREPARE_INPUTS, [*gradients, *drows.unbind()], strict=False))
 
@@ -645,12 +641,12 @@ def head_workload(function: Any, reference: Any, by_steps: Any, names: Any, T: i
     return lab.Workload(function, reference, inputs, least_bytes, backward=True, peers=peers, alternatives=others)
 
 
-@lab.benchmark("Preparation, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS)
+@lab.benchmark("Preparation, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
 def prepare_speed(T: int = 4096) -> lab.Workload:
     return head_workload(prepare_rwkv7, prepare_rwkv7_ref, prepare_by_steps, PREPARE_NAMES, T, 17)
 
 
-@lab.benchmark("Value residual, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS)
+@lab.benchmark("Value residual, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
 def blend_speed(T: int = 4096) -> lab.Workload:
     return head_workload(blend_values, blend_values_ref, blend_by_steps, BLEND_NAMES, T, 11)
 

@@ -236,7 +236,7 @@ def finish_backward(
 
 @finish.backward(saving=FINISH_INPUTS)
 def finish_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
-    arguments: Any = *(getattr(call, name) for name in FINISH_INPUTS), dy, call.eps, call.wants(*FINISH_INPUTS)
+    arguments: Any = *call.values(*FINISH_INPUTS), dy, call.eps, call.wants(*FINISH_INPUTS)
     *gradients, drows = finish_backward(*arguments)
     return dict(zip(FINISH_INPUTS, [*gradients, *drows.unbind()], strict=False))
 
@@ -318,7 +318,7 @@ def finish_by_steps(
     return gate_output_correction(torch.addcmul(bias, n, weight), r, k, r_k, v, g)
 
 
-@lab.benchmark("Norm and gate, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS)
+@lab.benchmark("Norm and gate, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
 def finish_speed(T: int = 4096) -> lab.Workload:
     return head_workload(finish_rwkv7, finish_rwkv7_ref, finish_by_steps, FINISH_NAMES, T, 17)
 

@@ -72,6 +72,7 @@ def only_output(layer: Any, **arguments: Any) -> Tensor:
     sizes=[256, 1024, 4096, 16384],
     target=lab.NearPeer(1.02, "torch.compile"),
     variants={"packed sequences": {"packed": True}, "an odd length": {"T": 4099}, "ten times the length": {"T": 40960}},
+    decodes=True,
 )
 def channel_mixing_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
     def plain(**arguments: Any) -> Tensor:

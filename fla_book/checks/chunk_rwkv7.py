@@ -147,7 +147,7 @@ def rwkv7_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
     "RWKV-7 with no hint, forward and backward, 8 × T × 64 × 64",
     sizes=SPEED_LENGTHS[:3],
     target=lab.FasterThan(3, "fla"),
-    variants=SPEED_VARIANTS
+    variants=VARIANTS
     | {
         "strong decays": {"strength": 10},
         "resets": {"resets": True},
@@ -167,10 +167,10 @@ def rwkv7_unhinted_speed(T: int = 4096, strength: float = 1, resets: bool = Fals
     "RWKV-7, forward and backward, 1 × T × 16 × 64",
     sizes=[2048, 4096, 8192, 32768, 131072],
     target=lab.FasterThan(2, "fla"),
-    variants={"an odd length": {"T": 32771}, "ten times the length": {"T": 327680}},
+    variants=SPEED_VARIANTS | {"an odd length": {"T": 32771}, "ten times the length": {"T": 327680}},
 )
-def rwkv7_long_speed(T: int = 32768) -> lab.Workload:
-    return against_fla(rwkv7_speed_inputs(1, T, H=16))
+def rwkv7_long_speed(T: int = 32768, packed: bool = False) -> lab.Workload:
+    return against_fla(rwkv7_speed_inputs(1, T, H=16, packed=packed))
 
 
 @lab.benchmark(

@@ -83,7 +83,7 @@ steps_example = lab.example(fused_recurrent_delta_rule, fused_recurrent_delta_ru
 )
 
 
-@lab.benchmark("One gated delta step, B × 1 × 32 × 128", sizes=[1, 4, 16, 64, 256, 1024])
+@lab.benchmark("One gated delta step, B × 1 × 32 × 128", sizes=[1, 4, 16, 64, 256, 1024], decodes=True)
 def delta_decoding_speed(B: int = 256) -> lab.Workload:
     inputs = delta_inputs((B, 1, 32, 128, 128), BF16, group=2, use_qk_l2norm_in_kernel=True)
     return lab.Workload(

@@ -25,7 +25,9 @@ from fla_book.ops.delta_rule import (
     chunk_gated_delta_rule_ref,
     run_delta,
 )
-from fla_book.ops.recurrence import default_scale
+from fla_book.ops.recurrence import (
+    default_scale,
+)
 from fla_book.runtime import (
     unless_empty,
 )

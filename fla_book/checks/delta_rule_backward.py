@@ -11,9 +11,7 @@ from fla_book.checks.delta_rule import delta_by_matrices, delta_inputs, delta_sp
 from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
 from fla_book.checks.linear_attention import DECAYS, LENGTHS, VARIANTS, with_decays
 from fla_book.checks.linear_attention_backward import HEAD_SIZES, assert_gradients_match
-from fla_book.ops.delta_rule import (
-    chunk_gated_delta_rule_ref,
-)
+from fla_book.ops.delta_rule import chunk_gated_delta_rule_ref
 from fla_book.ops.delta_rule_backward import (
     chunk_delta_rule,
     chunk_gated_delta_rule,
@@ -34,6 +32,12 @@ from fla_book.ops.delta_rule_backward import (
     *(
         lab.full_size(shape=(1, 200, 16, K, V), dtype=dtype, **gate)
         for K, V in HEAD_SIZES
+        for dtype in (BF16, FP16)
+        for gate in ({}, {"g": None})
+    ),
+    *(
+        lab.full_size(shape=(1, 400, 16, 128, V), dtype=dtype, lengths=[130, 0, 270], **gate)
+        for V in (128, 256)
         for dtype in (BF16, FP16)
         for gate in ({}, {"g": None})
     ),

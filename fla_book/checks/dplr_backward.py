@@ -69,7 +69,7 @@ def dplr_passes_gradcheck(strength: float) -> None:
 @lab.benchmark("The DPLR rule, forward and backward, 8 × T × 64 × 64", sizes=[256, 1024, 4096])
 def dplr_backward_speed(T: int = 4096) -> lab.Workload:
     ladder: Any = {
-        "by steps": by_steps,
+        "token by token": by_steps,
         "by halves": functools.partial(with_options, limit=1.0, hinted=False),
         "+ one split": functools.partial(with_options, hinted=False),
     }

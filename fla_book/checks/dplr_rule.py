@@ -22,7 +22,7 @@ from fla_book.ops.dplr_weights import (
     dplr_chunk,
     weights_by_one_split,
 )
-from fla_book.ops.linear_attention import allocate_outputs
+from fla_book.ops.recurrence import allocate_outputs
 from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7
 from fla_book.runtime import unless_empty
 
@@ -113,4 +113,4 @@ def dplr_speed(T: int = 4096) -> lab.Workload:
     }
     carries = {name: functools.partial(carry_dplr, **changes) for name, changes in rungs.items()}
     ladder = {name: functools.partial(dplr_forward, carry=carry) for name, carry in carries.items()}
-    return dplr_workload(dplr_forward, rwkv7_speed_inputs(8, T), alternatives={"by steps": by_steps, **ladder})
+    return dplr_workload(dplr_forward, rwkv7_speed_inputs(8, T), alternatives={"token by token": by_steps, **ladder})

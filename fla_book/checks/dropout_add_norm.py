@@ -129,23 +129,36 @@ def add_norm_workload(T: int, D: int) -> lab.Workload:
     )
 
 
+def other_lengths(T: int) -> dict[str, Any]:
+    return {"an odd length": {"T": T + 29}, "ten times the length": {"T": 10 * T}}
+
+
 @lab.benchmark(
     "Fused norm, forward and backward, T × 1024",
     sizes=[8192, 32768, 131072],
     target=lab.NearFloor(1.25),
-    variants={"an odd length": {"T": 131101}, "ten times the length": {"T": 1310720}},
+    variants=other_lengths(131072),
+    decodes=True,
 )
 def add_norm_narrow_speed(T: int = 131072) -> lab.Workload:
     return add_norm_workload(T, 1024)
 
 
 @lab.benchmark(
-    "Fused norm, forward and backward, 32768 × D", sizes=[2048, 3000, 4096, 8192, 16384], target=lab.NearFloor(1.25)
+    "Fused norm, forward and backward, 32768 × D",
+    sizes=[2048, 3000, 4096, 8192, 16384],
+    target=lab.NearFloor(1.25),
+    variants=other_lengths(32768),
 )
-def add_norm_wide_speed(D: int = 4096) -> lab.Workload:
-    return add_norm_workload(32768, D)
+def add_norm_wide_speed(D: int = 4096, T: int = 32768) -> lab.Workload:
+    return add_norm_workload(T, D)
 
 
-@lab.benchmark("Fused norm, forward and backward, T × 5120", sizes=[8192, 32768], target=lab.NearFloor(1.35))
+@lab.benchmark(
+    "Fused norm, forward and backward, T × 5120",
+    sizes=[8192, 32768],
+    target=lab.NearFloor(1.35),
+    variants=other_lengths(32768),
+)
 def add_norm_padded_speed(T: int = 32768) -> lab.Workload:
     return add_norm_workload(T, 5120)

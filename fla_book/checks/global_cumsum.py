@@ -61,6 +61,13 @@ def global_cumsum_does_not_cancel(ones: int) -> None:
     lab.assert_close(chunk_global_cumsum(s, reverse=True)[0, 32:, 0], countdown, tolerance=0)
 
 
+@lab.check()
+def carry_keeps_small_totals() -> None:
+    s = torch.full((1, 1024, 32), 3 / 128, device=lab.DEVICE)
+    s[:, 0] = 1e8  # beside which float32 counts in eights, while a tile adds only three
+    assert (chunk_global_cumsum(s)[:, -1].double() - s.double().sum(1)).abs().max() <= 9
+
+
 @lab.example(chunk_global_cumsum, chunk_global_cumsum_ref)
 def global_cumsum_example(sample: lab.Sample) -> dict[str, Any]:
     return {

@@ -98,18 +98,28 @@ def workload_of(function: Any, reference: Any, in_fla: str, inputs: dict[str, An
 
 
 @lab.benchmark(
-    "Key update, forward and backward, 8 × T × 4096", sizes=SIZES, target=lab.NearFloor(1.12), variants=VARIANTS
+    "Key update, forward and backward, 8 × T × 4096",
+    sizes=SIZES,
+    target=lab.NearFloor(1.12),
+    variants=VARIANTS,
+    decodes=True,
 )
 def key_update_speed(T: int = 4096) -> lab.Workload:
     return workload_of(fused_k_rwkv7, k_update_ref, "fla.ops.rwkv7.fused_k_update", key_inputs((8, T, 4096), BF16), 8)
 
 
-@lab.benchmark("l2norm, forward and backward, 8 × T × 64 × 64", sizes=SIZES, variants=VARIANTS)
+@lab.benchmark("l2norm, forward and backward, 8 × T × 64 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
 def l2norm_speed(T: int = 4096) -> lab.Workload:
     return workload_of(l2norm, l2norm_ref, "fla.modules.norm.l2norm", {"x": lab.randn(8, T, 64, 64, dtype=BF16)}, 5)
 
 
-@lab.benchmark("Gate, forward and backward, 8 × T × 64 × 64", sizes=SIZES, target=lab.NearFloor(1.1), variants=VARIANTS)
+@lab.benchmark(
+    "Gate, forward and backward, 8 × T × 64 × 64",
+    sizes=SIZES,
+    target=lab.NearFloor(1.1),
+    variants=VARIANTS,
+    decodes=True,
+)
 def gate_speed(T: int = 4096) -> lab.Workload:
     inputs, in_fla = gate_inputs((8, T, 64, 64, 64), BF16), "fla.ops.rwkv7.gate_output_correction"
     return workload_of(gate_output_correction, gate_output_correction_ref, in_fla, inputs, 17)

@@ -14,11 +14,13 @@ from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.linear_attention import (
     Tiles,
-    allocate_outputs,
     attend,
     chunk_simple_gla_ref,
 )
-from fla_book.ops.recurrence import default_scale
+from fla_book.ops.recurrence import (
+    allocate_outputs,
+    default_scale,
+)
 from fla_book.runtime import (
     accumulator_dtype,
     unless_empty,
@@ -133,5 +135,6 @@ def linear_workload(function: Any, inputs: dict[str, Any], passes: int, **others
     "Linear attention, forward, 8 × T × 16 × 128", sizes=LENGTHS, variants=VARIANTS | {"a decay": {"gated": True}}
 )
 def linear_speed(T: int = 4096, packed: bool = False, gated: bool = False) -> lab.Workload:
-    shorter = {f"C = {C}": functools.partial(linear_forward, tiles=Tiles(C, 128, 64, 2, 4)) for C in (16, 32)}
-    return linear_workload(linear_forward, speed_inputs(T, packed, gated), 4, alternatives=shorter)
+    others = {f"C = {C}": functools.partial(linear_forward, tiles=Tiles(C, 128, 64, 3, 4)) for C in (16, 32)}
+    others["two stages"] = functools.partial(linear_forward, tiles=Tiles(64, 128, 64, 2, 4))
+    return linear_workload(linear_forward, speed_inputs(T, packed, gated), 4, alternatives=others)

@@ -43,6 +43,7 @@ HEAD_SIZES += [(16, 16), (32, 48), (96, 192), (100, 201)]
     lab.full_size(shape=(1, 4096, 4, 128, 128), dtype=BF16),
     lab.full_size(shape=(1, 4096, 16, 64, 64), dtype=BF16, g=None),
     *(lab.full_size(shape=(1, 200, 16, K, V), dtype=BF16) for K, V in HEAD_SIZES),
+    *(lab.full_size(shape=(1, 400, 16, K, V), dtype=dtype, g=None) for K, V in HEAD_SIZES for dtype in (BF16, FP16)),
     *(lab.full_size(shape=(1, 200, 16, K, K), dtype=dtype) for K in (64, 128, 256) for dtype in (FP16, FP32)),
     *(lab.full_size(shape=(1, 400, 3, K, K), dtype=BF16, lengths=[130, 0, 270], g=None) for K in (64, 128, 256)),
 )

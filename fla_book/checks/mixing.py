@@ -80,6 +80,7 @@ class GradientsApart(torch.autograd.Function):
     sizes=[256, 1024, 4096, 16384],
     target=lab.FasterThan(1.8),
     variants={"an odd length": {"T": 4099}, "ten times the length": {"T": 40960}},
+    decodes=True,
 )
 def mix_speed(T: int = 4096) -> lab.Workload:
     inputs = mix_inputs((16, T, 1024), BF16, BF16)

@@ -10,16 +10,18 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.ops.packed_sequences import (
+    move,
     pack_sequence,
     pack_sequence_ref,
     prepare_lens,
     prepare_lens_ref,
     real_tokens,
     sequence_bounds,
+    unpack,
     unpack_sequence,
     unpack_sequence_ref,
 )
-from fla_book.runtime import jit, next_power_of_2
+from fla_book.runtime import fetch, jit, next_power_of_2
 
 
 @jit
@@ -115,6 +117,19 @@ def unpack_speed(S: int = 4096) -> lab.Workload:
     )
 
 
+class PackFirst(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cu_seqlens: Tensor) -> Tensor:
+        ctx.bounds, ctx.S = cu_seqlens, x.shape[1]
+        bounds, y = fetch(cu_seqlens), torch.empty_like(x.flatten(0, 1))
+        move(x, y, cu_seqlens, left=True, pack=True)
+        return y.resize_(int(bounds()[-1]), *x.shape[2:])
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        return unpack(dy, ctx.bounds, True, ctx.S), None
+
+
 def pack_by_index(x: Tensor, cu_seqlens: Tensor) -> Tensor:
     places = real_tokens(cu_seqlens, x.shape[1], "left").flatten().nonzero()[:, 0]
     return x.flatten(0, 1).index_select(0, places)
@@ -135,5 +150,8 @@ def pack_speed(S: int = 4096) -> lab.Workload:
         least_bytes=3 * T * 2048 * x.itemsize + x.nbytes,
         backward=True,
         peers=lab.installed_peer("fla.ops.utils.pack", "pack_sequence") | lab.torch_peers(pack_by_index),
-        alternatives={"total given": lambda **arguments: pack_sequence(**arguments, total=T)},
+        alternatives={
+            "total given": lambda **arguments: pack_sequence(**arguments, total=T),
+            "launch first": lambda x, cu_seqlens: PackFirst.apply(x, cu_seqlens),
+        },
     )

@@ -91,11 +91,11 @@ def head_workload(function: Any, reference: Any, by_steps: Any, names: Any, T: i
     return lab.Workload(function, reference, inputs, least_bytes, backward=True, peers=peers, alternatives=others)
 
 
-@lab.benchmark("Preparation, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS)
+@lab.benchmark("Preparation, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
 def prepare_speed(T: int = 4096) -> lab.Workload:
     return head_workload(prepare_rwkv7, prepare_rwkv7_ref, prepare_by_steps, PREPARE_NAMES, T, 17)
 
 
-@lab.benchmark("Value residual, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS)
+@lab.benchmark("Value residual, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
 def blend_speed(T: int = 4096) -> lab.Workload:
     return head_workload(blend_values, blend_values_ref, blend_by_steps, BLEND_NAMES, T, 11)

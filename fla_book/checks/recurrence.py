@@ -73,7 +73,11 @@ def walk_matches_reference(
     assert_forward_matches(rwkv7_forward, rwkv7_inputs(shape, dtype, lengths) | changes)
 
 
-SIMPLER = {"four warps": Tuning(4096, 4, 1), "one warp": Tuning(2048, 1, 1), "asking early": Tuning(2048)}
+SIMPLER = {
+    "four warps": Tuning(elements=4096, warps=4, stages=1),
+    "one warp": Tuning(elements=2048, warps=1, stages=1),
+    "asking early": Tuning(elements=2048, warps=1, stages=4),
+}
 
 
 def walk_workload(inputs: dict[str, Any], states: int) -> lab.Workload:
@@ -87,7 +91,9 @@ def walk_workload(inputs: dict[str, Any], states: int) -> lab.Workload:
     )
 
 
-@lab.benchmark("One decoding step, B × 1 × 64 × 64", sizes=[4, 16, 64, 256, 1024, 2560], target=lab.NearFloor(1.05))
+@lab.benchmark(
+    "One decoding step, B × 1 × 64 × 64", sizes=[4, 16, 64, 256, 1024, 2560], target=lab.NearFloor(1.05), decodes=True
+)
 def decoding_speed(B: int = 256) -> lab.Workload:
     inputs = rwkv7_inputs((B, 1, 64, 64, 64), BF16, slowest=1)
     return walk_workload(inputs, 2 * inputs["initial_state"].nbytes)

@@ -15,12 +15,12 @@ from fla_book.ops.dplr_weights import dplr_chunk, weights_by_one_split
 from fla_book.ops.dropout_add_norm import dropout_add_layer_norm, dropout_add_layer_norm_ref
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.finishing import finish_rwkv7, finish_rwkv7_ref
-from fla_book.ops.linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_ref, product_dtype
+from fla_book.ops.linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_ref
 from fla_book.ops.mixing import fused_addcmul_rwkv7, torch_addcmul_rwkv7
 from fla_book.ops.preparation import blend_values, blend_values_ref, prepare_rwkv7, prepare_rwkv7_ref
 from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7, fused_recurrent_rwkv7_ref
 from fla_book.ops.token_shift import each_sequence, token_shift, token_shift_ref
-from fla_book.runtime import accumulator_dtype
+from fla_book.runtime import accumulator_dtype, product_dtype
 
 
 def recur(

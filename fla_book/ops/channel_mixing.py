@@ -5,7 +5,6 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fla_book.ops.linear_cross_entropy import product_dtype
 from fla_book.ops.mixing import require_row
 from fla_book.ops.start_here import BLOCK, squared_relu_backward_kernel, squared_relu_kernel
 from fla_book.ops.token_shift import checked_cache, shift, token_shift_ref
@@ -17,6 +16,7 @@ from fla_book.runtime import (
     jit,
     multiply,
     operator,
+    product_dtype,
     require_flag,
     require_shape,
     require_tensor,

@@ -2,15 +2,13 @@
 """Chunked RWKV-7: references, kernels and operators."""
 
 import math
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from fla_book.ops.dplr_backward import dplr
 from fla_book.ops.dplr_rule import Dplr, limit_and_hint
-from fla_book.ops.recurrence import Walk, checked_walk
-from fla_book.runtime import require_number
+from fla_book.ops.recurrence import default_scale, require_recurrence
+from fla_book.runtime import require_flag, require_number, wants_gradient
 
 
 def checked_dplr(
@@ -23,14 +21,14 @@ def checked_dplr(
     lower_bound: float | None,
 ) -> tuple[Tensor, Tensor | None]:
     """`keys` are q, k, a, b and w, under the caller's names."""
-    asked: Any = scale, False, False, keep_final
-    scale = checked_walk(keys, v, initial, cu_seqlens, Walk(*asked)).scale
+    require_recurrence(keys, v, initial, cu_seqlens)
+    require_flag("output_final_state", keep_final)
     if lower_bound is not None and not (isinstance(lower_bound, float) and lower_bound == -math.inf):
         lower_bound = require_number("lower_bound", lower_bound, at_most=0)
     *others, w = keys.values()
     q, k, a, b = (each.to(v.dtype) for each in others)
     tensors = q, k, v, a, b, w, initial
-    saving = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    scale, saving = default_scale(scale, q.shape[3]), any(map(wants_gradient, tensors))
     o, final, *_ = dplr(*tensors, cu_seqlens, Dplr(scale, *limit_and_hint(v, lower_bound), keep_final, saving))
     return o, final if keep_final else None
 

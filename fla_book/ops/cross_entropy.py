@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor, nn
 
-from fla_book.ops.log_sum_exp import LossOptions, adjust, exp, summarise
+from fla_book.ops.log_sum_exp import LossOptions, adjust, quick_exp, summarise
 from fla_book.runtime import (
     INDICES,
     LARGEST_SIZE,
@@ -119,7 +119,7 @@ def logit_gradient_kernel(
     is_counted = y != ignore_index
 
     z = adjust(tl.load(x_ptr + t * V + v, mask=(v < V) & is_counted).to(ACC), scale, cap, CAPPED)
-    weighted_p = exp(z - m) * ((1 + 2 * z_weight.to(ACC) * (m + tl.log(s))) / s)
+    weighted_p = quick_exp(z - m) * ((1 + 2 * z_weight.to(ACC) * (m + tl.log(s))) / s)
     q = tl.where(v == (y - first_class).to(tl.int32), 1 - sigma, 0) + sigma / classes.to(ACC)
     dx = (weighted_p - q) * (dloss * scale)
     if CAPPED:

@@ -9,14 +9,14 @@ from torch import Tensor
 from fla_book.ops.delta_rule import NORM_EPS, Delta, chunk_delta_rule_ref, chunk_gated_delta_rule_ref, group_size
 from fla_book.ops.delta_rule_backward import DELTA_INPUTS, checked_delta, delta_gradients
 from fla_book.ops.finding_chunks import count_sequences
-from fla_book.ops.linear_attention import allocate_outputs
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
-from fla_book.ops.recurrence import state_tile, states_or_none
+from fla_book.ops.recurrence import allocate_outputs, state_tile, states_or_none
 from fla_book.runtime import (
     Call,
     accumulator,
+    all_contiguous,
     cdiv,
     check_bounds,
     contiguous,
@@ -85,7 +85,7 @@ def delta_by_steps(
     if not is_traced(v):
         BK, (initial, given) = next_power_of_2(K), states_or_none(initial, v)
         BV, eps = min(next_power_of_2(V), 4096 // BK), NORM_EPS if options.normalise else None
-        inputs, outputs = tuple(map(contiguous, (q, k, v, g, beta))), tuple(unless_empty(o, final))
+        inputs, outputs = all_contiguous((q, k, v, g, beta)), tuple(unless_empty(o, final))
         numbers = options.scale, given, T, group_size(k, v), H, K, V, BK, BV, eps, accumulator(v.dtype)
         grid = (N * H * cdiv(V, BV),)
         delta_step_kernel[grid](inputs, initial, outputs, contiguous(cu_seqlens), *numbers, num_warps=2)

@@ -11,7 +11,6 @@ from fla_book.ops.finding_chunks import count_sequences, count_slots
 from fla_book.ops.keys_and_gates import l2norm_ref, launch_l2norm
 from fla_book.ops.linear_attention import (
     Tiles,
-    allocate_outputs,
     carrying_tiles,
     chunk_factors,
     chunk_length,
@@ -28,7 +27,12 @@ from fla_book.ops.linear_attention_backward import own_chunk, row_products
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
-from fla_book.ops.recurrence import fused_recurrent_dplr_delta_rule_ref, state_tile, states_or_none
+from fla_book.ops.recurrence import (
+    allocate_outputs,
+    fused_recurrent_dplr_delta_rule_ref,
+    state_tile,
+    states_or_none,
+)
 from fla_book.ops.triangular_inverse import invert
 from fla_book.runtime import (
     accumulator,

@@ -1,6 +1,7 @@
 # Extracted from chapters/24_delta_rule_backward.py. Edit there, and run `fla-book extract`.
 """Back through the delta rule: references, kernels and operators."""
 
+import functools
 from typing import Any
 
 import torch
@@ -39,15 +40,26 @@ from fla_book.ops.linear_attention_backward import (
     crossing_ends,
     crossing_pairs,
     own_chunk,
-    require_attention,
+    require_scalars,
     row_products,
     state_product,
 )
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
-from fla_book.ops.recurrence import default_scale, state_tile
-from fla_book.runtime import Call, allocate_gradients, contiguous, is_traced, jit, operator, require_flag, unless_empty
+from fla_book.ops.recurrence import default_scale, require_recurrence, state_tile
+from fla_book.ops.recurrence_backward import upstream_of
+from fla_book.runtime import (
+    Call,
+    allocate_gradients,
+    contiguous,
+    is_traced,
+    jit,
+    operator,
+    require_flag,
+    side_by_side,
+    unless_empty,
+)
 
 
 @jit(do_not_specialize=["given", "T"])
@@ -223,11 +235,18 @@ def delta_backward(
         N, prepared = count_sequences(v, bounds), prepare(*keys, v, g, beta, bounds, scale)
         u, dy = (torch.empty_like(v) if needs_states else None for _ in range(2))
         states, dstates = (allocate_states(k, v, N) if needs_states else None for _ in range(2))
-        outputs = *unless_empty(dv, dinitial), dy, dstates
-        carry(delta_reverse_kernel, (*keys, do), prepared, dfinal, outputs, bounds, scale, reverse_tiles(k, v))
+        back = delta_reverse_kernel, (*keys, do), prepared, dfinal, (*unless_empty(dv, dinitial), dy, dstates)
+        forth = delta_kernel, (*keys, v), prepared, initial, (None, None, u, states)
+        overlap, tiles = needs_states and bounds is not None, carrying_tiles(k, v)
+        go_back = functools.partial(carry, *back, bounds, scale, tiles if overlap else reverse_tiles(k, v))
+        go_forth = functools.partial(carry, *forth, bounds, scale, tiles)
+        if overlap:
+            side_by_side(v, go_back, go_forth)
+        else:
+            go_back()
+            if needs_states:
+                go_forth()
         if needs_states:
-            outputs = None, None, u, states
-            carry(delta_kernel, (*keys, v), prepared, initial, outputs, bounds, scale, carrying_tiles(k, v))
             tiles, gradients = block_tiles(k, v), (dq, dk, *unless_empty(dg), dbeta)
             pointers = (*keys, v, g, beta), (do, dy, u), (states, dstates), gradients, bounds
             delta_gradients_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
@@ -257,8 +276,8 @@ DELTA_INPUTS = "q", "k", "v", "g", "beta", "initial"
 
 @delta_by_chunks.backward(saving=[*DELTA_INPUTS, "cu_seqlens"], outputs=["o", "final"])
 def delta_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
-    upstream = torch.zeros_like(call.v) if do is None else do, dfinal if call.options.keep_final else None
-    inputs = [getattr(call, name) for name in DELTA_INPUTS]
+    upstream = upstream_of(call.v, do, dfinal, call.options.keep_final)
+    inputs = call.values(*DELTA_INPUTS)
     arguments: Any = *inputs, call.cu_seqlens, *upstream, call.wants(*DELTA_INPUTS), call.options
     return dict(zip(DELTA_INPUTS, delta_backward(*arguments), strict=True))
 
@@ -267,7 +286,8 @@ def checked_delta(
     forward: Any, inputs: tuple[Any, ...], initial: Tensor | None, cu_seqlens: Tensor | None, *asked: Any
 ) -> tuple[Tensor, Tensor | None]:
     (q, k, v, g, beta), (scale, normalise, keep_final) = inputs, asked
-    require_attention(q, k, v, {"beta": beta} | ({} if g is None else {"g": g}), initial, cu_seqlens, grouped=True)
+    require_recurrence({"q": q, "k": k}, v, initial, cu_seqlens, grouped=True)
+    require_scalars(v, beta=beta, **({} if g is None else {"g": g}))
     require_flag("use_qk_l2norm_in_kernel", normalise)
     require_flag("output_final_state", keep_final)
     options = Delta(default_scale(scale, q.shape[3]), normalise, keep_final)

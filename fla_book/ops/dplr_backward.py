@@ -16,10 +16,8 @@ from fla_book.ops.dplr_rule import (
     scale_queries,
 )
 from fla_book.ops.dplr_weights import (
-    bounded,
     load_stack,
     pairs,
-    quick_exp,
     span_masks,
     span_sums,
     stack_factors,
@@ -29,10 +27,12 @@ from fla_book.ops.dplr_weights import (
     total_decay,
 )
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk
-from fla_book.ops.linear_attention import Tiles, allocate_outputs, chunk_rows, load_rows, product, tile_side
+from fla_book.ops.linear_attention import Tiles, bounded, chunk_rows, load_rows, product, tile_side
 from fla_book.ops.local_cumsum import slot_and_channels
+from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.ops.mixing import load
-from fla_book.ops.recurrence import state_tile
+from fla_book.ops.recurrence import allocate_outputs, state_tile
+from fla_book.ops.recurrence_backward import upstream_of
 from fla_book.ops.stretches import PROGRAMS, SHORTEST, carry_in_stretches, in_one_row
 from fla_book.runtime import (
     Call,
@@ -265,10 +265,10 @@ SAVED = "X", "u", "states"
 
 @dplr.backward(saving=[*DPLR_INPUTS, "cu_seqlens", *SAVED], outputs=["o", "final"], by_products=SAVED)
 def dplr_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
-    inputs, saved = [getattr(call, name) for name in (*DPLR_INPUTS, "cu_seqlens")], (call.X, call.u, call.states)
-    if not call.options.saving:  # under torch.func.vmap, a tensor hides that it wants a gradient
+    inputs, saved = call.values(*DPLR_INPUTS, "cu_seqlens"), call.values(*SAVED)
+    if not call.options.saving:  # the call was traced while no gradient was wanted
         again: Any = *inputs, call.options._replace(saving=True)
-        saved = dplr(*again)[2:]
-    upstream = torch.zeros_like(call.v) if do is None else do, dfinal if call.options.keep_final else None
+        saved = list(dplr(*again)[2:])
+    upstream = upstream_of(call.v, do, dfinal, call.options.keep_final)
     arguments: Any = *inputs, *saved, *upstream, call.wants(*DPLR_INPUTS), call.options
     return dict(zip(DPLR_INPUTS, dplr_backward(*arguments), strict=True))

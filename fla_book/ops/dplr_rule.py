@@ -9,10 +9,8 @@ from torch import Tensor
 
 from fla_book.ops.delta_rule import dither_to_bfloat16
 from fla_book.ops.dplr_weights import (
-    bounded,
     load_stack,
     mild_weights,
-    quick_exp,
     stack_index,
     stack_rows,
     store_stack,
@@ -20,8 +18,9 @@ from fla_book.ops.dplr_weights import (
     total_decay,
 )
 from fla_book.ops.finding_chunks import count_sequences
-from fla_book.ops.linear_attention import Tiles, chunk_rows, is_tuned, load_rows, product, tile_side
+from fla_book.ops.linear_attention import Tiles, bounded, chunk_rows, is_tuned, load_rows, product, tile_side
 from fla_book.ops.local_cumsum import slot_and_channels
+from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.ops.recurrence import fused_recurrent_dplr_delta_rule_ref, state_tile, states_or_none

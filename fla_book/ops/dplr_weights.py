@@ -7,7 +7,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fla_book.ops.linear_attention import load_rows, product, store_rows
+from fla_book.ops.linear_attention import bounded, load_rows, product, store_rows
+from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.runtime import jit
 
 
@@ -108,11 +109,6 @@ def span_sums(span: tl.tensor, x: tl.tensor, DOT: tl.constexpr, LESS: tl.constex
 
 
 @jit
-def quick_exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp2(x * 1.4426950408889634)
-
-
-@jit
 def stack_factors(w: tl.tensor, size: tl.tensor, DOT: tl.constexpr, LESS: tl.constexpr = 0) -> Any:
     """f and z, within blocks of `size` tokens."""
     t, top = stack_index(w.shape[0])
@@ -147,11 +143,6 @@ def mild_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl.c
     f, z = stack_factors(w, w.shape[0], DOT, 0.5)
     fq, zk = (f * q_hat).to(DOT), (z * k_hat).to(DOT)
     return pairs(fq, zk, REVERSE, DOT), fq, zk
-
-
-@jit
-def bounded(w: tl.tensor) -> tl.tensor:
-    return tl.where(w < -800, -800, w).to(w.dtype)
 
 
 @jit

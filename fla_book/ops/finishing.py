@@ -117,7 +117,7 @@ def finish_backward(
 
 @finish.backward(saving=FINISH_INPUTS)
 def finish_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
-    arguments: Any = *(getattr(call, name) for name in FINISH_INPUTS), dy, call.eps, call.wants(*FINISH_INPUTS)
+    arguments: Any = *call.values(*FINISH_INPUTS), dy, call.eps, call.wants(*FINISH_INPUTS)
     *gradients, drows = finish_backward(*arguments)
     return dict(zip(FINISH_INPUTS, [*gradients, *drows.unbind()], strict=False))
 

@@ -13,6 +13,7 @@ from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.runtime import (
     Call,
     accumulator,
+    accumulator_dtype,
     cdiv,
     check_bounds,
     contiguous,
@@ -103,7 +104,7 @@ def global_cumsum_kernel(
             carry = sum_rows(totals_ptr, slot + 1, slot + 1 + tl.cdiv(stop - end, C), m, M, BT, ACC)
         else:
             carry = sum_rows(totals_ptr, slot - c, slot, m, M, BT, ACC)
-    scan_rows(x_ptr, y_ptr, start, end, m, carry, scale, M, BT, REVERSE)
+    scan_rows(x_ptr, y_ptr, start, end, m, carry.to(tl.float64), scale, M, BT, REVERSE, ACC)
 
 
 PROGRAMS, WIDE_TILE_BYTES, TALL_TILE_BYTES, FEWEST_TILES = 256, 8192, 16384, 8
@@ -133,7 +134,7 @@ def global_cumsum(x: Tensor, cu_seqlens: Tensor | None, reverse: bool, scale: fl
     slots, totals = count_slots(x, cu_seqlens, C), None
     grid, sizes = (slots * cdiv(M, BM),), (N, T, C, M, BT, BM)
     if C < T:
-        totals = x.new_empty((slots, M), dtype=torch.float64 if ACC.is_fp64() else torch.float32)
+        totals = x.new_empty((slots, M), dtype=accumulator_dtype(x.dtype, dtype))
         totals_kernel[grid](x, totals, cu_seqlens, *sizes, reverse, ACC, num_warps=warps)
     global_cumsum_kernel[grid](x, y, totals, cu_seqlens, scale, *sizes, reverse, ACC, num_warps=warps)
     return y

@@ -12,16 +12,7 @@ from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.ops.recurrence import fused_recurrent_dplr_delta_rule_ref, state_tile, states_or_none
-from fla_book.runtime import (
-    accumulator,
-    accumulator_dtype,
-    allocate,
-    cdiv,
-    contiguous,
-    jit,
-    next_power_of_2,
-    shared_bytes,
-)
+from fla_book.runtime import accumulator, cdiv, contiguous, jit, next_power_of_2, shared_bytes
 
 
 def chunk_simple_gla_ref(
@@ -90,13 +81,17 @@ def store_scalars(ptr: tl.tensor, rows: tl.tuple, scalars: tl.tensor) -> None:
 
 
 @jit
+def bounded(g: tl.tensor) -> tl.tensor:
+    return tl.where(g < -800, -800, g).to(g.dtype)  # not tl.maximum, which would hide a NaN
+
+
+@jit
 def chunk_factors(g_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.constexpr) -> Any:
     t, s = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
     if g_ptr is None:
         f, E, z, tau = tl.full([C], 1, ACC), (t >= s).to(ACC), tl.full([C], 1, ACC), tl.full([], 1, ACC)
     else:
-        g = load_scalars(g_ptr, rows, tl.float64)
-        g = tl.where(g < -800, -800, g)  # not tl.maximum, which would hide a NaN
+        g = bounded(load_scalars(g_ptr, rows, tl.float64))
         G, whole = tl.cumsum(g, axis=0), tl.sum(g, axis=0)
         high = G.to(ACC)
         low = (G - high).to(ACC)
@@ -176,17 +171,12 @@ def chunk_length(k: Tensor, v: Tensor) -> int:
     return 64 if is_tuned(k, v) else 32 if max(k.shape[3], v.shape[3]) * v.itemsize <= 256 else 16
 
 
-def carrying_tiles(k: Tensor, v: Tensor) -> Tiles:
+def carrying_tiles(k: Tensor, v: Tensor, stages: int = 2) -> Tiles:
     """For a kernel whose programs each hold all the rows, and some columns, of a state."""
     BK, C = tile_side(k.shape[3]), chunk_length(k, v)
     if is_tuned(k, v):
-        return Tiles(C, BK, 64, stages=2 if BK < 256 else 1, warps=4)
+        return Tiles(C, BK, 64, stages=stages if BK < 256 else 1, warps=4)
     return Tiles(C, BK, tile_side(v.shape[3], C), stages=2 if BK * v.itemsize <= 512 else 1, warps=2)
-
-
-def allocate_outputs(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor]:
-    shape = count_sequences(v, cu_seqlens), v.shape[2], k.shape[3], v.shape[3]
-    return v.new_empty(v.shape), allocate(v, shape, accumulator_dtype(v.dtype) if keep_final else None)
 
 
 def attend(
@@ -199,8 +189,9 @@ def attend(
     tiles: Tiles | None = None,
 ) -> None:
     """From contiguous q, k, v and g, fill o, the final state and the chunks' states. Any of those may be None."""
-    _, k, v, _ = inputs
-    N, (_, T, H, V), tiles = count_sequences(v, cu_seqlens), v.shape, tiles or carrying_tiles(k, v)
+    _, k, v, g = inputs
+    N, (_, T, H, V) = count_sequences(v, cu_seqlens), v.shape
+    tiles = tiles or carrying_tiles(k, v, stages=3 if g is None else 2)
     initial, given = states_or_none(initial, v)
     linear_kernel[(N * H * cdiv(V, tiles.BV),)](
         inputs, initial, outputs, contiguous(cu_seqlens), scale, given, T, REVERSE=reverse, **tiles.constants(k, v)

@@ -28,6 +28,7 @@ from fla_book.runtime import (
     jit,
     multiply,
     operator,
+    product_dtype,
     require_integer,
     require_prepared,
     require_shape,
@@ -102,7 +103,7 @@ def walk_chunks(
 
 @walk_chunks.backward(saving=["x", "w", "b", "target"], outputs=["losses"], by_products=["dx", "dw", "db"])
 def walk_again(call: Call, dlosses: Tensor) -> dict[str, Tensor]:
-    wanted = [name in call.wanted for name in "xwb"]
+    wanted = call.wants("x", "w", "b")
     inputs = call.x, call.w, call.b, call.target
     _, dx, dw, db = walk_chunks(*inputs, dlosses, wanted, call.dtype, call.num_chunks, call.options)
     return {"x": dx, "w": dw, "b": db}
@@ -152,13 +153,7 @@ def rescale_gradients(call: Call, dtotal: Tensor) -> dict[str, Tensor]:
     return {name: rescale(early[name], factor, getattr(call, name).dtype) for name in early if name in call.wanted}
 
 
-def product_dtype(tensor: Tensor) -> torch.dtype:
-    device = tensor.device.type
-    is_cast = not tensor.is_meta and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
-
-
-def require_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def require_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     require_tensor("x", x, "... D")
     require_tensor("weight", weight, "V D", device=x.device)
     if weight.shape[0] == 0 or weight.shape[1] != x.shape[-1]:
@@ -207,7 +202,7 @@ def linear_cross_entropy(
     Returns:
         The loss, in float32.
     """
-    require_head(x, weight, bias)
+    require_linear(x, weight, bias)
     require_labels(target, x)
     adjustments = label_smoothing, logit_scale, logit_softcapping, lse_square_scale
     options = loss_options(ignore_index, reduction, *adjustments, process_group)

@@ -21,7 +21,7 @@ from fla_book.runtime import (
     require_choice,
     require_flag,
     require_integer,
-    require_number_or_none,
+    require_number,
     require_sequences,
 )
 
@@ -66,6 +66,7 @@ def scan_rows(
     M: tl.constexpr,
     BT: tl.constexpr,
     REVERSE: tl.constexpr,
+    ACC: tl.constexpr,
 ) -> None:
     """Write the running sums of channels m over the rows from `start` up to `end`, counting on from `carry`."""
     for done in tl.range(0, end - start, BT, num_stages=3):
@@ -73,8 +74,8 @@ def scan_rows(
         t = end - 1 - step if REVERSE else start + step
         at = t[:, None] * M + m[None, :]
         inside = (step < end - start)[:, None] & (m < M)[None, :]
-        x = tl.load(x_ptr + at, mask=inside, other=0).to(carry.dtype)
-        tl.store(y_ptr + at, scale.to(carry.dtype) * (carry[None, :] + tl.cumsum(x, axis=0)), mask=inside)
+        x = tl.load(x_ptr + at, mask=inside, other=0).to(ACC)
+        tl.store(y_ptr + at, scale.to(ACC) * (carry.to(ACC)[None, :] + tl.cumsum(x, axis=0)), mask=inside)
         carry += tl.sum(x, axis=0)
 
 
@@ -95,7 +96,7 @@ def local_cumsum_kernel(
 ) -> None:
     slot, m = slot_and_channels(M, BM)
     _, _, start, end = find_chunk(slot, cu_seqlens, N, T, C)
-    scan_rows(x_ptr, y_ptr, start, end, m, tl.zeros([BM], ACC), scale, M, BT, REVERSE)
+    scan_rows(x_ptr, y_ptr, start, end, m, tl.zeros([BM], ACC), scale, M, BT, REVERSE, ACC)
 
 
 @operator
@@ -132,7 +133,8 @@ def local_cumsum_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
 
 def require_sum_options(reverse: bool, scale: float | None, output_dtype: torch.dtype | None) -> None:
     require_flag("reverse", reverse)
-    require_number_or_none("scale", scale)
+    if scale is not None:
+        require_number("scale", scale)
     require_choice("output_dtype", output_dtype, (*FLOATS, None))
 
 

@@ -15,6 +15,7 @@ from fla_book.runtime import (
     accumulator,
     cdiv,
     contiguous,
+    fetch,
     is_traced,
     jit,
     next_power_of_2,
@@ -110,15 +111,14 @@ def launch_pooling(
 
 @operator
 def pool(x: Tensor, cu_seqlens: Tensor | None, C: int, widest: int) -> Tensor:
-    x, rows = x.contiguous(), first_rows(cu_seqlens, C)
-    if cu_seqlens is None:
-        chunks = cdiv(x.shape[1], C)
-    elif is_traced(cu_seqlens):
-        chunks = unknown_size()
-    else:
-        chunks = sum(cdiv(length, C) for length in read_lengths(cu_seqlens, total=x.shape[1]))
-    y = x.new_empty((x.shape[0], chunks, *x.shape[2:]))
-    launch_pooling(x, y, cu_seqlens, rows, C, widest, backward=False)
+    if cu_seqlens is not None and is_traced(cu_seqlens):
+        return x.new_empty((1, unknown_size(), *x.shape[2:]))
+    bounds = None if cu_seqlens is None else fetch(cu_seqlens)
+    room = cdiv(x.shape[1], C) if cu_seqlens is None else count_slots(x, cu_seqlens, C)
+    y = x.new_empty((x.shape[0], room, *x.shape[2:]))
+    launch_pooling(x.contiguous(), y, cu_seqlens, first_rows(cu_seqlens, C), C, widest, backward=False)
+    if bounds is not None:
+        y.resize_(1, sum(cdiv(length, C) for length in read_lengths(bounds(), total=x.shape[1])), *x.shape[2:])
     return y
 
 

@@ -15,6 +15,7 @@ from fla_book.runtime import (
     Call,
     accumulator,
     accumulator_dtype,
+    all_contiguous,
     allocate,
     cdiv,
     contiguous,
@@ -145,7 +146,7 @@ MIXES = "xr", "xw", "xk", "xv", "xa", "xg"
 def mix(
     x: Tensor, delta: Tensor, xr: Tensor, xw: Tensor, xk: Tensor, xv: Tensor, xa: Tensor, xg: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    mu = tuple(map(contiguous, (xr, xw, xk, xv, xa, xg)))
+    mu = all_contiguous((xr, xw, xk, xv, xa, xg))
     r, w, k, v, a, g = y = tuple(allocate(x, x.shape, None if each is None else x.dtype) for each in mu)
     if not is_traced(x):
         T, D, J = math.prod(x.shape[:-1]), x.shape[-1], 5 if xg is None else 6
@@ -187,7 +188,7 @@ def mix_backward(
         T, (BT, BD) = math.prod(shape[:-1]), strip_tile(D)
         grid = strip_grid(dx, cdiv(T, BT), cdiv(D, BD))
         partials = allocate_partials(dmu, grid[0])
-        inputs = contiguous(delta), tuple(map(contiguous, mu)), tuple(map(contiguous, dy))
+        inputs = contiguous(delta), all_contiguous(mu), all_contiguous(dy)
         numbers = T, D, J, BT, BD, stages_for(*read), accumulator(read[0].dtype)
         mix_backward_kernel[grid](*inputs, *unless_empty(dx, ddelta, partials), *numbers)
         sum_partials(partials, dmu)
@@ -200,7 +201,7 @@ def needed_for_mixes(call: Call) -> list[str]:
 
 @mix.backward(saving=needed_for_mixes, outputs=["r", "w", "k", "v", "a", "g"])
 def mix_gradients(call: Call, *dy: Tensor | None) -> dict[str, Tensor]:
-    mu = [getattr(call, name) for name in MIXES]
+    mu = call.values(*MIXES)
     trained = [dtype for dtype in call.gradient_dtypes(*MIXES) if dtype is not None]
     delta, widest = (call.delta, functools.reduce(torch.promote_types, trained)) if trained else (None, None)
     dx_dtype, ddelta_dtype = call.gradient_dtypes("x", "delta")

@@ -18,10 +18,10 @@ from fla_book.runtime import (
     Call,
     accumulator,
     accumulator_dtype,
+    all_contiguous,
     allocate,
     allocate_gradients,
     cdiv,
-    contiguous,
     is_traced,
     jit,
     operator,
@@ -121,10 +121,6 @@ def preparation_backward_kernel(
     store_partials(partials_ptr, row, (dw0, dalpha0, dnu, dmu), inside, H * K)
 
 
-def all_contiguous(tensors: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    return tuple(map(contiguous, tensors))
-
-
 def launch_by_heads(
     kernel: Any, inputs: Sequence[Tensor], rows: Sequence[Tensor], outputs: Any, *numbers: float
 ) -> None:
@@ -210,7 +206,7 @@ PREPARE_INPUTS = PREPARE_NAMES[0] + PREPARE_NAMES[1]
 @prepare.backward(saving=PREPARE_INPUTS, outputs=["w", "k_new", "a", "b"])
 def prepare_gradients(call: Call, *upstream: Tensor | None) -> dict[str, Tensor]:
     filled = [torch.zeros_like(call.k) if each is None else each for each in upstream]
-    arguments: Any = *(getattr(call, name) for name in PREPARE_INPUTS), *filled, call.eps, call.wants(*PREPARE_INPUTS)
+    arguments: Any = *call.values(*PREPARE_INPUTS), *filled, call.eps, call.wants(*PREPARE_INPUTS)
     *gradients, drows = prepare_backward(*arguments)
     return dict(zip(PREPARE_INPUTS, [*gradients, *drows.unbind()], strict=False))
 

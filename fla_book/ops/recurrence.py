@@ -17,6 +17,7 @@ from fla_book.ops.token_shift import each_sequence
 from fla_book.runtime import (
     accumulator,
     accumulator_dtype,
+    all_contiguous,
     allocate,
     cdiv,
     check_bounds,
@@ -188,6 +189,11 @@ def by_columns(k: Tensor, v: Tensor, N: int, options: Walk, tuning: Tuning | Non
     return (N * H * cdiv(V, BV),), sizes | flags
 
 
+def allocate_outputs(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor]:
+    shape = count_sequences(v, cu_seqlens), v.shape[2], k.shape[3], v.shape[3]
+    return v.new_empty(v.shape), allocate(v, shape, accumulator_dtype(v.dtype) if keep_final else None)
+
+
 def run_walk(
     keys: tuple[Tensor, ...],
     v: Tensor,
@@ -197,34 +203,43 @@ def run_walk(
     tuning: Tuning | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`keys` are q, k, a, b and w."""
-    N, (_, T, H, V), K = count_sequences(v, cu_seqlens), v.shape, keys[0].shape[3]
+    N, T = count_sequences(v, cu_seqlens), v.shape[1]
     check_bounds(cu_seqlens, total=T)
-    o, final = (
-        v.new_empty(v.shape),
-        allocate(v, (N, H, K, V), accumulator_dtype(v.dtype) if options.keep_final else None),
-    )
+    o, final = allocate_outputs(keys[0], v, cu_seqlens, options.keep_final)
     if not is_traced(v):
         grid, constants = by_columns(keys[0], v, N, options, tuning)
         states, given = states_or_none(initial, v)
-        pointers = tuple(map(contiguous, keys)), v.contiguous(), states, o, *unless_empty(final), None, None
+        pointers = all_contiguous(keys), v.contiguous(), states, o, *unless_empty(final), None, None
         walk_kernel[grid](*pointers, contiguous(cu_seqlens), options.scale, given, T, 1, **constants)
     return o, final
 
 
-def checked_walk(
-    keys: dict[str, Tensor], v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, asked: Any
-) -> Walk:
-    """`asked` is a `Walk` as the caller gave it. The result is safe to use."""
+def require_recurrence(
+    keys: dict[str, Tensor], v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, grouped: bool = False
+) -> None:
+    """If `grouped`, several heads of v may share one of the keys, as the delta rule will allow."""
     (query, q), *others = keys.items()
     require_heads(query, q, "B T H K")
     require_sequences(query, q, cu_seqlens)
     for name, tensor in others:
         require_shape(name, tensor, q.shape, f"like {query}", q.device)
     require_heads("v", v, "B T H V", q.device)
-    require_shape("v", v, (*q.shape[:3], v.shape[3]), f"to match {query}", q.device)
+    (B, T, H, K), V = q.shape, v.shape[3]
+    if grouped and H > 0 and v.shape[2] > 0:
+        if v.shape[2] % H:
+            raise ValueError(f"v has {v.shape[2]} heads; expected a multiple of {query}'s {H}")
+        H = v.shape[2]
+    require_shape("v", v, (B, T, H, V), f"to match {query}", q.device)
     if initial_state is not None:
-        shape = count_sequences(q, cu_seqlens), *q.shape[2:], v.shape[3]
+        shape = count_sequences(q, cu_seqlens), H, K, V
         require_shape("initial_state", initial_state, shape, "which is [N, H, K, V]", q.device)
+
+
+def checked_walk(
+    keys: dict[str, Tensor], v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, asked: Any
+) -> Walk:
+    """`asked` is a `Walk` as the caller gave it. The result is safe to use."""
+    require_recurrence(keys, v, initial_state, cu_seqlens)
     require_flag("reverse", asked.reverse)
     require_flag("output_final_state", asked.keep_final)
-    return asked._replace(scale=default_scale(asked.scale, q.shape[3]))
+    return asked._replace(scale=default_scale(asked.scale, next(iter(keys.values())).shape[3]))
