@@ -1,12 +1,14 @@
 """Samples and comparisons that the contract's tests share."""
 
 import contextlib
+import importlib
 import inspect
 from unittest import mock
 
 import torch
 from hypothesis import strategies as st
 
+from fla_book.checks import CHAPTERS
 from fla_book.lab.checks import DEVICE
 from fla_book.lab.examples import Sample
 from fla_book.lab.gradients import evaluate, outputs_of, random_upstream
@@ -123,3 +125,9 @@ def launches_of(example, lengths, **options):
     with mock.patch.object(kernel, "interpret"), without_products(), kernel.recorded_launches() as launches:
         forward_and_backward(example, arguments)
     return launches
+
+
+def every_kernel():
+    """The names of those that are launched, as opposed to called by another."""
+    members = [each for name in CHAPTERS for each in vars(importlib.import_module(f"fla_book.ops.{name}")).items()]
+    return {name for name, value in members if isinstance(value, kernel.Kernel) and name.endswith("_kernel")}

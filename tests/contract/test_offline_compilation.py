@@ -1,18 +1,15 @@
 """Every shipped launch configuration compiles for each supported GPU, within its shared memory."""
 
-import importlib
 from unittest import mock
 
 import pytest
 import torch
-from sampling import launches_of
+from sampling import every_kernel, launches_of
 
-from fla_book.checks import CHAPTERS
 from fla_book.lab.catalogue import everything
 from fla_book.lab.examples import Example
 from fla_book.lab.offline import ARCHITECTURES, compile_for, known_miscompiles, variant
 from fla_book.runtime import host
-from fla_book.runtime.kernel import Kernel
 
 # Each shape steers the operators to other tiles: wide, long, narrow, unaligned, and the smallest.
 SHAPES = [([512] * 8, 32, 128), ([20000], 4, 64), ([20000], 4, 1), ([300] * 2, 5, 101), ([1], 1, 1)]
@@ -67,7 +64,5 @@ def test_compiles_within_shared_memory(example, architecture):
 
 
 def test_these_sizes_reach_every_kernel():
-    modules = [importlib.import_module(f"fla_book.ops.{chapter}") for chapter in CHAPTERS]
-    kernels = {name for each in modules for name, value in vars(each).items() if isinstance(value, Kernel)}
     launched = {launch.kernel.__name__ for example in everything(Example) for launch in distinct_launches(example)}
-    assert launched == {name for name in kernels if name.endswith("_kernel")}
+    assert launched == every_kernel()

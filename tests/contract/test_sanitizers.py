@@ -1,0 +1,82 @@
+"""NVIDIA's compute-sanitizer finds no stray access and no race in shared memory, in any kernel.
+
+Run as a program, this file makes the calls that the sanitizer watches.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton.language as tl
+from sampling import every_kernel, forward_and_backward, launches_of
+
+from fla_book.lab.catalogue import everything
+from fla_book.lab.examples import Example, Sample
+from fla_book.runtime import jit
+
+SANITIZER = shutil.which("compute-sanitizer")
+SHARES = 4
+# Ragged tiles; then the tuned tiles, with an empty sequence; and a sequence that is cut into stretches.
+SMALL = [
+    {"lengths": [37, 37], "packed": False, "H": 3, "D": 21, "dtype": torch.float32, "seed": 1},
+    {"lengths": [70, 0, 133], "H": 2, "D": 64, "dtype": torch.bfloat16, "seed": 0},
+    {"lengths": [70, 0, 133], "H": 2, "D": 128, "dtype": torch.bfloat16, "seed": 2},
+]
+LONG = {"lengths": [4200], "H": 1, "D": 64, "dtype": torch.bfloat16, "seed": 3}
+
+needs_sanitizer = pytest.mark.skipif(SANITIZER is None, reason="needs compute-sanitizer")
+
+
+def sizes_for(example):
+    return SMALL if example.stepwise else [*SMALL, LONG]
+
+
+def sanitized(tool, calls):
+    # With PyTorch's cache of memory, an access just past a tensor would land in the same allocation.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "regex=^[a-z0-9_]+_kernel$"]
+    command = [SANITIZER, *options, sys.executable, __file__, calls]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.gpu
+@needs_sanitizer
+@pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_sanitizer_finds_nothing(tool, share):
+    result = sanitized(tool, str(share))
+    assert result.returncode == 0, result.stdout[:6000] + result.stdout[-1500:] + result.stderr[-1500:]
+    assert "SUMMARY: 0 " in result.stdout
+
+
+@pytest.mark.gpu
+@needs_sanitizer
+def test_the_sanitizer_finds_a_planted_access():
+    result = sanitized("memcheck", "planted")
+    assert result.returncode != 0
+    assert "Invalid __global__ write" in result.stdout
+
+
+def test_these_sizes_reach_every_kernel():
+    calls = [(example, sizes) for example in everything(Example) for sizes in sizes_for(example)]
+    assert {
+        each.kernel.__name__ for example, sizes in calls for each in launches_of(example, **sizes)
+    } == every_kernel()
+
+
+@jit
+def one_too_far_kernel(ptr):
+    tl.store(ptr + 5, 0.0)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "planted":
+        one_too_far_kernel[(1,)](torch.empty(5, device="cuda"))
+    else:
+        for example in everything(Example)[int(sys.argv[1]) :: SHARES]:
+            for sizes in sizes_for(example):
+                forward_and_backward(example, example.arguments(Sample(**sizes)))
+    torch.cuda.synchronize()
