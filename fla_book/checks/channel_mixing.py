@@ -1,4 +1,4 @@
-# Extracted from chapters/16_channel_mixing.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/17_channel_mixing.py. Edit there, and run `fla-book extract`.
 """Channel mixing: checks and benchmarks."""
 
 from typing import Any

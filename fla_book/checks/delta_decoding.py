@@ -1,4 +1,4 @@
-# Extracted from chapters/25_delta_decoding.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/26_delta_decoding.py. Edit there, and run `fla-book extract`.
 """Decoding with the delta rule: checks and benchmarks."""
 
 import math

@@ -1,4 +1,4 @@
-# Extracted from chapters/24_delta_rule_backward.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/25_delta_rule_backward.py. Edit there, and run `fla-book extract`.
 """Back through the delta rule: checks and benchmarks."""
 
 from typing import Any

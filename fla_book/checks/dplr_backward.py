@@ -1,4 +1,4 @@
-# Extracted from chapters/29_dplr_backward.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/30_dplr_backward.py. Edit there, and run `fla-book extract`.
 """Back through the DPLR rule: checks and benchmarks."""
 
 import functools

@@ -1,4 +1,4 @@
-# Extracted from chapters/27_dplr_rule.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/28_dplr_rule.py. Edit there, and run `fla-book extract`.
 """The DPLR rule, by chunks: checks and benchmarks."""
 
 import functools

@@ -1,4 +1,4 @@
-# Extracted from chapters/26_dplr_weights.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/27_dplr_weights.py. Edit there, and run `fla-book extract`.
 """Two readers and two writers: checks and benchmarks."""
 
 import math

@@ -1,4 +1,4 @@
-# Extracted from chapters/35_generating.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/36_generating.py. Edit there, and run `fla-book extract`.
 """Generating, and keeping a model: checks and benchmarks."""
 
 import copy

@@ -1,4 +1,4 @@
-# Extracted from chapters/14_keys_and_gates.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/15_keys_and_gates.py. Edit there, and run `fla-book extract`.
 """Keys and gates: checks and benchmarks."""
 
 from typing import Any

@@ -1,4 +1,4 @@
-# Extracted from chapters/20_linear_attention_backward.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/21_linear_attention_backward.py. Edit there, and run `fla-book extract`.
 """Back through the chunks: checks and benchmarks."""
 
 from typing import Any

@@ -1,4 +1,4 @@
-# Extracted from chapters/10_log_sum_exp.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/11_log_sum_exp.py. Edit there, and run `fla-book extract`.
 """The online log-sum-exp: checks and benchmarks."""
 
 from typing import Any

@@ -1,4 +1,4 @@
-# Extracted from chapters/13_mixing.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/14_mixing.py. Edit there, and run `fla-book extract`.
 """The RWKV-7 block, and its six mixes: checks and benchmarks."""
 
 from typing import Any

@@ -1,4 +1,4 @@
-# Extracted from chapters/31_preparation.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/32_preparation.py. Edit there, and run `fla-book extract`.
 """Between the maps and the recurrence: checks and benchmarks."""
 
 from collections.abc import Sequence

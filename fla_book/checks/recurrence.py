@@ -1,4 +1,4 @@
-# Extracted from chapters/17_recurrence.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/18_recurrence.py. Edit there, and run `fla-book extract`.
 """The recurrence: checks and benchmarks."""
 
 import functools

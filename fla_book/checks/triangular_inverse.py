@@ -1,4 +1,4 @@
-# Extracted from chapters/22_triangular_inverse.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/23_triangular_inverse.py. Edit there, and run `fla-book extract`.
 """Inverting a triangle: checks and benchmarks."""
 
 from typing import Any

@@ -1,4 +1,4 @@
-# Extracted from chapters/21_triangular_system.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/22_triangular_system.py. Edit there, and run `fla-book extract`.
 """The delta rule's triangular system: checks and benchmarks."""
 
 import functools

@@ -1,4 +1,4 @@
-# Extracted from chapters/33_block.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/34_block.py. Edit there, and run `fla-book extract`.
 """The block, piece by piece: references, kernels and operators."""
 
 import dataclasses

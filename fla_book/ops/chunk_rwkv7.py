@@ -1,4 +1,4 @@
-# Extracted from chapters/30_chunk_rwkv7.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/31_chunk_rwkv7.py. Edit there, and run `fla-book extract`.
 """Chunked RWKV-7: references, kernels and operators."""
 
 import math

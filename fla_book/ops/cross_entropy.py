@@ -1,4 +1,4 @@
-# Extracted from chapters/11_cross_entropy.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/12_cross_entropy.py. Edit there, and run `fla-book extract`.
 """Cross entropy: references, kernels and operators."""
 
 import math

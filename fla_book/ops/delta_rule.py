@@ -1,4 +1,4 @@
-# Extracted from chapters/23_delta_rule.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/24_delta_rule.py. Edit there, and run `fla-book extract`.
 """The delta rule, by chunks: references, kernels and operators."""
 
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-# Extracted from chapters/09_dropout_add_norm.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/10_dropout_add_norm.py. Edit there, and run `fla-book extract`.
 """Dropout, residual and norm: references, kernels and operators."""
 
 import math

@@ -1,4 +1,4 @@
-# Extracted from chapters/32_finishing.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/33_finishing.py. Edit there, and run `fla-book extract`.
 """A norm for each head, with the gate: references, kernels and operators."""
 
 from typing import Any

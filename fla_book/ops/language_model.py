@@ -1,4 +1,4 @@
-# Extracted from chapters/34_language_model.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/35_language_model.py. Edit there, and run `fla-book extract`.
 """The language model: references, kernels and operators."""
 
 import math

@@ -1,4 +1,4 @@
-# Extracted from chapters/19_linear_attention.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/20_linear_attention.py. Edit there, and run `fla-book extract`.
 """Linear attention, by chunks: references, kernels and operators."""
 
 from typing import Any, NamedTuple

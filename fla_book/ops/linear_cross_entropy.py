@@ -1,4 +1,4 @@
-# Extracted from chapters/12_linear_cross_entropy.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/13_linear_cross_entropy.py. Edit there, and run `fla-book extract`.
 """Linear cross entropy: references, kernels and operators."""
 
 import itertools

@@ -1,4 +1,4 @@
-# Extracted from chapters/18_recurrence_backward.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/19_recurrence_backward.py. Edit there, and run `fla-book extract`.
 """Back through the recurrence: references, kernels and operators."""
 
 import math

@@ -1,4 +1,4 @@
-# Extracted from chapters/28_stretches.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/29_stretches.py. Edit there, and run `fla-book extract`.
 """Long sequences with few heads: references, kernels and operators."""
 
 import torch

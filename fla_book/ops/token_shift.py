@@ -1,4 +1,4 @@
-# Extracted from chapters/15_token_shift.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/16_token_shift.py. Edit there, and run `fla-book extract`.
 """Token shift: references, kernels and operators."""
 
 from collections.abc import Callable, Sequence

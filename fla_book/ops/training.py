@@ -1,4 +1,4 @@
-# Extracted from chapters/36_training.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/37_training.py. Edit there, and run `fla-book extract`.
 """Training: references, kernels and operators."""
 
 import math

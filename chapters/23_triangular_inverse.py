@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Inverting a triangle
 #
-# [The last chapter](21_triangular_system.py) left us with a matrix $I + A$ for each chunk and head, with ones on its
+# [The last chapter](22_triangular_system.py) left us with a matrix $I + A$ for each chunk and head, with ones on its
 # diagonal and zeros above. We need the inverse $X = (I + A)^{-1}$, for thousands of such matrices, each at most
 # 64 × 64. This chapter finds a method that is made of matrix products and is also accurate. The most tempting one is
 # not.
@@ -166,7 +166,7 @@ assert torch.equal(X, differences)
 # For 8 × 4,096 tokens and 32 heads there are 16,384 matrices. Each must be written whole, but of its sixteen blocks of
 # 16 × 16 only ten need to be read. That sets the floor, although our kernel will read them all. Level 0 needs no
 # product, since $X$ is still the identity. The other five need two each, which makes ten, as with squaring. In
-# `float32`, each of those is [three products in tf32](19_linear_attention.py#a-product-of-tiles), which the tensor
+# `float32`, each of those is [three products in tf32](20_linear_attention.py#a-product-of-tiles), which the tensor
 # cores take at half their full rate.
 
 # %%
@@ -184,7 +184,7 @@ print(f"Ten whole products in float32: {16384 * 10 * 3 * 2 * 2 * 64**3 / machine
 #
 # The loop above is already a kernel. It works on the last two axes, so it can also take a stack of matrices. Level 0
 # multiplies $A$ by its mask, where the others select from $A$ with `tl.where`. That avoids a
-# [fault in the compiler](24_delta_rule_backward.py).
+# [fault in the compiler](25_delta_rule_backward.py).
 
 
 # %% tags=["ops"]

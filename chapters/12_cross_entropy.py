@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Cross entropy
 #
-# Cross entropy is the loss that trains a language model. The [last chapter](10_log_sum_exp.py) reduced each row of
+# Cross entropy is the loss that trains a language model. The [last chapter](11_log_sum_exp.py) reduced each row of
 # logits to a summary of four numbers. Here we turn the summary into the loss, with the refinements that real training
 # uses, and derive a gradient that needs just one more look at the logits.
 
@@ -586,7 +586,7 @@ lab.show(cross_entropy_speed)
 # multiple of 8 if you can.
 #
 # The memory in the table is the gradient itself. Liger needs none, because it always writes the gradient over the
-# logits. Ours does that only when asked, with `inplace_backward=True`. The [next chapter](12_linear_cross_entropy.py)
+# logits. Ours does that only when asked, with `inplace_backward=True`. The [next chapter](13_linear_cross_entropy.py)
 # holds neither the logits nor their gradient whole.
 #
 # ## Takeaways

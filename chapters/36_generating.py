@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Generating, and keeping a model
 #
-# [Our model](34_language_model.py) can score a text. In this chapter we make it write one, and then save the model and
+# [Our model](35_language_model.py) can score a text. In this chapter we make it write one, and then save the model and
 # open it again. The cost of writing is quite unlike that of training: there is hardly any arithmetic, and the slowest
 # part is the host. The chapter ends with the finished class, `RWKV7`.
 
@@ -83,7 +83,7 @@ def draw_tokens(logits: Tensor, temperature: float, top_p: float, generator: tor
 # %% [markdown]
 # ## Decoding
 #
-# A step of [decoding](25_delta_decoding.py) reads only the state, so the millionth token costs what the first did.
+# A step of [decoding](26_delta_decoding.py) reads only the state, so the millionth token costs what the first did.
 #
 # What is that cost? For one sequence, each weight is read once and used once, so the floor is set by the memory. For
 # the last chapter's model of 12 layers, in `bfloat16`:
@@ -263,7 +263,7 @@ def fitted(weights: Mapping[str, Tensor], empty: nn.Module) -> dict[str, Tensor]
 # ## The finished class
 #
 # `save` also serves a model that is *sharded*, with a slice of each weight in each of several processes. We meet those
-# in [the next chapter](36_training.py#several-cards).
+# in [the next chapter](37_training.py#several-cards).
 
 
 # %% tags=["api"]

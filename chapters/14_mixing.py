@@ -84,10 +84,10 @@ lab.draw_flow(
 # | Kernel | Looks at | Its job |
 # |---|---|---|
 # | The six mixes, below | One token | Give each linear map its own blend of $x$ and $\delta$ |
-# | [Keys and gates](14_keys_and_gates.py) | One token | Shape the keys on the way in, and the output on the way out |
-# | [Token shift](15_token_shift.py) | Two tokens | Find $\delta$ |
-# | [Channel mixing](16_channel_mixing.py) | Two tokens | The feed-forward layer |
-# | [The recurrence](17_recurrence.py), and [its backward](18_recurrence_backward.py) | All so far | The memory |
+# | [Keys and gates](15_keys_and_gates.py) | One token | Shape the keys on the way in, and the output on the way out |
+# | [Token shift](16_token_shift.py) | Two tokens | Find $\delta$ |
+# | [Channel mixing](17_channel_mixing.py) | Two tokens | The feed-forward layer |
+# | [The recurrence](18_recurrence.py), and [its backward](19_recurrence_backward.py) | All so far | The memory |
 #
 # ## The problem
 #

@@ -9,8 +9,8 @@
 # %% [markdown]
 # # Chunked RWKV-7
 #
-# We have [the algebra](26_dplr_weights.py), [a forward kernel](27_dplr_rule.py), [stretches](28_stretches.py) and
-# [a backward](29_dplr_backward.py). This chapter gives them their public face, tries every configuration that we ship,
+# We have [the algebra](27_dplr_weights.py), [a forward kernel](28_dplr_rule.py), [stretches](29_stretches.py) and
+# [a backward](30_dplr_backward.py). This chapter gives them their public face, tries every configuration that we ship,
 # and measures what it all came to.
 
 # %%
@@ -61,7 +61,7 @@ lab.draw_flow(
 )
 
 # %% [markdown]
-# The arguments are checked as for [the recurrence](17_recurrence.py). The two halves of a stack must have one dtype, so
+# The arguments are checked as for [the recurrence](18_recurrence.py). The two halves of a stack must have one dtype, so
 # the readers and writers take that of $v$. The decays keep theirs, since many models make them in `float32` on purpose.
 
 
@@ -149,7 +149,7 @@ def chunk_rwkv7(
 # %% [markdown]
 # ## Checks
 #
-# The kernels use `wgmma`, so [the compiler's work](24_delta_rule_backward.py) needs checking as well as ours. (They
+# The kernels use `wgmma`, so [the compiler's work](25_delta_rule_backward.py) needs checking as well as ours. (They
 # also met a fault in another part of the compiler, LLVM, which `fla_book.runtime.compiler` works around.) On a GPU,
 # every tuned pair of head sizes runs in both 16-bit types, with the hint and without. In the cases with no hint, we
 # plant some strong decays and some of $-\infty$, so that both branches run. Inference saves nothing, so it is compiled
@@ -213,7 +213,7 @@ def rwkv7_stays_accurate(**options: Any) -> None:
 
 # %% [markdown]
 # A model that meets the same token again and again erases in the same direction each time, which is
-# [the inverse's](22_triangular_inverse.py) hardest input. There is then little left to erase, so $da$ and $db$ are
+# [the inverse's](23_triangular_inverse.py) hardest input. There is then little left to erase, so $da$ and $db$ are
 # small differences, and the first check below allows an error of 3%. The second does what a model does with a prompt:
 # it reads that in pieces, and then hands the state to the recurrence's kernel.
 
@@ -372,7 +372,7 @@ lab.show(rwkv7_unhinted_speed)
 #
 # ### One long sequence
 #
-# This is the case that [stretches](28_stretches.py) were made for: one sequence with 16 heads. The plot has a
+# This is the case that [stretches](29_stretches.py) were made for: one sequence with 16 heads. The plot has a
 # logarithmic scale.
 
 

@@ -9,9 +9,9 @@
 # %% [markdown]
 # # The delta rule, by chunks
 #
-# We now have every part of the gated delta rule: [linear attention](19_linear_attention.py), the
-# [system](21_triangular_system.py) that gives its corrections, and the [inverse](22_triangular_inverse.py) that solves
-# it. This chapter joins them into two kernels. The [next](24_delta_rule_backward.py) adds the backward pass, and the
+# We now have every part of the gated delta rule: [linear attention](20_linear_attention.py), the
+# [system](22_triangular_system.py) that gives its corrections, and the [inverse](23_triangular_inverse.py) that solves
+# it. This chapter joins them into two kernels. The [next](25_delta_rule_backward.py) adds the backward pass, and the
 # public functions.
 
 # %%
@@ -113,9 +113,9 @@ def delta_by_matrices(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor |
 #
 # Again the reference takes single steps. Multiplied out, a step is
 # $S \leftarrow e^g S - \beta\, k\, (e^g\, S^\top k)^\top + \beta\, k\, v^\top$. That is [the DPLR
-# rule](17_recurrence.py) with $a = -e^g\, k$, and with $\beta\, k$ both as its $b$ and as its key.
+# rule](18_recurrence.py) with $a = -e^g\, k$, and with $\beta\, k$ both as its $b$ and as its key.
 #
-# Models ask for two more things. They want $q$ and $k$ [brought to length one](14_keys_and_gates.py) as a part of the
+# Models ask for two more things. They want $q$ and $k$ [brought to length one](15_keys_and_gates.py) as a part of the
 # call. And they may have more heads of values than of keys, with a *group* of neighbouring value heads sharing one $q$
 # and $k$. Each value head still has its own $g$, $\beta$ and state, so $H$ counts the value heads.
 

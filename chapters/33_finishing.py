@@ -9,7 +9,7 @@
 # %% [markdown]
 # # A norm for each head, with the gate
 #
-# [The last chapter](31_preparation.py) fused the way into the recurrence. This one fuses the way out, where a norm and
+# [The last chapter](32_preparation.py) fused the way into the recurrence. This one fuses the way out, where a norm and
 # the gate follow each other. We have derived both before, so it is a short exercise in joining two backward passes.
 
 # %%
@@ -42,7 +42,7 @@ from fla_book.runtime import Call, accumulator_dtype, allocate_gradients, jit, o
 #
 # What a head reads from its memory can be of any size. One head may sum thousands of tokens, while its neighbour
 # forgets within three. So each head's output $o$ gets a [layer norm](08_normalisation.py) of its own, over its $K$
-# features. This is also called a *group norm*. Then come the [bonus and the gate](14_keys_and_gates.py). For one head
+# features. This is also called a *group norm*. Then come the [bonus and the gate](15_keys_and_gates.py). For one head
 # of one token,
 #
 # $$

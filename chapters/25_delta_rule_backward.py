@@ -9,8 +9,8 @@
 # %% [markdown]
 # # Back through the delta rule
 #
-# [The delta rule](23_delta_rule.py) has six inputs, an inverse, and a state that feeds into its own update. Its
-# backward pass still needs only the rules that [we already have](20_linear_attention_backward.py), applied to one line
+# [The delta rule](24_delta_rule.py) has six inputs, an inverse, and a state that feeds into its own update. Its
+# backward pass still needs only the rules that [we already have](21_linear_attention_backward.py), applied to one line
 # at a time.
 
 # %%
@@ -118,7 +118,7 @@ from fla_book.runtime import (
 # the diagonal. We never need the gradient of the inverse.
 #
 # Take those back through $W = E \odot q\, k^\top$ and $A = \beta \odot E \odot k\, k^\top$,
-# [as we did before](21_triangular_system.py). Let $Z$ be the gradient of $q\, k^\top$, and $Y$ that of $k\, k^\top$.
+# [as we did before](22_triangular_system.py). Let $Z$ be the gradient of $q\, k^\top$, and $Y$ that of $k\, k^\top$.
 # They are not related to $z$ and $y$.
 #
 # $$

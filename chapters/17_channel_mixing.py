@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Channel mixing
 #
-# The second half of [the block](13_mixing.py) is a feed-forward layer, with a token shift in front. It holds two thirds
+# The second half of [the block](14_mixing.py) is a feed-forward layer, with a token shift in front. It holds two thirds
 # of a block's weights. Nearly all its time goes to matrix products that we cannot improve, so this chapter is about
 # what is left to win: the passes between the products, and above all the memory that is held for the backward.
 
@@ -95,7 +95,7 @@ def channel_mixing_rwkv7_torch(
 # ## The backward pass
 #
 # A product $y = z\, W$ hands back $dz = dy\, W^\top$ and $dW = z^\top dy$, as we saw for the
-# [linear loss](12_linear_cross_entropy.py). Going through the steps from last to first,
+# [linear loss](13_linear_cross_entropy.py). Going through the steps from last to first,
 #
 # $$
 # \begin{aligned}
@@ -105,7 +105,7 @@ def channel_mixing_rwkv7_torch(
 # \end{aligned}
 # $$
 #
-# and the [last chapter](15_token_shift.py) takes it from $dm$. As written, this needs both $h$ and $z$, which are the
+# and the [last chapter](16_token_shift.py) takes it from $dm$. As written, this needs both $h$ and $z$, which are the
 # two widest tensors in the whole block. But one follows from the other: $\max(h, 0) = \sqrt{z}$. So
 #
 # $$

@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Keys and gates
 #
-# Three small operators stand around the recurrence in [the block](13_mixing.py). Two prepare the keys that go in, and
+# Three small operators stand around the recurrence in [the block](14_mixing.py). Two prepare the keys that go in, and
 # one finishes what comes out. Each works on a single token, and is limited by memory. They differ in which way their
 # sums run, and this chapter shows how that alone decides the shape of a kernel.
 #

@@ -10,9 +10,9 @@
 # # The delta rule's triangular system
 #
 # Linear attention only ever adds to its state. The *delta rule* corrects it instead, and remembers far better. But what
-# it writes depends on what the state already holds, and that seems to rule out [chunks](19_linear_attention.py). This
+# it writes depends on what the state already holds, and that seems to rule out [chunks](20_linear_attention.py). This
 # chapter shows that it does not. The tokens of a chunk are tied together by one small system of linear equations, and
-# we write the kernel that sets it up. The [next chapter](22_triangular_inverse.py) solves it.
+# we write the kernel that sets it up. The [next chapter](23_triangular_inverse.py) solves it.
 
 # %%
 import functools
@@ -63,7 +63,7 @@ from fla_book.runtime import (
 # $$
 #
 # With $\beta = 1$ the key then reads back exactly $v$, and with $\beta = 0$ nothing is written. The plain delta rule is
-# the case $g = 0$. It is the step "erase" of [the recurrence](17_recurrence.py), except that the rate, now $\beta$,
+# the case $g = 0$. It is the step "erase" of [the recurrence](18_recurrence.py), except that the rate, now $\beta$,
 # scales the new value as well as the old. Beware that $u$ was the old value there. Here it is the *correction* that a
 # token writes.
 #
@@ -135,7 +135,7 @@ lab.draw_flow(
 # %% [markdown]
 # ## Reference
 #
-# The [delta rule's own kernels](23_delta_rule.py) will build $A$ and invert it without leaving the registers. But the
+# The [delta rule's own kernels](24_delta_rule.py) will build $A$ and invert it without leaving the registers. But the
 # two steps are useful by themselves, to anyone who is putting a new rule together, so each gets an operator.
 #
 # This chapter's operator builds $A$. It takes the running sums $G$, as [`chunk_local_cumsum`](04_local_cumsum.py) makes
@@ -165,7 +165,7 @@ def chunk_scaled_dot_kkt_fwd_ref(
 
 
 # %% [markdown]
-# Taking $G$ has a price. It falls into [both traps](19_linear_attention.py#factors-for-any-decay) of the subtraction:
+# Taking $G$ has a price. It falls into [both traps](20_linear_attention.py#factors-for-any-decay) of the subtraction:
 # $G$ must be finite, and small decays after a strong one are rounded away. And $dG$ will be a difference of two sums,
 # which loses digits when the decay is strong. The delta rule's own kernels take $g$, and have none of these troubles.
 #
@@ -181,7 +181,7 @@ print(f"{8 * 4096 * 32 * 512 / lab.recorded('squared_relu_speed').machine.bytes_
 # %% [markdown]
 # ## The kernels
 #
-# Each chunk and head gets a program, and [`own_chunk` and `row_products`](20_linear_attention_backward.py) do most of
+# Each chunk and head gets a program, and [`own_chunk` and `row_products`](21_linear_attention_backward.py) do most of
 # the work. We select with `tl.where`, and do not multiply by a mask, so that an overflow above the diagonal does no
 # harm.
 
@@ -227,7 +227,7 @@ def overlaps_kernel(
 # $dA$ times the other two. In all that follows, only the entries below the diagonal count.
 #
 # - $\beta_t$ is in all of row $t$, so $d\beta$ is the row sums of $dA \odot E \odot k\, k^\top$.
-# - $E_{ts} = \exp(G_t - G_s)$ has the [share](20_linear_attention_backward.py) $dA_{ts}\, A_{ts}$. It goes to $G_t$,
+# - $E_{ts} = \exp(G_t - G_s)$ has the [share](21_linear_attention_backward.py) $dA_{ts}\, A_{ts}$. It goes to $G_t$,
 #   and with a minus sign to $G_s$. So $dG$ is the row sums of the shares, less their column sums.
 # - Call the overlaps' gradient $Y = \beta \odot E \odot dA$. The keys are on both sides of $k\, k^\top$, so
 #   $dk = (Y + Y^\top)\, k$.
@@ -477,7 +477,7 @@ lab.show(overlaps_speed)
 #
 # </details>
 #
-# **2.** Take [the DPLR rule](17_recurrence.py) with one decay for the whole state. There $u_t = S_{t-1}^\top a_t$ is an
+# **2.** Take [the DPLR rule](18_recurrence.py) with one decay for the whole state. There $u_t = S_{t-1}^\top a_t$ is an
 # old value, which is read *before* the state fades, and the token adds $b_t\, u_t^\top + k_t\, v_t^\top$. Find $A$ and
 # $y$ such that $(I + A)\, u = y$.
 #

@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Linear cross entropy
 #
-# Our [cross entropy](11_cross_entropy.py) is as fast as its logits can be read. The trouble is that they exist at all:
+# Our [cross entropy](12_cross_entropy.py) is as fast as its logits can be read. The trouble is that they exist at all:
 # for 16,384 tokens and 128,256 classes they fill 4 GB, and their gradient fills 4 GB more. Yet they are made by the
 # model's last matrix product, only to be boiled down to one number. This chapter joins that product to the loss, and
 # holds the logits of only one chunk of tokens at a time.

@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Between the maps and the recurrence
 #
-# We now have a kernel for every coloured box in [the map of the block](13_mixing.py). The remaining six chapters put
+# We now have a kernel for every coloured box in [the map of the block](14_mixing.py). The remaining six chapters put
 # them to work in a language model. But first comes the question that should come before any new kernel: where does the
 # time go? The answer sends us to the small steps that the map left out, and this chapter and the next fuse them.
 
@@ -57,7 +57,7 @@ from fla_book.runtime import (
 #
 # Suppose that we build the model from the operators so far, and let PyTorch do the rest. A *profiler* lists every
 # kernel that the card runs, with its time. Here is that list for one forward and backward pass, summed by kind. The
-# model has 12 layers of 768 features, and takes 8 × 4,096 tokens. [A later chapter](34_language_model.py) shows how it
+# model has 12 layers of 768 features, and takes 8 × 4,096 tokens. [A later chapter](35_language_model.py) shows how it
 # was recorded.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
@@ -87,8 +87,8 @@ lab.plot_bars(f"One step, before fusing, on an {profile.machine.card}", "ms", {"
 # $$
 #
 # All products are elementwise. The constant $\lambda = e^{-1/2} \approx 0.607$ is the reason that RWKV-7's decays are
-# always [mild](27_dplr_rule.py). The four rows $w_0$, $\alpha_0$, $\nu$ and $\mu$ are learned, and the code calls them
-# `w0`, `a0`, `k_k` and `k_a`. We met both keys in [Keys and gates](14_keys_and_gates.py). The recurrence takes $w$,
+# always [mild](28_dplr_rule.py). The four rows $w_0$, $\alpha_0$, $\nu$ and $\mu$ are learned, and the code calls them
+# `w0`, `a0`, `k_k` and `k_a`. We met both keys in [Keys and gates](15_keys_and_gates.py). The recurrence takes $w$,
 # $k'$, $a$ and $b$, and needs neither $\alpha$ nor $\kappa$.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
@@ -187,7 +187,7 @@ for ours, expected in zip(by_hand, torch.autograd.grad(outputs, inputs, upstream
 # ## The kernels
 #
 # There is a sum along each head, and there are sums over the tokens. That was the case for
-# [the gate](14_keys_and_gates.py) too, so we take its tile: `BH` heads of one token, with a head in each row. With this
+# [the gate](15_keys_and_gates.py) too, so we take its tile: `BH` heads of one token, with a head in each row. With this
 # many tensors of one shape, it pays to load and store them as tuples.
 
 

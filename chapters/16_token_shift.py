@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Token shift
 #
-# Both halves of [the block](13_mixing.py) begin by comparing each token with the one before it. That is a single
+# Both halves of [the block](14_mixing.py) begin by comparing each token with the one before it. That is a single
 # subtraction, and all the interest lies at the edges. A sequence's first token has no neighbour, unless the sequence is
 # the continuation of an earlier call. This is our first operator with a *state* that goes in and comes out, and the
 # recurrence will follow the same pattern.
@@ -128,8 +128,8 @@ assert delta.flatten().tolist() == [-3, -2, 1, 0, -7]
 assert last.flatten().tolist() == [5, 7, 9]
 
 # %% [markdown]
-# The [six mixes](13_mixing.py) take $\delta$ as a tensor, so for them we write it out. But
-# [channel mixing](16_channel_mixing.py) uses $\delta$ only once, in $x + \mu\, \delta$, and we can save it a kernel and
+# The [six mixes](14_mixing.py) take $\delta$ as a tensor, so for them we write it out. But
+# [channel mixing](17_channel_mixing.py) uses $\delta$ only once, in $x + \mu\, \delta$, and we can save it a kernel and
 # several passes by doing that here. So our kernel takes an optional $\mu$. Its output $y$ is $x + \mu\, \delta$ if
 # there is one, and $\delta$ if not.
 #
@@ -228,7 +228,7 @@ def shift_kernel(
 # %% [markdown]
 # The backward is the forward's mirror image. Its second load is one row later, and gives `ahead`, which is
 # $d\delta_{t+1}$. Beyond the sequence's end, `dlast` stands in. For the sake of $d\mu$, its programs take turns at the
-# slots, as [the mixes'](13_mixing.py) did at their tiles.
+# slots, as [the mixes'](14_mixing.py) did at their tiles.
 
 
 # %% tags=["ops"]

@@ -9,10 +9,10 @@
 # %% [markdown]
 # # Two readers and two writers
 #
-# We can now return to [RWKV-7](17_recurrence.py), and give its rule a chunked form. That takes five chapters. This one
+# We can now return to [RWKV-7](18_recurrence.py), and give its rule a chunked form. That takes five chapters. This one
 # has the algebra, and solves the one new problem, which is a decay that differs from feature to feature. The next three
-# have [the forward kernel](27_dplr_rule.py), [long sequences](28_stretches.py) and [the backward](29_dplr_backward.py),
-# and [the last](30_chunk_rwkv7.py) puts them together and measures the result.
+# have [the forward kernel](28_dplr_rule.py), [long sequences](29_stretches.py) and [the backward](30_dplr_backward.py),
+# and [the last](31_chunk_rwkv7.py) puts them together and measures the result.
 
 # %%
 import math
@@ -72,7 +72,7 @@ lab.draw_boxes(
 # \hat o = \begin{bmatrix} u \\ o \end{bmatrix} .
 # $$
 #
-# This is [linear attention](19_linear_attention.py) with queries $\hat q$, keys $\hat k$ and values $\hat v$. Its one
+# This is [linear attention](20_linear_attention.py) with queries $\hat q$, keys $\hat k$ and values $\hat v$. Its one
 # oddity is that $u$ is both an output and a value.
 #
 # ### The factors
@@ -180,7 +180,7 @@ def weights_by_definition(q_hat: Tensor, k_hat: Tensor, w: Tensor) -> Tensor:
 # $$
 #
 # An $a$ sees only earlier tokens, so $W_{ab}$ is zero on and above its diagonal. This is
-# [the triangular system](21_triangular_system.py) $(I + A)\, u = y$, with $A = -W_{ab}$, and its solution is $u = X y$
+# [the triangular system](22_triangular_system.py) $(I + A)\, u = y$, with $A = -W_{ab}$, and its solution is $u = X y$
 # for $X = (I + A)^{-1}$. So a chunk finds $y$, solves for $u$, and is then linear attention.
 
 
@@ -287,7 +287,7 @@ with lab.rejected():
 # A split is safe if it lies *between* the writer and the reader, for then both parts are at most 1. No point lies
 # between all the pairs. But the middle of the chunk does for every pair with a writer in the first half and a reader in
 # the second. The other pairs lie within one half, whose own middle serves some more of them, and so on. This is how we
-# [inverted a triangle](22_triangular_inverse.py), and the picture is the same.
+# [inverted a triangle](23_triangular_inverse.py), and the picture is the same.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
@@ -402,7 +402,7 @@ def store_stack(
 #
 # The sum of all the decays, which is $\log \tau$, is a product with a column of ones, and `total_decay` takes it so in
 # the usual chunks of 32. A product needs 16 columns, so we get the answer 16 times, and `tl.max` picks one. The
-# exponential is the card's own $2^x$, as it was [for the log-sum-exp](10_log_sum_exp.py).
+# exponential is the card's own $2^x$, as it was [for the log-sum-exp](11_log_sum_exp.py).
 
 
 # %% tags=["ops"]
@@ -448,7 +448,7 @@ def total_decay(w: tl.tensor, DOT: tl.constexpr, ACC: tl.constexpr) -> tl.tensor
 #
 # `mild_weights` splits once, and `strong_weights` goes by halves. Each returns $W$ and the scaled stacks. The backward
 # pass will want $W^\top$, which is what `REVERSE` gives. In `strong_weights` we raise $w$ to at least −800, [as
-# before](19_linear_attention.py), since a zero of $F$ times $-\infty$ would be NaN.
+# before](20_linear_attention.py), since a zero of $F$ times $-\infty$ would be NaN.
 
 
 # %% tags=["ops"]
@@ -532,7 +532,7 @@ lab.run(weights_match_definition)
 #
 # ## Exercises
 #
-# **1.** We wrote [the gated delta rule](23_delta_rule.py) as a DPLR rule, with $a = -e^g\, k$, and with $\beta\, k$ for
+# **1.** We wrote [the gated delta rule](24_delta_rule.py) as a DPLR rule, with $a = -e^g\, k$, and with $\beta\, k$ for
 # both writers. Why did its chunks need no stacks?
 #
 # <details markdown="1">

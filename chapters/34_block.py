@@ -10,7 +10,7 @@
 # # The block, piece by piece
 #
 # Every kernel is now written. In this chapter we give them weights, and join them into the block that
-# [we once drew](13_mixing.py). There is no new mathematics, but there is a new kind of risk. Each operator has been
+# [we once drew](14_mixing.py). There is no new mathematics, but there is a new kind of risk. Each operator has been
 # checked alone, and yet a model can still be wrong in its wiring: two arguments swapped, or a state not handed on. So
 # we build the block in a way that lets us run it both with our kernels and without.
 
@@ -42,8 +42,8 @@ from fla_book.runtime import accumulator_dtype, product_dtype
 # %% [markdown]
 # ## Two sets of parts
 #
-# We have two kernels for the recurrence. The [chunked one](30_chunk_rwkv7.py) is for training, and for reading a
-# prompt. The [recurrent one](17_recurrence.py) is for when each sequence brings a single token, which would leave a
+# We have two kernels for the recurrence. The [chunked one](31_chunk_rwkv7.py) is for training, and for reading a
+# prompt. The [recurrent one](18_recurrence.py) is for when each sequence brings a single token, which would leave a
 # chunk almost empty. The choice follows from the shapes alone, so the host need not look at the data.
 
 
@@ -58,7 +58,7 @@ def recur(
 
 # %% [markdown]
 # The recurrence's reference takes one token at a time, and autograd would hold a state for each. That is too slow to
-# train with. But we have already written [a chunk in plain PyTorch](26_dplr_weights.py), and RWKV-7's decays are mild
+# train with. But we have already written [a chunk in plain PyTorch](27_dplr_weights.py), and RWKV-7's decays are mild
 # enough for its one split. A loop around it makes a recurrence that a CPU can afford.
 
 
@@ -129,7 +129,7 @@ PLAIN = Parts(
 #
 # The maps for $r$, $k$ and $v$ are square, and so is the one at the end. The other four are *low-rank*: a product of
 # two thin matrices, through a narrow middle. In the formulas below, $W$, $A$, $G$ and $V$ with a subscript are those
-# matrices, and $W_1$ is `w1` in the code. Each $x^{(\cdot)}$ is one of [the six mixes](13_mixing.py) of this token and
+# matrices, and $W_1$ is `w1` in the code. Each $x^{(\cdot)}$ is one of [the six mixes](14_mixing.py) of this token and
 # the one before, and $x^{(w)}$ is `xw`.
 #
 # $$
@@ -139,7 +139,7 @@ PLAIN = Parts(
 # \end{aligned}
 # $$
 #
-# The last of these is the logit of [the value residual](31_preparation.py#the-value-residual), which shares the value's
+# The last of these is the logit of [the value residual](32_preparation.py#the-value-residual), which shares the value's
 # mix. The first layer has no value residual: it hands its own $v$ to the later ones, as `v_first`. The middles grow
 # with the square root of the width, by a rule of thumb from RWKV-7's authors. Published models differ here, so the
 # sizes can be set.
@@ -168,7 +168,7 @@ print(usual_inner_widths(768))
 # The weights have the names and shapes that they have in the official *checkpoints*, the files of trained weights, so
 # that saving a model will need no translation. A row is stored as `[1, 1, D]`, and we view it as `[H, K]` where a
 # kernel wants heads. The tokens go through the maps as the rows of one matrix, which spares the host a reshape at each
-# product. The module `ln_x` is there only to hold the [head norm's](32_finishing.py) weights.
+# product. The module `ln_x` is there only to hold the [head norm's](33_finishing.py) weights.
 
 
 # %% tags=["ops"]
@@ -223,7 +223,7 @@ class TimeMixing(nn.Module):
 # %% [markdown]
 # ## Channel mixing, and the block
 #
-# Channel mixing is [a single operator](16_channel_mixing.py). An `nn.Linear` stores its matrix transposed, which costs
+# Channel mixing is [a single operator](17_channel_mixing.py). An `nn.Linear` stores its matrix transposed, which costs
 # nothing to undo. We read the matrices and never call their modules. Tools for fine-tuning often replace such a module
 # by an *adapter*, which adds steps of its own to the call. Those would be skipped without a word, so we refuse an
 # adapter.
@@ -247,7 +247,7 @@ class ChannelMixing(nn.Module):
 
 
 # %% [markdown]
-# Each half reads the normalised residual, and adds its result to it. Our norm [does the adding](09_dropout_add_norm.py)
+# Each half reads the normalised residual, and adds its result to it. Our norm [does the adding](10_dropout_add_norm.py)
 # as well, so a block does not add its last result. It hands that on, together with the residual, and the next norm adds
 # it. The first block has nothing to add, but has one more norm, `ln0`, for the embeddings.
 
@@ -264,7 +264,7 @@ lab.draw_flow(
 )
 
 # %% [markdown]
-# All that a block remembers of the past is its *state*, which is three tensors: the [cache](15_token_shift.py) of time
+# All that a block remembers of the past is its *state*, which is three tensors: the [cache](16_token_shift.py) of time
 # mixing, the recurrence's $S$, and the cache of channel mixing.
 #
 # Under autocast, the weights are `float32`, and so are the embeddings. The residual stays so, which keeps its long sum
@@ -474,7 +474,7 @@ with lab.rejected():
 
 # %% [markdown]
 # A mistake in `Block` itself would be in both versions, and would pass. For that we need a model that someone else
-# wrote, and [we will have one](35_generating.py#checks) once we can save a checkpoint.
+# wrote, and [we will have one](36_generating.py#checks) once we can save a checkpoint.
 #
 # ## Takeaways
 #

@@ -9,7 +9,7 @@
 # %% [markdown]
 # # The DPLR rule, by chunks
 #
-# [The last chapter](26_dplr_weights.py) turned a chunk of the DPLR rule into matrix products. Here we carry a state
+# [The last chapter](27_dplr_weights.py) turned a chunk of the DPLR rule into matrix products. Here we carry a state
 # through the chunks, in a single kernel that is right for any decay and fast for mild ones.
 
 # %%
@@ -104,7 +104,7 @@ for ours, exact in zip(results, dplr_chunk(S, q_hat, k_hat, v, w, weights_by_def
 # %% [markdown]
 # ## Reference
 #
-# The reference is [the recurrence's](17_recurrence.py), under the names and arguments of the two functions that we are
+# The reference is [the recurrence's](18_recurrence.py), under the names and arguments of the two functions that we are
 # building, `chunk_dplr_delta_rule` and `chunk_rwkv7`. We will come to `lower_bound` shortly.
 
 
@@ -218,7 +218,7 @@ def root_if_mild(total: tl.tensor, mild: tl.tensor) -> tl.tensor:
 # ### The inverse
 #
 # This is the one place where we do take a quarter of a tile, since inverting a padded $A$ would be eight times the
-# arithmetic. We cut it out with `tl.split`, [invert it](22_triangular_inverse.py) and [dither it](23_delta_rule.py) as
+# arithmetic. We cut it out with `tl.split`, [invert it](23_triangular_inverse.py) and [dither it](24_delta_rule.py) as
 # before, and put the zeros around it with `tl.join`. With 16-bit inputs the inverse is made in `float16`, so we round
 # to that before cutting, and the threads have half the bytes to exchange.
 
@@ -265,7 +265,7 @@ def keep_state(
 # %% [markdown]
 # ### Through the chunks
 #
-# As for [the delta rule](23_delta_rule.py), a program holds the transpose of some columns of a state, so that each
+# As for [the delta rule](24_delta_rule.py), a program holds the transpose of some columns of a state, so that each
 # fresh result is the left side of the next product. The last six lines of the loop are our four, transposed. The scale
 # goes into $q$, the bottom half of its stack, and `tl.min(mild)` asks whether all the features are mild. `COLUMNS` and
 # `REVERSE` are for the next two chapters, so for now read them as `V` and false.
@@ -356,7 +356,7 @@ def dplr_kernel(
 # Heads of 64 get three stages, so that a chunk is on its way from memory while the one before is worked on. Two such
 # programs still fit in a multiprocessor's shared memory, and each works while the other waits. With keys of 128, two
 # fit only with one stage. All other shapes, keys of 256 among them, take chunks of 16 and at most 32 columns. That
-# keeps them clear of `wgmma` and [its faults](24_delta_rule_backward.py), however many warps they need for their
+# keeps them clear of `wgmma` and [its faults](25_delta_rule_backward.py), however many warps they need for their
 # registers. `changes` replaces any of the kernel's constants, for experiments.
 
 
@@ -394,7 +394,7 @@ def carry_dplr(
 # %% [markdown]
 # ## Checks
 #
-# The inputs are those of [the recurrence](17_recurrence.py), with decays that range over the features from RWKV-7's
+# The inputs are those of [the recurrence](18_recurrence.py), with decays that range over the features from RWKV-7's
 # strongest to very slow ones.
 
 

@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Linear attention, by chunks
 #
-# [The recurrence](17_recurrence.py) took one token at a time, and ended six times slower than the floor. This chapter
+# [The recurrence](18_recurrence.py) took one token at a time, and ended six times slower than the floor. This chapter
 # shows how to take 64 at a time, with matrix products, and get the same answer. The rest of the book builds on this
 # idea, so we meet it on the simplest rule there is, which writes and reads but never erases.
 
@@ -275,7 +275,7 @@ def product(a: tl.tensor, b: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
 # %% [markdown]
 # ### A chunk's rows
 #
-# A [place](17_recurrence.py) numbers one head of one token, so the tokens of a head lie $H$ places apart. `chunk_rows`
+# A [place](18_recurrence.py) numbers one head of one token, so the tokens of a head lie $H$ places apart. `chunk_rows`
 # describes a chunk once, and four small functions use that to load or store a vector, or a number, for each token. The
 # distances between the tokens are the same in every chunk, so the compiler can work out that part of the addresses
 # once.
@@ -361,7 +361,7 @@ def chunk_factors(g_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.con
 # goes through its sequence's chunks. With heads of 128, two programs thus read the same $q$ and $k$ and make the same
 # $W$. They run at about the same time, so the second read comes from the card's cache. The last three lines of the loop
 # are our three formulas. The scale goes into $f$ and $E$, the two factors that lead to an output. `REVERSE` and
-# `states_ptr` are for the [next chapter](20_linear_attention_backward.py).
+# `states_ptr` are for the [next chapter](21_linear_attention_backward.py).
 
 
 # %% tags=["ops"]
@@ -419,7 +419,7 @@ def linear_kernel(
 #
 # So there are two families of tiles. The usual head sizes, in 16 bits on a large card, get chunks of 64 and four warps,
 # which `wgmma` needs. Everything else gets shorter chunks and two warps, and fits anywhere. That also keeps it clear of
-# a [fault in the compiler](24_delta_rule_backward.py), which we will meet later.
+# a [fault in the compiler](25_delta_rule_backward.py), which we will meet later.
 
 
 # %% tags=["ops"]

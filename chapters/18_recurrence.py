@@ -9,10 +9,10 @@
 # %% [markdown]
 # # The recurrence
 #
-# We have reached the centre of [the block](13_mixing.py). Attention keeps every past token, and looks through them all
+# We have reached the centre of [the block](14_mixing.py). Attention keeps every past token, and looks through them all
 # at each step. A linear-attention model instead keeps a matrix of fixed size, and edits it as each token arrives. This
 # chapter derives the rule for that edit, and runs it in the most direct way, one token after another. That is how a
-# model generates text. The [next chapter](18_recurrence_backward.py) adds the backward pass, and the public functions.
+# model generates text. The [next chapter](19_recurrence_backward.py) adds the backward pass, and the public functions.
 
 # %%
 import functools
@@ -117,7 +117,7 @@ lab.draw_flow(
 # *diagonal plus low rank*, or DPLR. We never form that matrix, since multiplying by it would take $K$ times the work.
 #
 # The reference is the three lines in a loop. It can also walk from the last token to the first, for models that read
-# both ways. As with the [token shift](15_token_shift.py), `each_sequence` extends it to packed input.
+# both ways. As with the [token shift](16_token_shift.py), `each_sequence` extends it to packed input.
 
 
 # %% tags=["ops"]

@@ -158,7 +158,7 @@ def adjust(x: tl.tensor, scale: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr)
 # ## A row's summary
 #
 # Each token has a *label* $y$, the class that really came next. The tensor of labels is called `target`, as in PyTorch.
-# The [next chapter](11_cross_entropy.py) shows that the loss needs just four numbers from a row, which we call its
+# The [next chapter](12_cross_entropy.py) shows that the loss needs just four numbers from a row, which we call its
 # *summary*:
 #
 # $$

@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Decoding with the delta rule
 #
-# [Chunks](23_delta_rule.py) suit training, and reading a prompt. But a model that generates text has one new token at a
+# [Chunks](24_delta_rule.py) suit training, and reading a prompt. But a model that generates text has one new token at a
 # time, and a chunk of 64 would be 63 rows of zeros. This short chapter gives the delta rule a kernel for single steps,
 # and shows that a state can pass freely between the two.
 
@@ -81,7 +81,7 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# There is nothing to derive, since a step is the rule as [we first wrote it](21_triangular_system.py), and the
+# There is nothing to derive, since a step is the rule as [we first wrote it](22_triangular_system.py), and the
 # reference is the one that we have.
 #
 # $$
@@ -95,7 +95,7 @@ lab.draw_boxes(
 #
 # ## The cost
 #
-# As for [the recurrence](17_recurrence.py), a step is a copy of the state. We take the sizes of Qwen3-Next, a published
+# As for [the recurrence](18_recurrence.py), a step is a copy of the state. We take the sizes of Qwen3-Next, a published
 # model whose delta-rule layers have 32 value heads of 128 × 128, in groups of two. For 256 sequences:
 
 # %%

@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Long sequences with few heads
 #
-# [Our kernel](27_dplr_rule.py) gives each head of each sequence one program, which takes the chunks in turn. An H100
+# [Our kernel](28_dplr_rule.py) gives each head of each sequence one program, which takes the chunks in turn. An H100
 # can run 264 of those at once, two on each multiprocessor. So one sequence with 16 heads uses a sixteenth of the card,
 # however long it is, and that is just the shape of training on long texts. This chapter cuts a sequence into stretches
 # that run side by side.
@@ -131,7 +131,7 @@ def cut(v: Tensor, cu_seqlens: Tensor | None, L: int) -> Tensor:
 #
 # A program takes one column of one state through the stretches of its sequence, and writes it down before each. This is
 # so little work that we do it in `float32`, and multiply by $\Phi$ with `tl.sum` in place of the tensor cores. With
-# `reverse` it begins at the last stretch, for [the backward pass](29_dplr_backward.py).
+# `reverse` it begins at the last stretch, for [the backward pass](30_dplr_backward.py).
 
 
 # %% tags=["ops"]

@@ -10,8 +10,8 @@
 # # Back through the DPLR rule
 #
 # The DPLR rule has seven gradients: those of $q$, $k$, $v$, $a$, $b$, $w$ and the initial state. In
-# [stacks](26_dplr_weights.py) they come to four short formulas and one for the decay. Two of the four turn out to be
-# [the forward kernel](27_dplr_rule.py) again, so we need only one new kernel.
+# [stacks](27_dplr_weights.py) they come to four short formulas and one for the decay. Two of the four turn out to be
+# [the forward kernel](28_dplr_rule.py) again, so we need only one new kernel.
 
 # %%
 import functools
@@ -97,7 +97,7 @@ from fla_book.checks.linear_attention_backward import assert_gradients_match
 # ### The chain
 #
 # Suppose that we knew all of $d\hat o$. Then $\hat v$ and $S$ each appear once in each line, and as for
-# [linear attention](20_linear_attention_backward.py),
+# [linear attention](21_linear_attention_backward.py),
 #
 # $$
 # \begin{aligned}
@@ -141,7 +141,7 @@ lab.assert_close((dv_hat + W.T @ du)[6:], dv)
 lab.assert_close(tau * dS_next + (f * q_hat).T @ (du + padded_do), dS)
 
 # %% [markdown]
-# Being the same recurrence, it too is an affine map over any [stretch](28_stretches.py). So long sequences can be cut
+# Being the same recurrence, it too is an affine map over any [stretch](29_stretches.py). So long sequences can be cut
 # in this direction as well, with the same code, if the maps are joined from the last to the first.
 #
 # ### The readers and the writers
@@ -177,7 +177,7 @@ lab.assert_close(z / root.T * (v_hat @ (root * dS_next).T + dW.T @ fq), dk_hat)
 # %% [markdown]
 # ### The decay
 #
-# [Recall](20_linear_attention_backward.py) that each path has a *share*, which it hands to every step that it crosses.
+# [Recall](21_linear_attention_backward.py) that each path has a *share*, which it hands to every step that it crosses.
 # Now a path belongs to one feature, and so does its share. For mild chunks we can afford the shortcut that failed
 # there. It counts the paths as a doorman counts the guests inside: those who have come in, less those who have left.
 #

@@ -10,7 +10,7 @@
 # # Training
 #
 # The last test of a kernel is whether a model learns through it. A gradient that is a little biased can pass every
-# check, and still spoil a run of many steps. So we end by training [our model](35_generating.py) on real text, with the
+# check, and still spoil a run of many steps. So we end by training [our model](36_generating.py) on real text, with the
 # kernels and without. The text is this book. The command `fla-book train` is made of the functions that we write here.
 
 # %%
@@ -108,7 +108,7 @@ def held_out_loss(model: nn.Module, text: Tensor, B: int, T: int) -> float:
 #
 # ## A step
 #
-# The optimiser is AdamW, with the model's own [groups](34_language_model.py#the-model) of weights. *Weight decay*, no
+# The optimiser is AdamW, with the model's own [groups](35_language_model.py#the-model) of weights. *Weight decay*, no
 # relation of the decay $w$, pulls a weight towards zero. Only the large matrices get it, since it would undo the
 # careful start of the rows. The decays' bias $w_0$ gets twice the learning rate. AdamW divides each update by the size
 # of its gradient plus `eps`. Ours is far below PyTorch's default, so that it does not damp the many weights whose
@@ -233,7 +233,7 @@ print(*found["samples"], sep="\n\n- - -\n\n")
 #
 # ## Several cards
 #
-# To train faster, each card is run by a [rank](10_log_sum_exp.py#across-devices) of its own, and takes a share of the
+# To train faster, each card is run by a [rank](11_log_sum_exp.py#across-devices) of its own, and takes a share of the
 # batch. If the shares have equally many targets, the loss of the whole batch is the mean of their losses. So its
 # gradient is the mean of their gradients.
 

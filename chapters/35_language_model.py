@@ -10,7 +10,7 @@
 # # The language model
 #
 # A language model reads tokens, and after each one says how likely every possible next token is. Ours is an embedding,
-# a stack of [blocks](33_block.py), a norm, and the [head](12_linear_cross_entropy.py), the linear map that makes the
+# a stack of [blocks](34_block.py), a norm, and the [head](13_linear_cross_entropy.py), the linear map that makes the
 # logits. In this chapter we build it and check it whole. Then we count what a training step should cost, and measure
 # it.
 
@@ -80,7 +80,7 @@ lab.draw_flow(
 # %% [markdown]
 # The model's state is a list with each block's three tensors. It has the same size after one token as after a million.
 # A state from another model or another batch would fail somewhere deep inside, so we check it at the door, along with
-# the tokens. The tokens' values are checked only where the host [`may_read`](10_log_sum_exp.py#across-devices) them
+# the tokens. The tokens' values are checked only where the host [`may_read`](11_log_sum_exp.py#across-devices) them
 # without waiting.
 
 # %% tags=["ops"]
@@ -104,13 +104,13 @@ def require_in_vocabulary(name: str, tokens: Tensor, vocab_size: int) -> None:
 
 
 # %% [markdown]
-# To train, we need the loss and not the logits, and [linear cross entropy](12_linear_cross_entropy.py) gives it without
+# To train, we need the loss and not the logits, and [linear cross entropy](13_linear_cross_entropy.py) gives it without
 # ever holding them all. It would be natural to give that a method of its own. But PyTorch's wrappers, which compile a
 # model or spread it over several cards, take hold only when the model is *called*. So `forward` does both jobs, and
 # `loss` merely calls the model.
 #
 # The option `checkpointing` is activation checkpointing: a block holds only its inputs, and runs a second time in the
-# backward to get the rest. This is the [same trade](18_recurrence_backward.py#getting-the-states-back) of time for
+# backward to get the rest. This is the [same trade](19_recurrence_backward.py#getting-the-states-back) of time for
 # memory that the recurrence made.
 
 
@@ -241,7 +241,7 @@ class LanguageModel(nn.Module):
 
 # %% [markdown]
 # The embeddings start tiny, and `ln0` scales them up. So one small step of the optimiser moves a token far, and the
-# model soon leaves its random start behind. We come back to `parameter_groups` when we [train](36_training.py). Here is
+# model soon leaves its random start behind. We come back to `parameter_groups` when we [train](37_training.py). Here is
 # a toy model, running through the real kernels. It knows nothing yet, so its loss is near that of a guess among 50
 # tokens, which is $\ln 50$. A loss in natural logarithms is said to be in *nats*.
 
@@ -258,7 +258,7 @@ print("A layer's state:", [list(each.shape) for each in model(tokens)[1][0]])
 # has to save memory: it checkpoints its blocks, and makes its logits a piece at a time.
 #
 # In 16 bits there is a snag. Now and then the recurrence's output for one head is nearly zero, and [its
-# norm](32_finishing.py) then magnifies every rounding error by up to $1 / \sqrt\varepsilon = 40$. A few such tokens can
+# norm](33_finishing.py) then magnifies every rounding error by up to $1 / \sqrt\varepsilon = 40$. A few such tokens can
 # move a gradient by a tenth or more, in the plain model just as in ours. A tolerance that wide would hide faults, so
 # the 16-bit cases raise that norm's $\varepsilon$ to 1.
 
@@ -521,7 +521,7 @@ lab.plot_bars("One step, before and after fusing", "ms", lab.findings(step_profi
 # Fusing took away about five sixths of PyTorch's small steps, and added little to our own kernels. Most of those take
 # about what their passes predicted. A pass in all twelve blocks is 0.2 ms, so the 17 + 11 + 17 passes of "keys, values,
 # gate" should take about 9 ms, and they do. But the recurrence takes about twice its count, where [in its own
-# benchmark](29_dplr_backward.py) it took about 1.4 times. It walks each head's chunks in turn, and this batch has just
+# benchmark](30_dplr_backward.py) it took about 1.4 times. It walks each head's chunks in turn, and this batch has just
 # 96 heads for 132 multiprocessors. The products take about a quarter longer than at the card's best rate, and the count
 # left out the cross entropy's passes over the logits.
 #

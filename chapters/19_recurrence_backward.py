@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Back through the recurrence
 #
-# The backward pass of [the recurrence](17_recurrence.py) is a second recurrence, which runs from the last token to the
+# The backward pass of [the recurrence](18_recurrence.py) is a second recurrence, which runs from the last token to the
 # first. The formulas are short. The difficulty is that they need the forward's states, in reverse order, and there are
 # far too many to keep. This chapter keeps a few, and makes the rest again.
 

@@ -9,8 +9,8 @@
 # %% [markdown]
 # # Back through the chunks
 #
-# The backward pass of [the recurrence](18_recurrence_backward.py) needed checkpoints, replays and twenty times the
-# floor. For [linear attention](19_linear_attention.py) it needs almost nothing new: three of its gradients are the
+# The backward pass of [the recurrence](19_recurrence_backward.py) needed checkpoints, replays and twenty times the
+# floor. For [linear attention](20_linear_attention.py) it needs almost nothing new: three of its gradients are the
 # forward kernel again, with the arguments exchanged. Only the decay's takes some thought.
 
 # %%
