@@ -19,6 +19,8 @@ from fla_book.tools.chapters import all_chapters, find_chapters
 from fla_book.tools.console import console, progress_bars
 from fla_book.tools.errors import ToolError, require_checkout, require_packages
 from fla_book.tools.execution import execute
+from fla_book.tools.faults.report import run_faults
+from fla_book.tools.faults.trial import Plan
 from fla_book.tools.language import commands as language
 from fla_book.tools.site import build as site_build
 
@@ -123,6 +125,27 @@ def check(names: Names = None) -> None:
     checks = selection.select(names or [], Check)
     warn_if_stale()
     if checking.run_checks(checks):
+        raise typer.Exit(1)
+
+
+@app.command()
+def faults(
+    names: Names = None,
+    sample: Annotated[int, typer.Option(min=1, help="How many faults of each kind to plant in each function.")] = 3,
+    seed: Annotated[int, typer.Option(help="Chooses the sample.")] = 0,
+    every: Annotated[bool, typer.Option("--all", help="Plant every fault, in place of a sample.")] = False,
+    later: Annotated[bool, typer.Option(help="Try later chapters' checks on what a chapter's own miss.")] = True,
+    harmless: Annotated[bool, typer.Option("--harmless", help="Also plant those listed as harmless.")] = False,
+    workers: Annotated[int, typer.Option(min=1, help="How many processes to use.")] = 1,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Print every planted fault.")] = False,
+) -> None:
+    """Plant faults in the kernels, and list those that the checks miss.
+
+    The faults exist only in memory, and the checks run on the CPU.
+    """
+    warn_if_stale()
+    plan = Plan(None if every else sample, seed, later_chapters=later, plant_harmless=harmless)
+    if run_faults(names or [], plan, workers=workers, verbose=verbose):
         raise typer.Exit(1)
 
 

@@ -1,0 +1,67 @@
+"""Finds the book's `jit` functions, with their syntax trees and their places in the chapters."""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+from fla_book.lab.catalogue import catalogue
+from fla_book.lab.examples import Example
+from fla_book.runtime.kernel import Kernel
+from fla_book.tools.chapters import Chapter, all_chapters
+from fla_book.tools.errors import ToolError
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Function:
+    chapter: str
+    kernel: Kernel
+    file: str
+    tree: ast.FunctionDef  # numbered as in `file`
+
+    @property
+    def name(self) -> str:
+        return f"{self.chapter}.{self.tree.name}"
+
+
+def _definitions(source: str) -> list[ast.FunctionDef]:
+    return [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
+
+
+def functions_of(module: ModuleType, chapter: Chapter | None = None) -> list[Function]:
+    """Each is placed in `chapter` if it reads the same there, and otherwise in the module's own file."""
+    try:
+        in_chapter = {ast.dump(tree): tree for tree in _definitions(chapter.text())} if chapter else {}
+    except SyntaxError:  # a reader is part of the way through an edit
+        in_chapter = {}
+    found = []
+    for tree in _definitions(inspect.getsource(module)):
+        if isinstance(kernel := vars(module).get(tree.name), Kernel):
+            twin = in_chapter.get(ast.dump(tree))
+            path = chapter.path if chapter and twin else Path(inspect.getfile(module))
+            name = module.__name__.rpartition(".")[2]
+            found.append(Function(name, kernel, f"{path.parent.name}/{path.name}", twin or tree))
+    return found
+
+
+def book_functions() -> list[Function]:
+    """Launched kernels and their helpers alike, in the book's order."""
+    chapters = {chapter.name: chapter for chapter in all_chapters()}
+    modules = {name: importlib.import_module(f"fla_book.ops.{name}") for name in catalogue()}
+    return [each for name, module in modules.items() for each in functions_of(module, chapters.get(name))]
+
+
+def select(words: Sequence[str], functions: Sequence[Function]) -> list[Function]:
+    """Those with one of `words` in their own name, their chapter's, or that of an operator of their chapter."""
+    examples = catalogue(Example)
+    aliases = {
+        each: " ".join([each.name, *(example.name for example in examples.get(each.chapter, []))]) for each in functions
+    }
+    for word in words:
+        if not any(word in names for names in aliases.values()):
+            known = ", ".join(dict.fromkeys(each.chapter for each in functions))
+            raise ToolError(f"no jit function matches {word!r}; the chapters that have some are {known}")
+    return [each for each, names in aliases.items() if not words or any(word in names for word in words)]
