@@ -9,6 +9,7 @@ nav:
       - Notation: notation.md
       - API: api.md
       - Performance: performance.md
+      - Hardware and limits: hardware.md
       - Moving from fla: moving-from-fla.md
       - Commands: commands.md
       - Contributing: contributing.md
