@@ -8,7 +8,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import sysconfig
 import time
 import urllib.error
 import urllib.request
@@ -16,8 +15,12 @@ import urllib.request
 import pytest
 
 from fla_book.lab.files import checkout
+from fla_book.tools.chapters import find_chapters
+from fla_book.tools.site.chapter_pages import chapter_files
 
 pytestmark = pytest.mark.installed
+
+ADDRESS = re.compile(r"(http://127.0.0.1:\d+)/lab/tree/01_start_here.py\?token=(\w+)")
 
 
 def run(*words, cwd):
@@ -27,20 +30,40 @@ def run(*words, cwd):
 
 
 @pytest.fixture(params=["wheel", "git"])
-def programs(request, tmp_path):
-    """The bin folder of a new environment, which borrows this one's dependencies but not its fla_book."""
-    uv, environment = shutil.which("uv") or checkout() / ".uv/uv", tmp_path / "environment"
+def install(request, tmp_path, monkeypatch):
+    """A function that installs a requirement such as `fla-book[notebooks]` in a new environment, and returns its bin.
+
+    The environment gets only what the package declares. The versions are the locked ones, which uv has in its cache.
+    """
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    uv, environment, locked = shutil.which("uv") or checkout() / ".uv/uv", tmp_path / "environment", tmp_path / "locked"
     source = f"git+{checkout().as_uri()}"
     if request.param == "wheel":
         run(uv, "build", "--out-dir", tmp_path, cwd=checkout())
-        (source,) = tmp_path.glob("*.whl")
+        (source,) = (wheel.as_uri() for wheel in tmp_path.glob("*.whl"))
+    locked.write_text(run(uv, "export", "--frozen", "--no-hashes", "--no-emit-project", cwd=checkout()))
     run(uv, "venv", "--python", sys.executable, environment, cwd=tmp_path)
-    run(uv, "pip", "install", "--no-deps", "--python", environment, source, cwd=tmp_path)
-    (packages,) = environment.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    for shared in ("share", "etc"):
-        (environment / shared).symlink_to(f"{sys.prefix}/{shared}")
-    return environment / "bin"
+
+    def install(name):
+        run(uv, "pip", "install", "--python", environment, "--constraint", locked, f"{name} @ {source}", cwd=tmp_path)
+        return environment / "bin"
+
+    yield install
+    shutil.rmtree(environment)  # several GB, where uv cannot link to its cache
+
+
+def download(word, folder):
+    """A chapter's notebook as the site offers it, but without its outputs."""
+    (chapter,) = find_chapters(word)
+    path = folder / f"{chapter.path.stem}.ipynb"
+    folder.mkdir()
+    path.write_text(chapter_files(path.stem, chapter.notebook())[path.name], encoding="utf-8")
+    return path
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextlib.contextmanager
@@ -55,9 +78,8 @@ def jupyterlab(program, folder):
     ):
         try:
             deadline = time.monotonic() + 120
-            while not (
-                found := re.search(r"(http://127.0.0.1:\d+)/lab/tree/01_start_here.py\?token=(\w+)", log.read_text())
-            ):
+            # JupyterLab prints its address a moment before it listens there.
+            while not ((found := ADDRESS.search(log.read_text())) and is_listening(port)):
                 assert lab.poll() is None, log.read_text()
                 assert time.monotonic() < deadline, log.read_text()
                 time.sleep(0.2)
@@ -71,11 +93,17 @@ def fetch(address):
         return json.load(response)
 
 
-def test_import_check_run_and_lab(programs, tmp_path):
+def test_import_check_run_and_lab(install, tmp_path):
+    programs = install("fla-book")
     where = run(programs / "python", "-c", "import fla_book; print(fla_book.__file__)", cwd=tmp_path)
     assert where.startswith(str(tmp_path))
     assert " passed, 0 failed" in run(programs / "fla-book", "check", "mean_pooling", cwd=tmp_path)
+    assert not (programs / "jupyter").exists()
+
+    install("fla-book[notebooks]")
     assert "ok 01_start_here.py" in run(programs / "fla-book", "run", "1", cwd=tmp_path)
+    notebook = download("mean_pooling", tmp_path / "downloads")  # it uses earlier chapters and a recorded measurement
+    assert f"ok {notebook.name}" in run(programs / "fla-book", "run", notebook.name, cwd=notebook.parent)
 
     edited = tmp_path / "fla-book-chapters/02_packed_sequences.py"
     edited.parent.mkdir()
