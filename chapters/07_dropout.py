@@ -196,7 +196,7 @@ def keep_mask(seed_ptr: tl.tensor, t: tl.tensor, d: tl.tensor, threshold: tl.ten
 
 # %% [markdown]
 # Dropout alone would waste a pass over memory, so the package ships it only [fused with the
-# norm](10_dropout_add_norm.py). To test the mask, here is a kernel that does nothing else. It serves as its own
+# norm](09_add_norm_forward.py). To test the mask, here is a kernel that does nothing else. It serves as its own
 # backward. For once we use a second axis of the grid, which is safe because there are few blocks of columns.
 
 

@@ -12,7 +12,7 @@
 # A deep model keeps its numbers in a steady range by *normalising* each token's features before a layer reads them.
 # This chapter derives the backward pass of the two usual norms, and writes both directions as functions on a tile. It
 # also meets a problem that every operator with a parameter has: all the tokens add to the same gradient. The
-# [next chapter](10_dropout_add_norm.py) puts these parts into the kernel that ships.
+# [next chapter](09_add_norm_forward.py) puts these parts into the kernel that ships.
 
 # %%
 from typing import NamedTuple

@@ -7,15 +7,14 @@
 # ---
 
 # %% [markdown]
-# # Dropout, residual and norm
+# # Back through the fused norm
 #
-# The layers of a deep model do not feed each other directly. Each adds its output to a running sum, the *residual*, and
-# the next layer reads a normalised copy of that sum. With [dropout](07_dropout.py) in front, that makes three cheap
-# steps in a row, each of which would read and write a whole tensor. This chapter fuses them into one kernel for each
-# direction, from the parts that the last two chapters made.
+# The [last chapter](09_add_norm_forward.py) fused dropout, the residual sum and a norm into one kernel. To train with
+# it we need the gradients of up to six tensors, and one more kernel makes them all. The calculus is short. The real
+# choice is what to keep from the forward pass, since every layer holds that in memory until its backward comes. With
+# both directions in hand, we write the public functions, and time them.
 
 # %%
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -23,14 +22,23 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from fla_book import lab
+from fla_book.checks.add_norm_forward import ALL, BF16, FP16, FP32, norm_inputs
 from fla_book.checks.dropout import assert_random_mask
-from fla_book.ops.dropout import draw_seed, keep_mask, keep_mask_ref, threshold_and_gain
+from fla_book.ops.add_norm_forward import (
+    NormOptions,
+    add_norm,
+    asked_for,
+    dropout_add_layer_norm_ref,
+    dropout_add_rms_norm_ref,
+    load_or_one,
+    residual_dtype,
+)
+from fla_book.ops.dropout import draw_seed, keep_mask, threshold_and_gain
 from fla_book.ops.normalisation import (
     WIDEST,
     choose_tile,
     count_programs,
     norm_ref,
-    normalise,
     normalise_backward,
     store_partial,
     sum_partials,
@@ -38,7 +46,6 @@ from fla_book.ops.normalisation import (
 from fla_book.runtime import (
     Call,
     accumulator,
-    accumulator_dtype,
     allocate,
     cdiv,
     contiguous,
@@ -56,93 +63,21 @@ from fla_book.runtime import (
 )
 
 # %% [markdown]
-# ## The problem
+# ## Derivation
 #
-# Let $x_0$ be a layer's output, and $x_1$ the residual so far. For token $t$ and feature $d$, the new residual is
+# Recall the forward. It drops and scales a layer's output $x_0$, adds the old residual $x_1$, and returns the norm $y$
+# of the sum,
 #
 # $$
 # r_{td} = \rho_t\, \gamma_d\, \frac{k_{td}}{1 - p}\, x_{0,td} + x_{1,td},
 # $$
 #
-# where $k$ is dropout's keep mask and $p$ its probability. The output $y$ is the [norm](08_normalisation.py) of $r$.
-# Two factors are optional. The *row scale* $\rho$ has a number for each token, and can switch a whole layer off for
-# some sequences. The *layer scale* $\gamma$ has a learned number for each feature.
+# with the row scale $\rho$, the layer scale $\gamma$ and the keep mask $k$.
 #
-# In a *prenorm* model the sum goes on to the next layer unnormalised, so the operator returns $r$ as well as $y$. The
-# residual collects many small additions, and is often kept in `float32` while everything else has 16 bits.
-
-# %% jupyter={"source_hidden": true} tags=["figure"]
-lab.draw_boxes(
-    "Three separate steps make seven passes over memory; fused, they make four",
-    {
-        "Apart, each step reads (blue) and writes (orange)": [
-            part
-            for reads, writes in [(["x0"], ["temp"]), (["temp", "x1"], ["r"]), (["r"], ["y"])]
-            for part in (lab.Boxes(reads, 0), lab.Boxes(writes, 1), lab.GAP)
-        ],
-        "Fused": [lab.Boxes(["x0", "x1"], 0), lab.Boxes(["r", "y"], 1)],
-    },
-)
-
-# %% [markdown]
-# Two small rules are shared by the reference and the operator: which dtype the residual has, and what is returned.
-
-
-# %% tags=["ops"]
-def residual_dtype(x0: Tensor, x1: Tensor | None, residual_in_fp32: bool) -> torch.dtype:
-    if x1 is not None:
-        return x1.dtype
-    return accumulator_dtype(x0.dtype) if residual_in_fp32 else x0.dtype
-
-
-def asked_for(y: Tensor, r: Tensor, mask: Tensor, prenorm: bool, return_dropout_mask: bool) -> Any:
-    results = [y] + [r] * prenorm + [mask] * return_dropout_mask
-    return y if len(results) == 1 else tuple(results)
-
-
-# %% [markdown]
-# The reference draws its seed just as the operator will, so after the same `torch.manual_seed` the two drop the same
-# elements. It normalises $r$ *before* rounding it to the residual's dtype.
-
-
-# %% tags=["api"]
-def dropout_add_layer_norm_ref(
-    x0: Tensor,
-    x1: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    dropout_p: float,
-    epsilon: float,
-    rowscale: Tensor | None = None,
-    *,
-    layerscale: Tensor | None = None,
-    prenorm: bool = False,
-    residual_in_fp32: bool = False,
-    return_dropout_mask: bool = False,
-    rms: bool = False,
-) -> Any:
-    """`dropout_add_layer_norm` in plain PyTorch. After the same `torch.manual_seed` it drops the same elements."""
-    r, k = x0.to(accumulator_dtype(x0.dtype)), torch.ones_like(x0, dtype=torch.bool)
-    if dropout_p > 0:
-        k = keep_mask_ref(draw_seed(x0.device), math.prod(x0.shape[:-1]), x0.shape[-1], dropout_p).reshape(x0.shape)
-        r = r * k * threshold_and_gain(dropout_p)[1]
-    r = r if rowscale is None else r * rowscale[..., None]
-    r = r if layerscale is None else r * layerscale
-    r = r if x1 is None else r + x1
-    y = norm_ref(r, weight, bias, epsilon, rms).to(x0.dtype)
-    return asked_for(y, r.to(residual_dtype(x0, x1, residual_in_fp32)), k.byte(), prenorm, return_dropout_mask)
-
-
-def dropout_add_rms_norm_ref(*args: Any, **kwargs: Any) -> Any:
-    """`dropout_add_rms_norm` in plain PyTorch."""
-    return dropout_add_layer_norm_ref(*args, **kwargs, rms=True)
-
-
-# %% [markdown]
-# ## The backward pass
+# The new residual is used twice: by the norm, and by the next layer if it was returned. So its gradient $dr$ is a sum
+# of two parts. One is [the norm's formula](08_normalisation.py#the-backward-pass), which comes with those for the
+# weight $w$ and the bias $b$. The other comes from the next layer, and is `upstream_dr` in the code.
 #
-# The residual is used twice: by the norm, and by the next layer if it was returned. So its gradient $dr$ is a sum of
-# two parts. One is the last chapter's formula. The other comes from the next layer, and is `upstream_dr` in the code.
 # Write $e = dr \cdot k / (1 - p)$ for the gradient that gets through the dropout. The product rule then gives
 #
 # $$
@@ -180,78 +115,24 @@ lab.assert_close(dgamma, (rho * x0 * e).sum(0))
 # that, and write $r$ only if the caller asks for it. The price of storing $r$ in 16 bits is that the gradients carry
 # its rounding, as PyTorch's own do.
 #
-# In a prenorm model the forward makes the four passes in the picture. The backward reads $dy$, $r$ and the residual's
-# upstream gradient, and writes $dx_0$ and $dx_1$. That is nine passes in all. For 32,768 tokens of 4,096 features:
+# In a prenorm model the forward makes [four passes](09_add_norm_forward.py#the-cost). The backward reads $dy$, $r$ and
+# the residual's upstream gradient, and writes $dx_0$ and $dx_1$. That is nine passes in all. For 32,768 tokens of 4,096
+# features:
 
 # %%
 least_bytes = 9 * 32768 * 4096 * 2
 print(f"The floor is {least_bytes / lab.recorded('squared_relu_speed').machine.bytes_per_second * 1e3:.2f} ms.")
 
 # %% [markdown]
-# ## The kernels
+# ## The kernel
 #
-# Many of the tensors are optional. An absent one is passed as `None`, and the test `is not None` is settled when the
-# kernel is compiled, so an unused feature costs nothing. A missing scale becomes a plain 1, which the compiler drops.
-# The forward kernel takes one tile of whole rows, and follows the formula from left to right.
-
-
-# %% tags=["ops"]
-@jit
-def load_or_one(ptr: tl.tensor, index: tl.tensor, mask: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
-    return tl.full([1, 1], 1, ACC) if ptr is None else tl.load(ptr + index, mask=mask, other=0).to(ACC)
-
-
-@jit(do_not_specialize=["threshold", "T"])
-def add_norm_kernel(
-    x0_ptr: tl.tensor,
-    x1_ptr: tl.tensor,
-    w_ptr: tl.tensor,
-    b_ptr: tl.tensor,
-    rho_ptr: tl.tensor,
-    gamma_ptr: tl.tensor,
-    seed_ptr: tl.tensor,
-    y_ptr: tl.tensor,
-    r_ptr: tl.tensor,
-    mask_ptr: tl.tensor,
-    statistics_ptr: tl.tensor,
-    threshold: tl.int32,
-    gain: tl.float64,
-    eps: tl.float64,
-    T: tl.int64,
-    D: tl.constexpr,
-    BT: tl.constexpr,
-    BD: tl.constexpr,
-    RMS: tl.constexpr,
-    ACC: tl.constexpr,
-) -> None:
-    t, d = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)[:, None], tl.arange(0, BD)[None, :]
-    at, inside = t * D + d, (t < T) & (d < D)
-    r = tl.load(x0_ptr + at, mask=inside).to(ACC)
-    x1 = 0 if x1_ptr is None else tl.load(x1_ptr + at, mask=inside).to(ACC)
-    r *= load_or_one(rho_ptr, t, t < T, ACC) * load_or_one(gamma_ptr, d, d < D, ACC)
-    k = True
-    if seed_ptr is not None:
-        k = keep_mask(seed_ptr, t, d, threshold)
-        r *= tl.where(k, gain.to(ACC), 0)
-    r = tl.where(d < D, r + x1, 0)
-    if r_ptr is not None:
-        tl.store(r_ptr + at, r, mask=inside)
-    if mask_ptr is not None:
-        tl.store(mask_ptr + at, k, mask=inside)
-
-    n, mean, s = normalise(r, d < D, eps, D, RMS)
-    y = n * tl.load(w_ptr + d, mask=d < D).to(ACC)
-    if b_ptr is not None:
-        y += tl.load(b_ptr + d, mask=d < D).to(ACC)
-    tl.store(y_ptr + at, y, mask=inside)
-    tl.store(statistics_ptr + 2 * t, mean, mask=t < T)
-    tl.store(statistics_ptr + 2 * t + 1, s, mask=t < T)
-
-
-# %% [markdown]
-# The backward kernel has the shape of the last chapter's: a few programs, each looping over its share of the tiles. It
-# has up to three partial sums, for $w$, $b$ and $\gamma$. The `tl.where` around $dy$ repeats what `other=0` already
-# does, but in a form that the compiler can see through, so that it drops the padding's registers.
+# The backward kernel has the shape of the [simple norm's](08_normalisation.py#a-simple-norm): a few programs, each
+# looping over its share of the tiles. For each tile it makes $n$ again, finds $dr$, and then goes back through the
+# dropout and the scales. It has up to three partial sums, for $w$, $b$ and $\gamma$. A gradient that nobody wants has
+# `None` for its pointer, and costs nothing.
+#
+# The `tl.where` around $dy$ repeats what `other=0` already does, but in a form that the compiler can see through, so
+# that it drops the padding's registers.
 
 
 # %% tags=["ops"]
@@ -285,8 +166,8 @@ def add_norm_backward_kernel(
     d = tl.arange(0, BD)[None, :]
     w, gamma = tl.load(w_ptr + d, mask=d < D), load_or_one(gamma_ptr, d, d < D, ACC)
     dw, db, dgamma = tl.zeros([BT, BD], ACC), tl.zeros([BT, BD], ACC), tl.zeros([BT, BD], ACC)
-    for first in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
-        t = first + tl.arange(0, BT)[:, None]
+    for start in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
+        t = start + tl.arange(0, BT)[:, None]
         at, inside = t * D + d, (t < T) & (d < D)
         r = tl.load(r_ptr + at, mask=inside, other=0).to(ACC)
         dy = tl.where(d < D, tl.load(dy_ptr + at, mask=inside, other=0).to(ACC), 0)
@@ -318,44 +199,11 @@ def add_norm_backward_kernel(
 # %% [markdown]
 # ### Joining PyTorch
 #
-# The options travel together as a `NamedTuple`, which an `operator` accepts as its last argument. A dtype of `None`
-# means that nobody wants that result. An operator cannot return `None`, so `allocate` then makes an empty tensor, and
-# `unless_empty` turns that into `None` for the kernel. The backward is told the dtype of each gradient in the same way.
+# The backward is an operator too. It is told the dtype of each gradient, with `None` for one that is not wanted, just
+# as the forward was for its results. After the kernel, it adds up each parameter's partial sums.
 
 
 # %% tags=["ops"]
-class NormOptions(NamedTuple):
-    p: float
-    eps: float
-    rms: bool
-    r_dtype: torch.dtype | None
-    mask_dtype: torch.dtype | None
-
-
-@operator
-def add_norm(
-    x0: Tensor,
-    x1: Tensor | None,
-    w: Tensor,
-    b: Tensor | None,
-    rho: Tensor | None,
-    gamma: Tensor | None,
-    seed: Tensor | None,
-    options: NormOptions,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    T, D = math.prod(x0.shape[:-1]), x0.shape[-1]
-    y, statistics = x0.new_empty(x0.shape), x0.new_empty((T, 2), dtype=accumulator_dtype(x0.dtype))
-    r, mask = allocate(x0, x0.shape, options.r_dtype), allocate(x0, x0.shape, options.mask_dtype)
-    if not is_traced(x0):
-        tile = choose_tile(D)
-        pointers = *map(contiguous, (x0, x1, w, b, rho, gamma)), seed, y, *unless_empty(r, mask), statistics
-        numbers = *threshold_and_gain(options.p), options.eps, T, D, tile.BT, tile.BD, options.rms
-        add_norm_kernel[(cdiv(T, tile.BT),)](
-            *pointers, *numbers, accumulator(statistics.dtype), num_warps=tile.forward_warps
-        )
-    return y, r, mask, statistics
-
-
 class GradientDtypes(NamedTuple):
     dx0: torch.dtype | None
     dx1: torch.dtype | None
@@ -398,6 +246,9 @@ def add_norm_backward(
 
 
 # %% [markdown]
+# Now we can give the last chapter's `add_norm` its gradients. (That operator is the package's own, so in a notebook,
+# the package uses the cell below from here on.)
+#
 # An operator with several results names them. *Outputs* get an upstream gradient, which is `None` if they were never
 # used, and *by-products* have none. What to save now depends on the call, as in the table above: `call.wanted` names
 # the arguments that need a gradient. And when nothing is dropped or scaled, $dx_0$ and $dx_1$ are equal, so one tensor
@@ -433,6 +284,8 @@ def add_norm_gradients(call: Call, dy: Tensor | None, upstream_dr: Tensor | None
 
 
 # %% [markdown]
+# ## Functions and modules
+#
 # Both norms go through one function, which checks every argument. It has $r$ written only if the caller or the backward
 # pass will read it.
 
@@ -578,32 +431,12 @@ class DropoutAddRMSNorm(DropoutAddLayerNorm):
 # %% [markdown]
 # ## Checks
 #
-# Each case names the optional tensors that it has. They cover mixed dtypes, both norms, and widths from tiny to the
-# limit. With `roundings=2` the comparison allows for the stored residual having been rounded once already.
+# These cases go through the public functions, and compare every gradient as well as the results. They cover mixed
+# dtypes, both norms, and widths from tiny to the limit. With `roundings=2` the comparison allows for the stored
+# residual having been rounded once already.
 
 
 # %% tags=["checks"]
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-ALL = "x1 bias rowscale layerscale"
-
-
-def norm_inputs(T: int, D: int, has: str, dtypes: tuple[torch.dtype, ...] = (FP32,) * 3) -> dict[str, Any]:
-    """`dtypes` are those of the input, the residual and the parameters."""
-    x, r, w = dtypes
-    kinds: dict[str, Any] = {
-        "x0": (x, T, D),
-        "x1": (r, T, D),
-        "weight": (w, D),
-        "bias": (w, D),
-        "rowscale": (x, T),
-        "layerscale": (w, D),
-    }
-    present = ["x0", "weight", *has.split()]
-    return {
-        name: lab.randn(*shape, dtype=dtype) if name in present else None for name, (dtype, *shape) in kinds.items()
-    }
-
-
 @lab.check(
     lab.case(T=37, D=100, has=ALL, dropout_p=0.3, prenorm=True, return_dropout_mask=True),
     lab.case(T=5, D=64, has=ALL, dropout_p=0.3, rms=True),
@@ -790,8 +623,8 @@ for benchmark in (add_norm_narrow_speed, add_norm_wide_speed, add_norm_padded_sp
 #
 # ## Takeaways
 #
-# - Fusion turns a chain of cheap steps into the passes of its inputs and outputs alone.
 # - For each value that the backward needs, decide whether to store it or make it again, and know the memory it holds.
+# - A tensor that is used twice gets the sum of two gradients. Adding them in the kernel costs just one more read.
 # - A test that builds its expected value from the kernel's own answer cannot see that answer being wrong.
 #
 # ## Exercises
@@ -807,29 +640,31 @@ for benchmark in (add_norm_narrow_speed, add_norm_wide_speed, add_norm_padded_sp
 #
 # </details>
 #
-# **2.** Add 0.001 to a `bfloat16` residual of 1, ten times over. What do you get, and what with a `float32` residual?
+# **2.** A row scale of $\rho_t = 0$ switches the layer off for token $t$. Which of that token's $dx_0$, $dx_1$ and
+# $d\rho$ are then zero? Could we recover $x_0$ from $r$ and $x_1$, rather than keep it?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# The next `bfloat16` number after 1 is 1.0078, so every addition is rounded away, and the residual stays at 1. In
-# `float32` it reaches 1.01. This is why the residual's dtype may differ from the input's.
+# Only $dx_0$ has the factor $\rho_t$, so only it is zero. The residual's gradient passes through, and $d\rho_t$ says
+# whether switching the layer on would help. That needs $x_0$, of which $r = x_1$ now holds no trace. So $x_0$ must be
+# kept.
 #
 # </details>
 
 # %% jupyter={"source_hidden": true} tags=["solution"]
 # The solution to exercise 2, in code
-norm, step = DropoutAddRMSNorm(1, prenorm=True, device=lab.DEVICE), torch.tensor([0.001], device=lab.DEVICE).bfloat16()
-for dtype in (torch.bfloat16, torch.float32):
-    residual = torch.ones_like(step, dtype=dtype)
-    for _ in range(10):
-        _, residual = norm(step, residual)
-    print(f"{dtype}: {residual.item():.3f}")
+inputs = norm_inputs(3, 16, "x1 rowscale") | {"dropout_p": 0.0, "epsilon": 1e-5}
+inputs["rowscale"][0] = 0
+results = lab.evaluate(dropout_add_layer_norm, inputs, [lab.randn(3, 16)])
+assert not results["gradient of x0"][0].any()
+assert results["gradient of x1"][0].all()
+assert results["gradient of rowscale"][0] != 0
 
 # %% [markdown]
 # ## Sources
 #
-# - This fusion, with its names and arguments, comes from the
+# - The functions and modules take their names and arguments from the
 #   [layer norm extension](https://github.com/Dao-AILab/flash-attention/tree/main/csrc/layer_norm) of Tri Dao's
-#   flash-attention, which builds on NVIDIA's Apex.
+#   flash-attention.
 # - [Liger Kernel](https://github.com/linkedin/Liger-Kernel) is a peer here and for the losses.

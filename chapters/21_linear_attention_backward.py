@@ -21,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
+from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.token_shift import in_pieces
 from fla_book.checks.linear_attention import (
     speed_inputs,

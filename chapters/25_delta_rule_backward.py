@@ -22,7 +22,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
+from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.ops.delta_rule import (
     NORM_EPS,
     Delta,

@@ -25,7 +25,7 @@ from torch import Tensor
 from fla_book import lab
 from fla_book.checks.dplr_rule import dplr_forward, dplr_inputs, dplr_workload, rwkv7_speed_inputs
 from fla_book.checks.dplr_weights import chunk_example
-from fla_book.checks.dropout_add_norm import BF16
+from fla_book.checks.add_norm_forward import BF16
 from fla_book.checks.linear_attention import assert_outputs_match
 from fla_book.ops.dplr_weights import dplr_chunk, weights_by_definition
 from fla_book.ops.dplr_rule import Dplr, carry_dplr, chunk_rwkv7_ref, dplr_tiles

@@ -76,7 +76,7 @@ from fla_book.checks.dplr_rule import (
     rwkv7_speed_inputs,
 )
 from fla_book.checks.linear_attention import with_decays
-from fla_book.checks.dropout_add_norm import BF16, FP32
+from fla_book.checks.add_norm_forward import BF16, FP32
 from fla_book.checks.linear_attention_backward import assert_gradients_match
 
 

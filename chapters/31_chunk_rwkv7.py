@@ -34,7 +34,7 @@ from fla_book.checks.dplr_rule import (
     rwkv7_speed_inputs,
 )
 from fla_book.checks.linear_attention import with_decays
-from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
+from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.linear_attention_backward import assert_gradients_match, attention_example
 from fla_book.checks.token_shift import in_pieces
 from fla_book.ops.keys_and_gates import l2norm_ref

@@ -24,7 +24,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
+from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.keys_and_gates import VARIANTS
 from fla_book.ops.keys_and_gates import fused_k_rwkv7, gate_sizes, head_tile, l2norm, l2norm_ref, require_heads
 from fla_book.ops.local_cumsum import slot_and_channels

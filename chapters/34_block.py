@@ -25,11 +25,12 @@ import torch
 from torch import Tensor, nn
 
 from fla_book import lab
-from fla_book.checks.dropout_add_norm import BF16, FP32
+from fla_book.checks.add_norm_forward import BF16, FP32
 from fla_book.ops.channel_mixing import channel_mixing_rwkv7, channel_mixing_rwkv7_torch
 from fla_book.ops.chunk_rwkv7 import chunk_rwkv7
 from fla_book.ops.dplr_weights import dplr_chunk, weights_by_one_split
-from fla_book.ops.dropout_add_norm import dropout_add_layer_norm, dropout_add_layer_norm_ref
+from fla_book.ops.add_norm_forward import dropout_add_layer_norm_ref
+from fla_book.ops.dropout_add_norm import dropout_add_layer_norm
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.finishing import finish_rwkv7, finish_rwkv7_ref
 from fla_book.ops.linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_ref
@@ -247,7 +248,7 @@ class ChannelMixing(nn.Module):
 
 
 # %% [markdown]
-# Each half reads the normalised residual, and adds its result to it. Our norm [does the adding](10_dropout_add_norm.py)
+# Each half reads the normalised residual, and adds its result to it. Our norm [does the adding](09_add_norm_forward.py)
 # as well, so a block does not add its last result. It hands that on, together with the residual, and the next norm adds
 # it. The first block has nothing to add, but has one more norm, `ln0`, for the embeddings.
 

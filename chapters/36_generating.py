@@ -26,7 +26,7 @@ import torch
 from torch import Tensor, nn
 
 from fla_book import lab
-from fla_book.checks.dropout_add_norm import BF16, FP32
+from fla_book.checks.add_norm_forward import BF16, FP32
 from fla_book.checks.language_model import random_model
 from fla_book.ops.language_model import LanguageModel, State, require_in_vocabulary
 from fla_book.runtime import (

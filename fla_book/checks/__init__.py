@@ -10,6 +10,7 @@ CHAPTERS = [
     "mean_pooling",
     "dropout",
     "normalisation",
+    "add_norm_forward",
     "dropout_add_norm",
     "log_sum_exp",
     "cross_entropy",

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.checks.add_norm_forward import BF16
 from fla_book.checks.delta_rule import delta_inputs
-from fla_book.checks.dropout_add_norm import BF16
 from fla_book.checks.linear_attention import with_decays
 from fla_book.checks.linear_attention_backward import assert_gradients_match, attention_example
 from fla_book.checks.token_shift import in_pieces

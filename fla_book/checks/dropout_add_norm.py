@@ -1,5 +1,5 @@
 # Extracted from chapters/10_dropout_add_norm.py. Edit there, and run `fla-book extract`.
-"""Dropout, residual and norm: checks and benchmarks."""
+"""Back through the fused norm: checks and benchmarks."""
 
 from typing import Any
 
@@ -7,33 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from fla_book import lab
+from fla_book.checks.add_norm_forward import ALL, BF16, FP16, FP32, norm_inputs
 from fla_book.checks.dropout import assert_random_mask
+from fla_book.ops.add_norm_forward import dropout_add_layer_norm_ref, dropout_add_rms_norm_ref
 from fla_book.ops.dropout_add_norm import (
     dropout_add_layer_norm,
-    dropout_add_layer_norm_ref,
     dropout_add_rms_norm,
-    dropout_add_rms_norm_ref,
 )
-
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-ALL = "x1 bias rowscale layerscale"
-
-
-def norm_inputs(T: int, D: int, has: str, dtypes: tuple[torch.dtype, ...] = (FP32,) * 3) -> dict[str, Any]:
-    """`dtypes` are those of the input, the residual and the parameters."""
-    x, r, w = dtypes
-    kinds: dict[str, Any] = {
-        "x0": (x, T, D),
-        "x1": (r, T, D),
-        "weight": (w, D),
-        "bias": (w, D),
-        "rowscale": (x, T),
-        "layerscale": (w, D),
-    }
-    present = ["x0", "weight", *has.split()]
-    return {
-        name: lab.randn(*shape, dtype=dtype) if name in present else None for name, (dtype, *shape) in kinds.items()
-    }
 
 
 @lab.check(

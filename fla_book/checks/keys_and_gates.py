@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fla_book import lab
-from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
+from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.ops.keys_and_gates import (
     fused_k_rwkv7,
     gate_output_correction,

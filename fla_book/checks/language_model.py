@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fla_book import lab
+from fla_book.checks.add_norm_forward import BF16, FP32
 from fla_book.checks.block import randomised, with_weights
-from fla_book.checks.dropout_add_norm import BF16, FP32
 from fla_book.checks.finishing import finish_by_steps
 from fla_book.checks.preparation import blend_by_steps, prepare_by_steps
 from fla_book.ops.block import (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
+from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.keys_and_gates import VARIANTS
 from fla_book.ops.keys_and_gates import fused_k_rwkv7, l2norm
 from fla_book.ops.preparation import (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
+from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.recurrence import (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
+from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.recurrence import rwkv7_inputs
 from fla_book.checks.token_shift import in_pieces
 from fla_book.ops.keys_and_gates import l2norm_ref

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fla_book import lab
-from fla_book.checks.dropout_add_norm import BF16, FP16, FP32
+from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.linear_attention import LENGTHS, VARIANTS
 from fla_book.checks.linear_attention_backward import assert_gradients_match
 from fla_book.ops.keys_and_gates import l2norm_ref

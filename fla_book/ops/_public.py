@@ -1,6 +1,7 @@
 # Extracted from chapters/*.py. Edit there, and run `fla-book extract`.
 """What the cells tagged `api` define."""
 
+from fla_book.ops.add_norm_forward import dropout_add_layer_norm_ref, dropout_add_rms_norm_ref
 from fla_book.ops.channel_mixing import channel_mixing_rwkv7, channel_mixing_rwkv7_torch
 from fla_book.ops.chunk_rwkv7 import chunk_dplr_delta_rule, chunk_rwkv7
 from fla_book.ops.cross_entropy import FusedCrossEntropyLoss, cross_entropy, cross_entropy_ref
@@ -17,9 +18,7 @@ from fla_book.ops.dropout_add_norm import (
     DropoutAddLayerNorm,
     DropoutAddRMSNorm,
     dropout_add_layer_norm,
-    dropout_add_layer_norm_ref,
     dropout_add_rms_norm,
-    dropout_add_rms_norm_ref,
 )
 from fla_book.ops.finishing import finish_rwkv7, finish_rwkv7_ref
 from fla_book.ops.generating import RWKV7

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fla_book.ops.add_norm_forward import dropout_add_layer_norm_ref
 from fla_book.ops.channel_mixing import channel_mixing_rwkv7, channel_mixing_rwkv7_torch
 from fla_book.ops.chunk_rwkv7 import chunk_rwkv7
 from fla_book.ops.dplr_weights import dplr_chunk, weights_by_one_split
-from fla_book.ops.dropout_add_norm import dropout_add_layer_norm, dropout_add_layer_norm_ref
+from fla_book.ops.dropout_add_norm import dropout_add_layer_norm
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.finishing import finish_rwkv7, finish_rwkv7_ref
 from fla_book.ops.linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_ref
