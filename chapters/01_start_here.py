@@ -9,9 +9,9 @@
 # %% [markdown]
 # # Start here
 #
-# A linear-attention model reads a sequence while keeping a small state, so its cost grows in proportion to the
-# length. That promise is kept or broken by a handful of GPU kernels, and this book builds them one at a time. You need
-# to know PyTorch and linear algebra. You do not need a GPU, and you need never have written a kernel.
+# A linear-attention model reads a sequence while keeping a small state, so its cost grows in proportion to the length.
+# That promise is kept or broken by a handful of GPU kernels, and this book builds them one at a time. You need to know
+# PyTorch and linear algebra. You do not need a GPU, and you need never have written a kernel.
 #
 # This chapter sets out how the book works and what "fast" can mean on a GPU. Then it builds a first *operator*, which
 # is a function on tensors together with its gradient. We take it all the way from a formula to kernels that run at the
@@ -96,9 +96,9 @@ print(f"In the time that one byte moves, it can do {card.flops_per_second / card
 lab.plot_roofline(card, {"an activation": 2 / 4, "product, n = 64": 64 / 3, "product, n = 4096": 4096 / 3})
 
 # %% [markdown]
-# The roof is that high only for matrix products, which have hardware of their own, the *tensor cores*. Other
-# arithmetic has a roof about ten times lower, which is still far above an activation. So for most kernels in this book
-# the rule is simple: **count the bytes**.
+# The roof is that high only for matrix products, which have hardware of their own, the *tensor cores*. Other arithmetic
+# has a roof about ten times lower, which is still far above an activation. So for most kernels in this book the rule is
+# simple: **count the bytes**.
 #
 # ## The problem: squared ReLU
 #
@@ -147,14 +147,14 @@ print(f"The floor is {least_bytes / card.bytes_per_second * 1e3:.2f} ms.")
 
 # %% [markdown]
 # The reference cannot get near that. PyTorch runs `relu` and `square` as separate kernels, so the intermediate tensor
-# goes out to memory and comes straight back, and the backward does the same several times over. Doing all the steps
-# in one kernel, while the values are at hand, is called *fusion*. It is the main reason to write kernels at all.
+# goes out to memory and comes straight back, and the backward does the same several times over. Doing all the steps in
+# one kernel, while the values are at hand, is called *fusion*. It is the main reason to write kernels at all.
 #
 # ## A first kernel
 #
-# Triton is a language for kernels that is embedded in Python. You write one *program*, which handles one small block
-# of the data, called a *tile*. Then you *launch* a *grid* of many copies of it. The copies run in parallel and in no
-# fixed order, and all that tells them apart is a number, the program's id.
+# Triton is a language for kernels that is embedded in Python. You write one *program*, which handles one small block of
+# the data, called a *tile*. Then you *launch* a *grid* of many copies of it. The copies run in parallel and in no fixed
+# order, and all that tells them apart is a number, the program's id.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
@@ -215,12 +215,11 @@ with lab.rejected(IndexError):
 # rest of the book.
 #
 # 1. **Index in 64 bits.** The program id is a 32-bit integer, so `i` would overflow past $2^{31}$ elements. That is
-#    only 4 GB of `bfloat16`. Once the id is widened, everything computed from it is wide too.
-# 2. **Compute in `float32`**, whatever the tensors hold, and round once, when `tl.store` converts to the output's
-#    dtype. `ACC`, the *accumulator* type, comes from `accumulator(dtype)`: `float32`, or `float64` when the tensors
-#    are.
-# 3. **Let NaN through.** `tl.maximum(x, 0)` turns NaN into 0, which would hide a diverging model. Any comparison with
-#    NaN is false, so `tl.where(x < 0, 0, x)` keeps it.
+# only 4 GB of `bfloat16`. Once the id is widened, everything computed from it is wide too. 2. **Compute in `float32`**,
+# whatever the tensors hold, and round once, when `tl.store` converts to the output's dtype. `ACC`, the *accumulator*
+# type, comes from `accumulator(dtype)`: `float32`, or `float64` when the tensors are. 3. **Let NaN through.**
+# `tl.maximum(x, 0)` turns NaN into 0, which would hide a diverging model. Any comparison with NaN is false, so
+# `tl.where(x < 0, 0, x)` keeps it.
 
 
 # %% tags=["ops"]
@@ -366,6 +365,22 @@ def squared_relu_keeps_nan() -> None:
 lab.run(squared_relu_matches_reference, squared_relu_passes_gradcheck, squared_relu_keeps_nan)
 
 # %% [markdown]
+# Random inputs never land exactly on zero, so they cannot tell `x <= 0` from `x < 0`. The command `fla-book faults`
+# finds such gaps: it plants small faults in the kernels, and lists those that no check notices. This check closes that
+# one.
+
+
+# %% tags=["checks"]
+@lab.check()
+def squared_relu_is_flat_at_zero() -> None:
+    x, dy = torch.zeros(1, device=lab.DEVICE), torch.full((1,), torch.inf, device=lab.DEVICE)
+    assert lab.evaluate(squared_relu, {"x": x}, [dy])["gradient of x"] == 0
+
+
+# %%
+lab.run(squared_relu_is_flat_at_zero)
+
+# %% [markdown]
 # A check is worth only as much as what it rejects. Here is an easy slip: a backward that returns the slope and forgets
 # to multiply by $dy$. It passes the popular test `y.sum().backward()`, where $dy$ is all ones. A random $dy$ exposes
 # it.
@@ -493,5 +508,5 @@ lab.assert_close(dx, 2 * x.relu() * dy)
 # - Austin and others, [All About Rooflines](https://github.com/jax-ml/scaling-book/blob/main/roofline.md), in *How to
 #   Scale Your Model*, treats the roofline at length.
 # - [flash-linear-attention](https://github.com/fla-org/flash-linear-attention), or *fla*, by Songlin Yang, Yu Zhang and
-#   contributors, is the established library of these kernels. Our operators take its names and arguments, and from
-#   the [next chapter](02_packed_sequences.py) on it is the peer to beat.
+#   contributors, is the established library of these kernels. Our operators take its names and arguments, and from the
+#   [next chapter](02_packed_sequences.py) on it is the peer to beat.

@@ -473,6 +473,20 @@ def packing_passes_gradcheck() -> None:
 lab.run(packing_matches_reference, packing_passes_gradcheck)
 
 # %% [markdown]
+# Those cases have few sequences. The kernel for the lengths also needs one with more than a block of them.
+
+
+# %% tags=["checks"]
+@lab.check()
+def lengths_fill_several_blocks() -> None:
+    lengths = torch.randint(9, (1030,)).tolist()
+    assert prepare_lens(lab.bounds_of(lengths)).tolist() == lengths
+
+
+# %%
+lab.run(lengths_fill_several_blocks)
+
+# %% [markdown]
 # The empty sequences earn their place. With padding on the left it is natural to take the last `length` tokens of a row
 # as `row[-length:]`. But `row[-0:]` is the whole row.
 

@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Dropout without a mask
 #
-# This chapter and the next two build the step that stands between any two layers of a deep model: drop some of a
+# This chapter and the next three build the step that stands between any two layers of a deep model: drop some of a
 # layer's output, add the rest to a running sum, and normalise. This one is about the dropping. Its arithmetic is
 # trivial. The interest lies in how thousands of programs can draw random numbers at once, and draw the very same ones
 # again later.
@@ -52,8 +52,8 @@ from fla_book.runtime import cdiv, jit
 # \text{bits} = f(\text{seed}, \text{counter}) .
 # $$
 #
-# It scrambles its inputs so thoroughly that the results for counters 0, 1, 2, … pass for independent random numbers.
-# If the counter is an element's position, then any program can compute any element's number, at any time.
+# It scrambles its inputs so thoroughly that the results for counters 0, 1, 2, … pass for independent random numbers. If
+# the counter is an element's position, then any program can compute any element's number, at any time.
 #
 # The usual choice of $f$ is *Philox*. Its counter is four *words* of 32 bits, and so is its result. It does its
 # scrambling by multiplication. The product of two words has 64 bits, and its high half depends on every bit of both.
@@ -135,8 +135,8 @@ lab.draw_boxes(
 
 # %% [markdown]
 # A draw is a whole number below $2^{16}$, and we drop the element if it is below the threshold $p \cdot 2^{16}$. That
-# rounds the probability to a multiple of $2^{-16}$, which moves it by less than $10^{-5}$. At $p = 1$ nothing
-# survives, and we define the survivors' gain $1 / (1 - p)$ to be zero.
+# rounds the probability to a multiple of $2^{-16}$, which moves it by less than $10^{-5}$. At $p = 1$ nothing survives,
+# and we define the survivors' gain $1 / (1 - p)$ to be zero.
 
 
 # %% tags=["ops"]
@@ -195,9 +195,9 @@ def keep_mask(seed_ptr: tl.tensor, t: tl.tensor, d: tl.tensor, threshold: tl.ten
 
 
 # %% [markdown]
-# Dropout alone would waste a pass over memory, so the package ships it only [fused with the
-# norm](09_add_norm_forward.py). To test the mask, here is a kernel that does nothing else. It serves as its own
-# backward. For once we use a second axis of the grid, which is safe because there are few blocks of columns.
+# Dropout alone would waste a pass over memory, so the package ships it only
+# [fused with the norm](09_add_norm_forward.py). To test the mask, here is a kernel that does nothing else. It serves as
+# its own backward. For once we use a second axis of the grid, which is safe because there are few blocks of columns.
 
 
 # %% tags=["checks"]
@@ -246,8 +246,8 @@ def mask_is_the_same_for_any_tile(T: int, D: int, tile: tuple[int, int]) -> None
 
 
 # %% [markdown]
-# But we wrote both sides of that comparison, and both could be wrong in the same way. A mask must also be tested as
-# the random thing that it claims to be. Of $n$ independent events with chance $q$, about $nq$ happen, give or take
+# But we wrote both sides of that comparison, and both could be wrong in the same way. A mask must also be tested as the
+# random thing that it claims to be. Of $n$ independent events with chance $q$, about $nq$ happen, give or take
 # $\sqrt{nq(1 - q)}$. We allow five times that. An element should be dropped with chance $p$, and two elements together
 # with chance $p^2$, whether they are neighbours, in different groups of eight, or in different rows.
 
@@ -273,6 +273,22 @@ def mask_is_random(p: float, T: int = 128) -> None:
 
 # %%
 lab.run(mask_is_the_same_for_any_tile, mask_is_random)
+
+# %% [markdown]
+# No test of rates could notice a threshold that is off by one part in 65,536. So we put it right on a known draw.
+
+
+# %% tags=["checks"]
+@lab.check()
+def a_draw_at_the_threshold_is_kept() -> None:
+    seed, zero = draw_seed(lab.DEVICE), torch.zeros(1, dtype=torch.int64, device=lab.DEVICE)
+    draw = int(philox(seed, [zero] * 4)[0]) & 0xFFFF
+    kept = [bool(dropout(lab.randn(1, 1), seed, threshold / 2**16, (1, 1))) for threshold in (draw, draw + 1)]
+    assert kept == [True, False]
+
+
+# %%
+lab.run(a_draw_at_the_threshold_is_kept)
 
 # %% [markdown]
 # An easy slip is to leave the row out of the counter. The mask still looks random along a row, and its rate is nearly

@@ -203,8 +203,8 @@ print([f"{sum(order):.7f}" for order in orders])
 # replayed. So we fix the order, in two stages.
 #
 # 1. Launch a modest number of programs, $P$. Each works through every $P$-th tile of rows, and keeps its own sum in
-#    registers. At the end it stores that *partial sum* as one row of a $P \times D$ buffer.
-# 2. A second kernel adds up the $P$ rows.
+# registers. At the end it stores that *partial sum* as one row of a $P \times D$ buffer. 2. A second kernel adds up the
+# $P$ rows.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
@@ -275,7 +275,7 @@ def sum_partials(partials: Tensor, total: Tensor) -> Tensor:
 # - **Programs.** The backward should launch as many as fit on a multiprocessor at once. Any more must wait for a turn,
 #   and then run with the card half empty.
 #
-# The table `TILES` below holds the best choices for each size of tile, which we found by timing the next chapter's
+# The table `TILES` below holds the best choices for each size of tile, which we found by timing the next two chapters'
 # kernels on an H100.
 #
 # A width of 5,120 needs a tile of 8,192, so three eighths of it is padding. That costs less than it seems. Masked

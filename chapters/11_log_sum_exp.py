@@ -373,6 +373,23 @@ def summary_matches_torch(
 lab.run(summary_matches_torch)
 
 # %% [markdown]
+# A slice's edges are the likeliest place for a slip of one. These labels lie on both sides of each edge, and of the
+# whole vocabulary's.
+
+
+# %% tags=["checks"]
+@lab.check()
+def summary_knows_the_edges_of_its_slice() -> None:
+    x, target = lab.randn(8, 4), torch.tensor([-1, 0, 3, 4, 7, 8, 11, 12], device=lab.DEVICE)
+    _, s, z_y, _ = summarise_slice(x, target, 1, 3, LossOptions()).unbind(-1)  # it holds classes 4 to 7 of 12
+    assert z_y.tolist() == [0, 0, 0, x[3, 0], x[4, 3], 0, 0, 0]
+    assert s.isnan().tolist() == [True, *[False] * 6, True]
+
+
+# %%
+lab.run(summary_knows_the_edges_of_its_slice)
+
+# %% [markdown]
 # Here is what happens without a finite starting maximum. The first piece of this row is all forbidden, so its own
 # maximum is $-\infty$.
 

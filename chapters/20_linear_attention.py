@@ -520,6 +520,7 @@ def assert_outputs_match(function: Any, reference: Any, inputs: dict[str, Any]) 
 
 @lab.check(
     lab.case(shape=(2, 70, 2, 20, 7)),
+    lab.case(shape=(1, 40, 1, 8, 5), lengths=[33, 7], initial_state=None),
     lab.case(shape=(1, 150, 1, 64, 128), dtype=BF16),
     lab.case(shape=(1, 40, 1, 256, 20), dtype=FP16, g=None),
     lab.case(shape=(1, 98, 2, 8, 12), lengths=[0, 32, 1, 65, 0]),
@@ -550,6 +551,27 @@ def linear_forward_takes_any_decay(decays: tuple[float, ...]) -> None:
 
 # %%
 lab.run(linear_forward_matches_reference, linear_forward_takes_any_decay)
+
+# %% [markdown]
+# Cutting the bits off instead of rounding them would pass those checks too, so we test the rounding by itself.
+
+
+# %% tags=["checks"]
+@jit
+def tf32_kernel(x_ptr: tl.tensor) -> None:
+    tl.store(x_ptr + tl.arange(0, 64), round_to_tf32(tl.load(x_ptr + tl.arange(0, 64))))
+
+
+@lab.check()
+def tf32_is_the_nearest() -> None:
+    x = 1 + torch.rand(64, device=lab.DEVICE)
+    nearest = x.half().float()  # float16 has 11 significant bits too
+    tf32_kernel[(1,)](x)
+    lab.assert_close(x, nearest, tolerance=0)
+
+
+# %%
+lab.run(tf32_is_the_nearest)
 
 # %% [markdown]
 # It is tempting to write $E_{ts} = e^{G_t} \cdot e^{-G_s}$, and to fold the two halves into $q$ and $k$. That takes

@@ -290,6 +290,21 @@ def steps_pass_gradcheck() -> None:
 lab.run(steps_match_reference, decoding_continues_a_prompt, steps_pass_gradcheck)
 
 # %% [markdown]
+# The norm's $\varepsilon$ shows only in very short vectors, so they get a check of their own.
+
+
+# %% tags=["checks"]
+@lab.check()
+def steps_normalise_short_vectors() -> None:
+    inputs = delta_inputs((1, 3, 1, 8, 5), use_qk_l2norm_in_kernel=True, initial_state=None)
+    short = {name: 1e-3 * inputs[name] for name in ("q", "k")}
+    assert_gradients_match(fused_recurrent_gated_delta_rule, chunk_gated_delta_rule_ref, inputs | short)
+
+
+# %%
+lab.run(steps_normalise_short_vectors)
+
+# %% [markdown]
 # We wrote both the kernels and the reference, so they could share a misunderstanding. The package's tests therefore
 # also compare them with the PyTorch code of Qwen3-Next in the `transformers` library. One thing that it settles is
 # which value heads share a key. They are neighbours: four value heads use the keys 0, 0, 1, 1. Dealing them out as 0,

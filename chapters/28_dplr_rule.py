@@ -453,6 +453,31 @@ def dplr_forward_takes_any_decay(kind: int) -> None:
 lab.run(dplr_forward_matches_reference, dplr_forward_takes_any_decay)
 
 # %% [markdown]
+# Two things hardly show in the outputs: that a short last chunk is judged by its own length, and that every boundary
+# gets its state.
+
+
+# %% tags=["checks"]
+@lab.check()
+def a_short_chunk_is_judged_by_its_own_length() -> None:
+    inputs = dplr_inputs((1, 33, 1, 8, 5), lower_bound=-0.61)
+    inputs["w"][0, 32, 0, 3] = -2
+    assert dplr_forward(**inputs)[1].isnan().any()
+
+
+@lab.check()
+def every_boundary_is_written() -> None:
+    inputs = dplr_inputs((1, 20, 1, 8, 5), lengths=[17, 0, 3])
+    tensors = tuple(inputs[name] for name in ("r", "k", "v", "a", "b", "w"))
+    states = torch.full((20 // 16 + 2 * 3, 1, 5, 8), torch.nan, device=lab.DEVICE)
+    carry_dplr(tensors, None, None, (None, None, None, states), inputs["cu_seqlens"], Dplr(1.0, -1.25, False))
+    assert not states.isnan().any()
+
+
+# %%
+lab.run(a_short_chunk_is_judged_by_its_own_length, every_boundary_is_written)
+
+# %% [markdown]
 # Here is a false hint, with one strong decay in the second chunk. The first chunk is right, and the others are NaN.
 
 # %%

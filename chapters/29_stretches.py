@@ -244,6 +244,7 @@ stretched_forward = functools.partial(dplr_forward, carry=carry_in_stretches)
 
 @lab.check(
     lab.case(shape=(2, 40, 1, 8, 5), stretch=16),
+    lab.case(shape=(1, 32, 1, 6, 4), stretch=16),
     lab.case(shape=(1, 70, 1, 12, 4), stretch=32, lengths=[0, 3, 65, 0, 2], initial_state=None),
     lab.full_size(shape=(1, 32768, 16, 64, 64), dtype=BF16, lower_bound=-0.61, stretch=None),
     lab.full_size(shape=(1, 20000, 2, 64, 64), lengths=[15000, 0, 5000], stretch=None),
@@ -254,6 +255,19 @@ def stretches_match_reference(stretch: int | None, **options: Any) -> None:
 
 # %%
 lab.run(stretches_match_reference)
+
+# %% [markdown]
+# On a GPU nobody looks at the bounds, so the stretches must cover every token even if those end too soon.
+
+
+# %% tags=["checks"]
+@lab.check()
+def stretches_cover_every_token() -> None:
+    assert cut(lab.randn(1, 40, 1, 1), lab.bounds_of([20]), 16).tolist() == [0, 16, 20, 40]
+
+
+# %%
+lab.run(stretches_cover_every_token)
 
 # %% [markdown]
 # It is tempting to take the total decay for $\Phi$, as one could in plain linear attention. But that forgets what the
@@ -325,4 +339,4 @@ assert torch.linalg.matrix_rank(Phi) == 1
 # ## Sources
 #
 # - [fla](https://github.com/fla-org/flash-linear-attention) uses the same maps to share a sequence between GPUs, in
-# `fla/ops/cp`.
+#   `fla/ops/cp`.

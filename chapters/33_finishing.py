@@ -262,12 +262,12 @@ def finish_rwkv7(
 # %% [markdown]
 # ## Checks
 #
-# The cases are the last chapter's. One more check holds the operator against the two that it replaces, PyTorch's
-# `group_norm` and our gate. It makes $o$ small, so that $\varepsilon$ matters.
+# The cases are the last chapter's, and one with heads of just two features. One more check holds the operator against
+# the two that it replaces, PyTorch's `group_norm` and our gate. It makes $o$ small, so that $\varepsilon$ matters.
 
 
 # %% tags=["checks"]
-@lab.check(*HEAD_CASES)
+@lab.check(*HEAD_CASES, lab.case(shape=(3, 2, 2), dtype=FP32, row_dtype=FP32, spread=0.03))
 def finish_matches_reference(**case: Any) -> None:
     lab.assert_matches_reference(finish_rwkv7, finish_rwkv7_ref, **head_inputs(FINISH_NAMES, **case))
 

@@ -59,6 +59,13 @@ def steps_pass_gradcheck() -> None:
     lab.assert_gradcheck(fused_recurrent_gated_delta_rule, **delta_inputs((1, 5, 1, 3, 2), torch.float64, [2, 0, 3]))
 
 
+@lab.check()
+def steps_normalise_short_vectors() -> None:
+    inputs = delta_inputs((1, 3, 1, 8, 5), use_qk_l2norm_in_kernel=True, initial_state=None)
+    short = {name: 1e-3 * inputs[name] for name in ("q", "k")}
+    assert_gradients_match(fused_recurrent_gated_delta_rule, chunk_gated_delta_rule_ref, inputs | short)
+
+
 @lab.example(chunk_gated_delta_rule, chunk_gated_delta_rule_ref, roundings=4, chunkwise=True)
 def gated_delta_example(sample: lab.Sample) -> dict[str, Any]:
     group = sample.choose(1, 1, 2) if sample.H < 32 else 1

@@ -72,6 +72,22 @@ def dplr_forward_takes_any_decay(kind: int) -> None:
     assert_outputs_match(dplr_forward, chunk_rwkv7_ref, inputs)
 
 
+@lab.check()
+def a_short_chunk_is_judged_by_its_own_length() -> None:
+    inputs = dplr_inputs((1, 33, 1, 8, 5), lower_bound=-0.61)
+    inputs["w"][0, 32, 0, 3] = -2
+    assert dplr_forward(**inputs)[1].isnan().any()
+
+
+@lab.check()
+def every_boundary_is_written() -> None:
+    inputs = dplr_inputs((1, 20, 1, 8, 5), lengths=[17, 0, 3])
+    tensors = tuple(inputs[name] for name in ("r", "k", "v", "a", "b", "w"))
+    states = torch.full((20 // 16 + 2 * 3, 1, 5, 8), torch.nan, device=lab.DEVICE)
+    carry_dplr(tensors, None, None, (None, None, None, states), inputs["cu_seqlens"], Dplr(1.0, -1.25, False))
+    assert not states.isnan().any()
+
+
 SPEED_LENGTHS = [256, 1024, 4096, 8192]
 SPEED_VARIANTS: Any = {"packed sequences": {"packed": True}, "an odd length": {"T": 4099}}
 

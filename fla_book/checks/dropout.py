@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.ops.dropout import draw_seed, keep_mask, keep_mask_ref, threshold_and_gain
+from fla_book.ops.dropout import draw_seed, keep_mask, keep_mask_ref, philox, threshold_and_gain
 from fla_book.runtime import cdiv, jit
 
 
@@ -64,3 +64,11 @@ def assert_random_mask(kept: Tensor, p: float) -> None:
 @lab.check(lab.case(p=0), lab.case(p=0.1), lab.case(p=0.5), lab.case(p=1), lab.full_size(p=0.001, T=32768))
 def mask_is_random(p: float, T: int = 128) -> None:
     assert_random_mask(dropout(torch.ones(T, 256, device=lab.DEVICE), draw_seed(lab.DEVICE), p), p)
+
+
+@lab.check()
+def a_draw_at_the_threshold_is_kept() -> None:
+    seed, zero = draw_seed(lab.DEVICE), torch.zeros(1, dtype=torch.int64, device=lab.DEVICE)
+    draw = int(philox(seed, [zero] * 4)[0]) & 0xFFFF
+    kept = [bool(dropout(lab.randn(1, 1), seed, threshold / 2**16, (1, 1))) for threshold in (draw, draw + 1)]
+    assert kept == [True, False]

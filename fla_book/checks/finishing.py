@@ -19,7 +19,7 @@ from fla_book.ops.finishing import (
 from fla_book.ops.keys_and_gates import gate_output_correction
 
 
-@lab.check(*HEAD_CASES)
+@lab.check(*HEAD_CASES, lab.case(shape=(3, 2, 2), dtype=FP32, row_dtype=FP32, spread=0.03))
 def finish_matches_reference(**case: Any) -> None:
     lab.assert_matches_reference(finish_rwkv7, finish_rwkv7_ref, **head_inputs(FINISH_NAMES, **case))
 

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
@@ -16,6 +17,7 @@ from fla_book.ops.linear_attention import (
     Tiles,
     attend,
     chunk_simple_gla_ref,
+    round_to_tf32,
 )
 from fla_book.ops.recurrence import (
     allocate_outputs,
@@ -23,6 +25,7 @@ from fla_book.ops.recurrence import (
 )
 from fla_book.runtime import (
     accumulator_dtype,
+    jit,
     unless_empty,
 )
 
@@ -81,6 +84,7 @@ def assert_outputs_match(function: Any, reference: Any, inputs: dict[str, Any]) 
 
 @lab.check(
     lab.case(shape=(2, 70, 2, 20, 7)),
+    lab.case(shape=(1, 40, 1, 8, 5), lengths=[33, 7], initial_state=None),
     lab.case(shape=(1, 150, 1, 64, 128), dtype=BF16),
     lab.case(shape=(1, 40, 1, 256, 20), dtype=FP16, g=None),
     lab.case(shape=(1, 98, 2, 8, 12), lengths=[0, 32, 1, 65, 0]),
@@ -103,6 +107,19 @@ def with_decays(inputs: dict[str, Any], decays: tuple[float, ...], name: str = "
 @lab.check(*(lab.case(decays=each) for each in DECAYS))
 def linear_forward_takes_any_decay(decays: tuple[float, ...]) -> None:
     assert_outputs_match(linear_forward, chunk_simple_gla_ref, with_decays(attention_inputs((1, 64, 2, 8, 5)), decays))
+
+
+@jit
+def tf32_kernel(x_ptr: tl.tensor) -> None:
+    tl.store(x_ptr + tl.arange(0, 64), round_to_tf32(tl.load(x_ptr + tl.arange(0, 64))))
+
+
+@lab.check()
+def tf32_is_the_nearest() -> None:
+    x = 1 + torch.rand(64, device=lab.DEVICE)
+    nearest = x.half().float()  # float16 has 11 significant bits too
+    tf32_kernel[(1,)](x)
+    lab.assert_close(x, nearest, tolerance=0)
 
 
 LENGTHS = [256, 1024, 4096, 16384]

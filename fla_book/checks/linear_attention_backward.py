@@ -38,6 +38,7 @@ HEAD_SIZES += [(16, 16), (32, 48), (96, 192), (100, 201)]
 @lab.check(
     lab.case(shape=(2, 70, 2, 20, 7), scale=0.3),
     lab.case(shape=(1, 130, 1, 64, 128), dtype=BF16),
+    lab.case(shape=(1, 40, 1, 72, 120), dtype=FP16),
     lab.case(shape=(1, 98, 1, 8, 12), lengths=[0, 32, 1, 65, 0]),
     lab.case(shape=(1, 20, 1, 256, 20), dtype=FP16, g=None, initial_state=None, output_final_state=False),
     lab.full_size(shape=(1, 4096, 4, 128, 128), dtype=BF16),

@@ -39,3 +39,11 @@ def summary_matches_torch(
     lab.assert_close(z_y, z.gather(1, target[:, None])[:, 0], dtype=wide)
     if options.smoothing:
         lab.assert_close(z_mean, z.mean(1), dtype=wide)
+
+
+@lab.check()
+def summary_knows_the_edges_of_its_slice() -> None:
+    x, target = lab.randn(8, 4), torch.tensor([-1, 0, 3, 4, 7, 8, 11, 12], device=lab.DEVICE)
+    _, s, z_y, _ = summarise_slice(x, target, 1, 3, LossOptions()).unbind(-1)  # it holds classes 4 to 7 of 12
+    assert z_y.tolist() == [0, 0, 0, x[3, 0], x[4, 3], 0, 0, 0]
+    assert s.isnan().tolist() == [True, *[False] * 6, True]

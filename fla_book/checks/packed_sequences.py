@@ -76,6 +76,12 @@ def packing_passes_gradcheck() -> None:
     lab.assert_gradcheck(unpack_sequence, x=lab.randn(5, 2, dtype=torch.float64), cu_seqlens=cu_seqlens)
 
 
+@lab.check()
+def lengths_fill_several_blocks() -> None:
+    lengths = torch.randint(9, (1030,)).tolist()
+    assert prepare_lens(lab.bounds_of(lengths)).tolist() == lengths
+
+
 @lab.example(prepare_lens, prepare_lens_ref)
 def prepare_lens_example(sample: lab.Sample) -> dict[str, Any]:
     return {"cu_seqlens": sample.bounds()}

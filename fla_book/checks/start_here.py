@@ -38,6 +38,12 @@ def squared_relu_keeps_nan() -> None:
     assert y[1:].tolist() == [0, torch.inf]
 
 
+@lab.check()
+def squared_relu_is_flat_at_zero() -> None:
+    x, dy = torch.zeros(1, device=lab.DEVICE), torch.full((1,), torch.inf, device=lab.DEVICE)
+    assert lab.evaluate(squared_relu, {"x": x}, [dy])["gradient of x"] == 0
+
+
 @lab.example(squared_relu, squared_relu_ref)
 def squared_relu_example(sample: lab.Sample) -> dict[str, Any]:
     return {"x": sample.tokens(sample.H, sample.D)}

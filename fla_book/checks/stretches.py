@@ -11,6 +11,7 @@ from fla_book.checks.linear_attention import assert_outputs_match
 from fla_book.ops.dplr_rule import chunk_rwkv7_ref
 from fla_book.ops.stretches import (
     carry_in_stretches,
+    cut,
 )
 
 stretched_forward = functools.partial(dplr_forward, carry=carry_in_stretches)
@@ -18,12 +19,18 @@ stretched_forward = functools.partial(dplr_forward, carry=carry_in_stretches)
 
 @lab.check(
     lab.case(shape=(2, 40, 1, 8, 5), stretch=16),
+    lab.case(shape=(1, 32, 1, 6, 4), stretch=16),
     lab.case(shape=(1, 70, 1, 12, 4), stretch=32, lengths=[0, 3, 65, 0, 2], initial_state=None),
     lab.full_size(shape=(1, 32768, 16, 64, 64), dtype=BF16, lower_bound=-0.61, stretch=None),
     lab.full_size(shape=(1, 20000, 2, 64, 64), lengths=[15000, 0, 5000], stretch=None),
 )
 def stretches_match_reference(stretch: int | None, **options: Any) -> None:
     assert_outputs_match(functools.partial(stretched_forward, stretch=stretch), chunk_rwkv7_ref, dplr_inputs(**options))
+
+
+@lab.check()
+def stretches_cover_every_token() -> None:
+    assert cut(lab.randn(1, 40, 1, 1), lab.bounds_of([20]), 16).tolist() == [0, 16, 20, 40]
 
 
 @lab.benchmark("The DPLR rule, forward, B × 32,768 × 4 × 64", sizes=[1, 2, 4, 8, 12, 16, 32, 64])

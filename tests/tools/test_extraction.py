@@ -1,6 +1,8 @@
 """The package is exactly what the chapters say, and a bad chapter leaves it alone."""
 
-import pathlib
+import errno
+import os
+from unittest import mock
 
 import pytest
 
@@ -151,14 +153,7 @@ def test_a_full_disk_leaves_the_package_untouched(tmp_path, monkeypatch):
     package = tmp_path / "package"
     extraction.update(package, extracted(tmp_path, CHAPTER))
     before, changed = contents(package), extracted(tmp_path, CHAPTER.replace("double", "twice"))
-    room = iter([pathlib.Path.write_bytes])
-
-    def write_bytes(path, content):
-        if write := next(room, None):
-            return write(path, content)
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(pathlib.Path, "write_bytes", write_bytes)
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=[None, OSError(errno.ENOSPC, "No space left on device")]))
     with pytest.raises(OSError, match="No space"):
         extraction.update(package, changed)
     assert contents(package) == before
