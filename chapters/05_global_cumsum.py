@@ -224,7 +224,7 @@ def totals_kernel(
 # and the carry starts at zero.
 #
 # We hand the carry over in `float64`. It is added to once for each tile, perhaps thousands of times, and in `float32`
-# every one of those additions would round. As it is only one row, the wider type costs nothing that we can measure.
+# every one of those additions would round. As it is only one row, the wider type costs next to nothing.
 
 
 # %% tags=["ops"]
@@ -521,8 +521,8 @@ lab.show(global_cumsum_wide_speed)
 
 # %% [markdown]
 # With tracks enough, the plan leaves the sequences whole, and one read and one write bring us near the floor. This is
-# now the same work as "one chunk", whose curve is hidden under ours. The one long chain of additions is back, and in
-# `float32` its error is about twice fla's. Packed sequences cost a little more, since the host must allow for one of
+# now the same work as "one chunk", whose curve is hidden under ours. The chain of additions is long here, and the carry
+# in `float64` keeps its error below fla's. Packed sequences cost a little more, since the host must allow for one of
 # them being very long, and takes the narrow tile.
 #
 # ## Takeaways

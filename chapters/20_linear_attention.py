@@ -643,8 +643,9 @@ lab.show(linear_speed)
 # memory and reads it back, which we avoid by making the outputs as we go.
 #
 # Shorter chunks do less arithmetic and are slower all the same, because each link in the chain has waits of its own. A
-# decay costs time for the same reason: its sums and exponentials are a part of each link. Packed sequences again wait
-# for the longest among them.
+# decay costs time for the same reason: its sums and exponentials are a part of each link. The third stage gains little
+# here, where the card is full. It pays with packed sequences, where the longest chain ends alone, and nothing else
+# could fill its waits.
 #
 # ## Takeaways
 #

@@ -484,6 +484,27 @@ def linear_streams() -> None:
 lab.run(linear_matches_reference, linear_takes_any_decay, linear_passes_gradcheck, linear_streams)
 
 # %% [markdown]
+# The second part of `pairs` in `float16` is too small to show in those gradients, so we test that sum by itself.
+
+
+# %% tags=["checks"]
+@jit
+def crossing_kernel(pairs_ptr: tl.tensor, sums_ptr: tl.tensor) -> None:
+    t = tl.arange(0, 16)
+    tl.store(sums_ptr + t, crossing_pairs(tl.load(pairs_ptr + 16 * t[:, None] + t[None, :]), tl.float16))
+
+
+@lab.check()
+def pairs_keep_both_parts() -> None:
+    pairs, sums = 1e6 * lab.randn(16, 16), lab.randn(16)
+    crossing_kernel[(1,)](pairs, sums)
+    lab.assert_close(sums, torch.stack([pairs[r:, :r].sum() for r in range(16)]), tolerance=1e-4)
+
+
+# %%
+lab.run(pairs_keep_both_parts)
+
+# %% [markdown]
 # ### A shortcut that fails
 #
 # There is a much shorter way to $dg$. Take a sequence with no states in or out. Then $q_t \cdot dq_t$ is the sum of the
@@ -558,7 +579,7 @@ def linear_backward_speed(T: int = 4096, packed: bool = False, gated: bool = Fal
 lab.show(linear_backward_speed)
 
 # %% [markdown]
-# We are about a fifth above that estimate, just as the forward was above its own, and need no memory beyond the
+# We are about a tenth above that estimate, just as the forward was above its own, and need no memory beyond the
 # results. fla stores the states and their gradients, and takes over twice as long. On the left the time is the host's,
 # for four launches, and up to about a thousand tokens softmax attention is the faster.
 #

@@ -112,8 +112,8 @@ def delta_by_matrices(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor |
 # ## Reference
 #
 # Again the reference takes single steps. Multiplied out, a step is
-# $S \leftarrow e^g S - \beta\, k\, (e^g\, S^\top k)^\top + \beta\, k\, v^\top$. That is [the DPLR
-# rule](18_recurrence.py) with $a = -e^g\, k$, and with $\beta\, k$ both as its $b$ and as its key.
+# $S \leftarrow e^g S - \beta\, k\, (e^g\, S^\top k)^\top + \beta\, k\, v^\top$. That is
+# [the DPLR rule](18_recurrence.py) with $a = -e^g\, k$, and with $\beta\, k$ both as its $b$ and as its key.
 #
 # Models ask for two more things. They want $q$ and $k$ [brought to length one](15_keys_and_gates.py) as a part of the
 # call. And they may have more heads of values than of keys, with a *group* of neighbouring value heads sharing one $q$
@@ -538,17 +538,18 @@ lab.show(gated_delta_speed)
 # kernels. The carrying kernel is near the speed that its five passes allow. The preparing kernel is not, as it spends
 # its time on the inverse's chain of products.
 #
-# Packed sequences again wait for the longest, but only in the second kernel.
+# Packed sequences wait for the longest, but only in the second kernel. The cure that worked for linear attention, a
+# third stage, does nothing here: a link waits for its own products, each of which needs the one before.
 #
 # ## Takeaways
 #
 # Here is the whole recipe for putting a recurrence into chunks.
 #
 # 1. Unroll every read of the state back to the chunk's start. Each path gets the factors of the steps that it crosses.
-# 2. If a write depends on a read, the chunk's writes solve a triangular system.
-# 3. Stack the tokens as rows, so that the sums become matrix products. Keep every exponent at or below zero.
-# 4. Move all that does not involve the state out of the chain, into a kernel that takes every chunk at once.
-# 5. Arrange the chain so that each result is the left side of the next product.
+# 2. If a write depends on a read, the chunk's writes solve a triangular system. 3. Stack the tokens as rows, so that
+# the sums become matrix products. Keep every exponent at or below zero. 4. Move all that does not involve the state out
+# of the chain, into a kernel that takes every chunk at once. 5. Arrange the chain so that each result is the left side
+# of the next product.
 #
 # ## Exercises
 #
