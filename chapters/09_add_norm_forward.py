@@ -11,7 +11,6 @@
 #
 # The layers of a deep model do not feed each other directly. Each adds its output to a running sum, the *residual*, and
 # the next layer reads a normalised copy of that sum. With [dropout](07_dropout.py) in front, that makes three cheap
-# the next layer reads a normalised copy of that sum. With [dropout](07_dropout.py) in front, that makes three cheap
 # steps in a row, each of which would read and write a whole tensor. This chapter fuses them into one kernel, from the
 # parts that the last two chapters made. The [next chapter](10_dropout_add_norm.py) adds the backward pass.
 
@@ -47,12 +46,16 @@ from fla_book.runtime import (
 # r_{td} = \rho_t\, \gamma_d\, \frac{k_{td}}{1 - p}\, x_{0,td} + x_{1,td},
 # $$
 #
-# where $k$ is dropout's keep mask and $p$ its probability. The output $y$ is the [norm](08_normalisation.py) of $r$.
-# Two factors are optional. The *row scale* $\rho$ has a number for each token, and can switch a whole layer off for
-# some sequences. The *layer scale* $\gamma$ has a learned number for each feature.
+# where $k$ is dropout's keep mask and $p$ its probability of dropping. The *row scale* $\rho$ has a number for each
+# token, and can switch a whole layer off for some sequences. The *layer scale* $\gamma$ has a learned number for each
+# feature. Both scales are optional, and so is $x_1$, since at the start of a model there is no residual yet.
 #
-# In a *prenorm* model the sum goes on to the next layer unnormalised, so the operator returns $r$ as well as $y$. The
-# residual collects many small additions, and is often kept in `float32` while everything else has 16 bits.
+# The output is the [norm](08_normalisation.py) of $r$, layer or RMS. As before, $y = w\, n + b$, where $n$ is the
+# normalised row, $w$ the weight and $b$ an optional bias.
+#
+# Some models carry $y$ on as their residual. The kind that we described, where the sum itself goes on and only its copy
+# is normalised, is called *prenorm*. For those the operator returns $r$ as well as $y$, and $r$ is the next call's
+# $x_1$. It collects many small additions, and is often kept in `float32` while everything else has 16 bits.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
@@ -70,7 +73,9 @@ lab.draw_boxes(
 # %% [markdown]
 # ## Reference
 #
-# Two small rules are shared by the reference and the operator: which dtype the residual has, and what is returned.
+# Two small rules are shared by the reference and the operator. The new residual has the dtype of $x_1$. If there is
+# none, it has that of $x_0$, unless `residual_in_fp32` widens it. And a call returns $y$, followed by $r$ and the mask
+# if they are asked for.
 
 
 # %% tags=["ops"]
@@ -143,9 +148,10 @@ print(f"The floor is {4 * one_pass * 1e3:.2f} ms. Three separate steps need at l
 # Many of the tensors are optional. An absent one is passed as `None`, and the test `is not None` is settled when the
 # kernel is compiled, so an unused feature costs nothing. A missing scale becomes a plain 1, which the compiler drops.
 #
-# A program takes one tile of whole rows, and follows the formula from left to right. It clears the padding, as
+# A program takes one tile of whole rows, and builds $r$ by the formula. It zeroes the columns of padding, as
 # `normalise` requires, and hands over $r$ while that is still in registers, and not yet rounded. Last, it stores each
-# row's mean and $s$, as `statistics`. Those two numbers spare the backward pass from summing the row again.
+# row's mean and its $s$, one over the standard deviation, as `statistics`. The backward pass can then make $n$ again
+# without summing the row for them.
 
 
 # %% tags=["ops"]
@@ -204,10 +210,10 @@ def add_norm_kernel(
 # %% [markdown]
 # ### Joining PyTorch
 #
-# The options travel together as a `NamedTuple`, which an `operator` accepts as its last argument. A dtype of `None`
-# means that nobody wants that result. An operator cannot return `None`, so `allocate` then makes an empty tensor, and
-# `unless_empty` turns that into `None` for the kernel. The tile is the one that the last chapter
-# [chose](08_normalisation.py#choosing-the-tile).
+# The options travel together as a `NamedTuple`, which an `operator` accepts as its last argument. Two of them are the
+# dtypes of $r$ and of the mask, with `None` for a result that nobody wants. An operator cannot return `None`, so
+# `allocate` then makes a tensor with no elements, and `unless_empty` turns that into `None` for the kernel. The tile is
+# the one that the last chapter [chose](08_normalisation.py#choosing-the-tile).
 
 
 # %% tags=["ops"]
@@ -301,9 +307,11 @@ def norm_inputs(T: int, D: int, has: str, dtypes: tuple[torch.dtype, ...] = (FP3
 
 
 # %% [markdown]
-# `lab.evaluate` runs a function and names its results. It gives every function the same random numbers, so the kernel
-# and the reference drop the same elements. The reference runs twice: in `float64` for the values, and on the inputs as
-# they are for the dtypes. Each result is rounded only once, so the usual tolerances hold.
+# `lab.assert_matches_reference` would ask for gradients, so we compare the results ourselves. `lab.evaluate` runs a
+# function and names its results, and `None` in place of the upstream gradients skips the backward. It gives every
+# function the same random numbers, so the kernel and the reference drop the same elements. The reference runs twice: in
+# `float64` for the values, by `lab.evaluate_exactly`, and on the inputs as they are for the dtypes. A result's dtype
+# sets its tolerance.
 
 
 # %% tags=["checks"]
@@ -337,8 +345,9 @@ lab.run(add_norm_forward_matches_reference)
 
 # %% [markdown]
 # Why does one case add an `offset` to the residual? A plausible version stores $r$ first, and normalises what it
-# stored, as three separate steps would. On inputs near zero it passes. But near 100, `bfloat16` numbers lie 0.5 apart.
-# Centring removes the 100, and leaves that rounding as a large part of the row.
+# stored, as three separate steps would. On inputs near zero it passes. But near 100, `bfloat16` numbers lie 0.5 apart,
+# so storing $r$ moves an element by up to 0.25. Centring removes the 100, and leaves that error among values of about
+# 1.
 
 
 # %%
@@ -367,8 +376,9 @@ with lab.rejected():
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Fused, $x_0$ and $y$ take 2 bytes each, and $x_1$ and $r$ take 4. That is 12 in place of 8, so half as much time
-# again. The separate steps also write and read the 2-byte temporary, and read $r$ back, which makes 20.
+# Fused, $x_0$ and $y$ take 2 bytes each, and $x_1$ and $r$ take 4. That is 12, against 8 with a 16-bit residual, so
+# half as much time again. The separate steps also write and read the 2-byte temporary, and read $r$ back, which makes
+# $12 + 2 + 2 + 4 = 20$.
 #
 # </details>
 

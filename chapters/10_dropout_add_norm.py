@@ -72,13 +72,17 @@ from fla_book.runtime import (
 # r_{td} = \rho_t\, \gamma_d\, \frac{k_{td}}{1 - p}\, x_{0,td} + x_{1,td},
 # $$
 #
-# with the row scale $\rho$, the layer scale $\gamma$ and the keep mask $k$.
+# with the row scale $\rho$, the layer scale $\gamma$, the keep mask $k$ and the probability $p$ of dropping. The norm
+# takes away each row's mean, multiplies by $s$ to get $n$, and returns $y = w\, n + b$. So the six gradients are those
+# of $x_0$, $x_1$, $\rho$, $\gamma$, $w$ and $b$.
 #
-# The new residual is used twice: by the norm, and by the next layer if it was returned. So its gradient $dr$ is a sum
-# of two parts. One is [the norm's formula](08_normalisation.py#the-backward-pass), which comes with those for the
-# weight $w$ and the bias $b$. The other comes from the next layer, and is `upstream_dr` in the code.
+# We already have [the norm's formulas](08_normalisation.py#the-backward-pass). From $dy$, $n$ and $s$ they give $dw$,
+# $db$ and a gradient for $r$. But a prenorm model uses $r$ twice, since it also goes on to the next sum. So $r$ has an
+# upstream gradient of its own, `upstream_dr` in the code, and the whole $dr$ is the two added together.
 #
-# Write $e = dr \cdot k / (1 - p)$ for the gradient that gets through the dropout. The product rule then gives
+# That leaves the formula above, in which $r$ is linear in each of $x_0$, $x_1$, $\rho$ and $\gamma$. So each gets $dr$
+# times whatever multiplies it, summed over the elements that share it: a row for $\rho_t$, and a column for $\gamma_d$.
+# With $e = dr \cdot k / (1 - p)$ for the gradient that gets through the dropout,
 #
 # $$
 # \begin{aligned}
@@ -111,13 +115,13 @@ lab.assert_close(dgamma, (rho * x0 * e).sum(0))
 # | The residual $r$ | Stored. A prenorm model has written it anyway. | One tensor, in the residual's dtype |
 # | $x_0$ | Kept only if $\rho$ or $\gamma$ needs a gradient | Usually none |
 #
-# So only **one tensor** is held for the backward. With nothing to drop, scale or add, $r$ is $x_0$ itself, so we keep
-# that, and write $r$ only if the caller asks for it. The price of storing $r$ in 16 bits is that the gradients carry
-# its rounding, as PyTorch's own do.
+# So usually only **one tensor** is held for the backward. With nothing to drop, scale or add, $r$ is $x_0$ itself, so
+# we keep that, and write $r$ only if the caller asks for it. The forward normalised $r$ before rounding it, but the
+# backward sees only what was stored. So with a 16-bit residual the gradients carry its rounding, as PyTorch's own do.
 #
-# In a prenorm model the forward makes [four passes](09_add_norm_forward.py#the-cost). The backward reads $dy$, $r$ and
-# the residual's upstream gradient, and writes $dx_0$ and $dx_1$. That is nine passes in all. For 32,768 tokens of 4,096
-# features:
+# In a prenorm model the forward makes [four passes](09_add_norm_forward.py#the-cost). The backward makes five: it reads
+# $dy$, $r$ and the residual's upstream gradient, and writes $dx_0$ and $dx_1$. That is nine in all. For 32,768 tokens
+# of 4,096 features, in 16 bits:
 
 # %%
 least_bytes = 9 * 32768 * 4096 * 2
@@ -246,14 +250,17 @@ def add_norm_backward(
 
 
 # %% [markdown]
-# Now we can give the last chapter's `add_norm` its gradients. (That operator is the package's own, so in a notebook,
-# the package uses the cell below from here on.)
+# Now we can give the last chapter's `add_norm` its gradients. (We imported that operator from the package. So once you
+# run the cell below, your edits to it also apply to the package's functions in this notebook.)
 #
-# An operator with several results names them. *Outputs* get an upstream gradient, which is `None` if they were never
-# used, and *by-products* have none. What to save now depends on the call, as in the table above: `call.wanted` names
-# the arguments that need a gradient. And when nothing is dropped or scaled, $dx_0$ and $dx_1$ are equal, so one tensor
-# serves as both and saves a pass. (`require_prepared` catches a model that was exported for inference, and so never
-# wrote $r$.)
+# An operator with several results names them. *Outputs*, here $y$ and $r$, get an upstream gradient, which is `None` if
+# they were never used. *By-products*, here the mask and the statistics, get none. What to save now depends on the call,
+# as in the table above, so `saving` is a function. It looks at `call.wanted`, the names of the arguments that need a
+# gradient. If $r$ was not written, its `r_dtype` is `None`, and $x_0$ is saved in its place.
+#
+# When nothing is dropped or scaled, $dx_0$ and $dx_1$ are equal. If their dtypes agree too, one tensor serves as both,
+# and saves a pass. Last, a call that was traced while no gradient was wanted may not have written $r$ although it
+# differs from $x_0$. `require_prepared` then raises an error.
 
 
 # %% tags=["ops"]
@@ -431,9 +438,10 @@ class DropoutAddRMSNorm(DropoutAddLayerNorm):
 # %% [markdown]
 # ## Checks
 #
-# These cases go through the public functions, and compare every gradient as well as the results. They cover mixed
-# dtypes, both norms, and widths from tiny to the limit. With `roundings=2` the comparison allows for the stored
-# residual having been rounded once already.
+# These cases go through the public functions, and compare every gradient as well as the results. The inputs come from
+# the last chapter's `norm_inputs`, where `has` lists the optional tensors. They cover mixed dtypes, both norms, and
+# widths from tiny to the limit. A gradient is made from the rounded $r$, and is then rounded itself, so `roundings=2`
+# widens the tolerance.
 
 
 # %% tags=["checks"]
@@ -539,9 +547,9 @@ def rms_norm_example(sample: lab.Sample) -> dict[str, Any]:
 # %% [markdown]
 # ## Performance
 #
-# The peers now include *Liger*, a library of Triton kernels for training language models. fla fuses the sum with the
-# norm, and Liger has the norm alone, so they take their dropout from PyTorch. No two libraries drop the same elements,
-# so the errors are measured with $p = 0$.
+# The peers now include *Liger*, a library of Triton kernels for training language models. Liger has the norm alone, and
+# fla fuses only the sum with it, so both take their dropout from PyTorch. No two libraries drop the same elements, so
+# the errors are measured with $p = 0$.
 
 
 # %% tags=["checks"]
@@ -617,9 +625,10 @@ for benchmark in (add_norm_narrow_speed, add_norm_wide_speed, add_norm_padded_sp
 # At the left of each plot the GPU [waits for the host](01_start_here.py#performance), and eager PyTorch can be the
 # fastest. The host's work is hidden if larger kernels are queued ahead of ours, and a CUDA graph removes it.
 #
-# At 16,384 features, the backward spills. A multiprocessor has 65,536 registers, and six values for each element of
-# such a row would need 98,304. The result is right, but takes nearly twice as long as fla's. Every width above 8,192
-# uses that tile. The cure would be to visit a row in pieces, twice: once for its two means, and once to apply them.
+# At 16,384 features, the backward spills. It holds about six values for each element, which for such a row would need
+# 98,304 registers, and a multiprocessor has 65,536. The result is right, but takes nearly twice as long as fla's. Every
+# width above 8,192 uses that tile. The cure would be to visit a row in pieces, twice: once to find the two means in the
+# norm's formula, $\langle dn \rangle$ and $\langle n\, dn \rangle$, and once to apply them.
 #
 # ## Takeaways
 #
