@@ -215,11 +215,12 @@ with lab.rejected(IndexError):
 # rest of the book.
 #
 # 1. **Index in 64 bits.** The program id is a 32-bit integer, so `i` would overflow past $2^{31}$ elements. That is
-# only 4 GB of `bfloat16`. Once the id is widened, everything computed from it is wide too. 2. **Compute in `float32`**,
-# whatever the tensors hold, and round once, when `tl.store` converts to the output's dtype. `ACC`, the *accumulator*
-# type, comes from `accumulator(dtype)`: `float32`, or `float64` when the tensors are. 3. **Let NaN through.**
-# `tl.maximum(x, 0)` turns NaN into 0, which would hide a diverging model. Any comparison with NaN is false, so
-# `tl.where(x < 0, 0, x)` keeps it.
+#    only 4 GB of `bfloat16`. Once the id is widened, everything computed from it is wide too.
+# 2. **Compute in `float32`**, whatever the tensors hold, and round once, when `tl.store` converts to the output's
+#    dtype. `ACC`, the *accumulator* type, comes from `accumulator(dtype)`: `float32`, or `float64` when the tensors
+#    are.
+# 3. **Let NaN through.** `tl.maximum(x, 0)` turns NaN into 0, which would hide a diverging model. Any comparison with
+#    NaN is false, so `tl.where(x < 0, 0, x)` keeps it.
 
 
 # %% tags=["ops"]
@@ -366,8 +367,8 @@ lab.run(squared_relu_matches_reference, squared_relu_passes_gradcheck, squared_r
 
 # %% [markdown]
 # Random inputs never land exactly on zero, so they cannot tell `x <= 0` from `x < 0`. The command `fla-book faults`
-# finds such gaps: it plants small faults in the kernels, and lists those that no check notices. This check closes that
-# one.
+# finds such gaps: it plants small faults in the kernels, and lists those that no check notices. Here the two differ
+# only if $dy$ is infinite, when $0 \cdot dy$ would be NaN, so that is what we try.
 
 
 # %% tags=["checks"]

@@ -287,9 +287,10 @@ def move(padded: Tensor, packed: Tensor, cu_seqlens: Tensor, *, left: bool, pack
 # Each operator first settles the size of its output, in one of three ways.
 #
 # 1. The caller gave the size. `check_bounds` then raises for bad bounds on the CPU, where looking is free, and does
-# nothing on a GPU. 2. `torch.compile` is rehearsing the operator on tensors that have shapes but no data, which
-# `is_traced` detects. We hand it a placeholder, `unknown_size()`. 3. Otherwise `read_lengths` waits for the bounds, and
-# checks them on any device.
+#    nothing on a GPU.
+# 2. `torch.compile` is rehearsing the operator on tensors that have shapes but no data, which `is_traced` detects. We
+#    hand it a placeholder, `unknown_size()`.
+# 3. Otherwise `read_lengths` waits for the bounds, and checks them on any device.
 
 
 # %% tags=["ops"]
@@ -614,11 +615,11 @@ def pack_speed(S: int = 4096) -> lab.Workload:
 lab.show(pack_speed)
 
 # %% [markdown]
-# The dashed curves and ours run the same two kernels. The whole gap up to "total given" is the wait: the time that the
-# GPU stands idle while the host reads $T$, allocates and launches. It is a fixed cost, so it fades as the tensors grow,
-# but a model that paid it in every layer would feel it. Launching first wins much of it back, but the result then holds
-# as much memory as the padded input, for as long as it lives. That would undo the point of packing, so we ship `total`
-# instead.
+# "Total given" runs the same two kernels as we do. The whole gap between its curve and ours is the wait: the time that
+# the GPU stands idle while the host reads $T$, allocates and launches. It is a fixed cost, so it fades as the tensors
+# grow, but a model that paid it in every layer would feel it. Launching first wins much of it back, but the result then
+# holds as much memory as the padded input, for as long as it lives. That would undo the point of packing, so we ship
+# `total` instead.
 #
 # Two things under the table are new. A *variant* times our operator on an awkward input, such as odd lengths, and
 # compares the cost of a token. A *target* is a speed that the project set itself. This one is out of reach: fla takes

@@ -261,12 +261,12 @@ def global_cumsum_kernel(
 #
 # The aim is about 256 programs, two for each multiprocessor. There are three ways to get them, from best to worst.
 #
-# 1. If blocks of 128 channels give that many tracks, use one warp on a wide tile of 8 KB, as the local sum does. 2. If
-# not, use blocks of 32 channels, which makes four times the tracks. With fewer programs at work, each needs more bytes
-# in flight, so it gets four warps and a tall tile, of 16 KB once it is widened to `float32`. 3. If that makes fewer
-# than 128 tracks, cut the sequences into stretches. (With 128, nearly every multiprocessor has a program, which still
-# beats reading the input twice.) A stretch has at least eight tiles, since a shorter one would not repay the extra
-# launch.
+# 1. If blocks of 128 channels give that many tracks, use one warp on a wide tile of 8 KB, as the local sum does.
+# 2. If not, use blocks of 32 channels, which makes four times the tracks. With fewer programs at work, each needs more
+#    bytes in flight, so it gets four warps and a tall tile, of 16 KB once it is widened to `float32`.
+# 3. If that makes fewer than 128 tracks, cut the sequences into stretches. (With 128, nearly every multiprocessor has a
+#    program, which still beats reading the input twice.) A stretch has at least eight tiles, since a shorter one would
+#    not repay the extra launch.
 #
 # The host cannot see packed lengths, so it plans for the worst case, a single long sequence. This takes no extra code,
 # because a packed batch has $B = 1$.

@@ -314,6 +314,24 @@ def mean_pooling_passes_gradcheck(lengths: list[int] | None) -> None:
 lab.run(mean_pooling_matches_reference, mean_pooling_passes_gradcheck)
 
 # %% [markdown]
+# The spare room would hide a slot that wrote where it should not. So we also launch into exactly enough rows, and then
+# with a table that points far past them.
+
+
+# %% tags=["checks"]
+@lab.check()
+def pooling_keeps_to_its_rows() -> None:
+    x, cu_seqlens = lab.sequences((1, 6, 3), lengths=[6, 0])
+    y, rows = torch.empty_like(x[:, :2]), first_rows(cu_seqlens, 4)
+    launch_pooling(x, y, cu_seqlens, rows, 4, 64, backward=False)
+    lab.assert_close(y, mean_pooling_ref(x, 4))
+    launch_pooling(x, y, cu_seqlens, lab.bounds_of([99, 0])[1:], 4, 64, backward=False)  # the interpreter would refuse
+
+
+# %%
+lab.run(pooling_keeps_to_its_rows)
+
+# %% [markdown]
 # The classic mistake is to pad the last chunk with zeros and divide by $C$. With 1,000 full chunks and a last one of 60
 # tokens, that makes one row 6% too small. Measured over the whole tensor, the error hides under the rounding of
 # `bfloat16`. This is why `lab.assert_close` also bounds the error of the worst row. Compare the two errors with their

@@ -275,7 +275,8 @@ def mask_is_random(p: float, T: int = 128) -> None:
 lab.run(mask_is_the_same_for_any_tile, mask_is_random)
 
 # %% [markdown]
-# No test of rates could notice a threshold that is off by one part in 65,536. So we put it right on a known draw.
+# No test of rates could notice a threshold that is off by one part in 65,536. So we set the threshold equal to a known
+# draw.
 
 
 # %% tags=["checks"]

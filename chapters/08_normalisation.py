@@ -203,8 +203,8 @@ print([f"{sum(order):.7f}" for order in orders])
 # replayed. So we fix the order, in two stages.
 #
 # 1. Launch a modest number of programs, $P$. Each works through every $P$-th tile of rows, and keeps its own sum in
-# registers. At the end it stores that *partial sum* as one row of a $P \times D$ buffer. 2. A second kernel adds up the
-# $P$ rows.
+#    registers. At the end it stores that *partial sum* as one row of a $P \times D$ buffer.
+# 2. A second kernel adds up the $P$ rows.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(

@@ -374,7 +374,7 @@ lab.run(summary_matches_torch)
 
 # %% [markdown]
 # A slice's edges are the likeliest place for a slip of one. These labels lie on both sides of each edge, and of the
-# whole vocabulary's.
+# whole vocabulary's. The ignored label is another edge, and so is the end of our series for $\tanh$.
 
 
 # %% tags=["checks"]
@@ -386,8 +386,23 @@ def summary_knows_the_edges_of_its_slice() -> None:
     assert s.isnan().tolist() == [True, *[False] * 6, True]
 
 
+@lab.check()
+def only_the_ignored_label_is_special() -> None:
+    x, target = lab.randn(2, 4), torch.tensor([-1, 0], device=lab.DEVICE)
+    m, s, _, _ = summarise_slice(x, target, 0, 1, LossOptions(ignore_index=-1)).unbind(-1)
+    assert not s[0].isnan()
+    lab.assert_close(m[1] + s[1].log(), x[1].logsumexp(0))
+
+
+@lab.check()
+def tanh_is_exact_near_zero() -> None:
+    x = torch.tensor([[0.031]], dtype=torch.float64, device=lab.DEVICE)
+    z_y = summarise_slice(x, torch.tensor([0], device=lab.DEVICE), 0, 1, LossOptions(cap=1.0))[:, 2]
+    lab.assert_close(z_y, x[0].tanh(), tolerance=1e-12)
+
+
 # %%
-lab.run(summary_knows_the_edges_of_its_slice)
+lab.run(summary_knows_the_edges_of_its_slice, only_the_ignored_label_is_special, tanh_is_exact_near_zero)
 
 # %% [markdown]
 # Here is what happens without a finite starting maximum. The first piece of this row is all forbidden, so its own

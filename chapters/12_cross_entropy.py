@@ -533,6 +533,34 @@ lab.run(
 )
 
 # %% [markdown]
+# Two parts are out of those cases' reach: the losses of more than one block of tokens, and the gradient of a slice that
+# is not the first. We call their launchers directly.
+
+
+# %% tags=["checks"]
+@lab.check()
+def losses_fill_several_blocks() -> None:
+    x, target = lab.randn(300, 5), lab.labels(5, 300)
+    m, z_y = x.amax(1), x.gather(1, target[:, None])[:, 0]
+    summary = torch.stack([m, (x - m[:, None]).exp().sum(1), z_y, x.mean(1)], dim=1)
+    losses, z_losses = losses_from(summary, target, LossOptions(z_weight=0.5))
+    lab.assert_close(z_losses, 0.5 * x.logsumexp(1) ** 2)
+    lab.assert_close(losses, x.logsumexp(1) - z_y + z_losses)
+
+
+@lab.check()
+def a_later_slice_finds_its_labels() -> None:
+    x, target = lab.randn(4, 8), torch.tensor([0, 3, 4, 7], device=lab.DEVICE)
+    dx = lab.randn(4, 4)
+    tensors = x[:, 4:].contiguous(), dx, target, summarise(x, target, LossOptions()), x.new_ones(4)
+    logit_gradient_kernel[(4,)](*tensors, -100, 4, 8, 0.0, 0.0, 1.0, 0.0, 4, 4, False, tl.float32)
+    lab.assert_close(dx, (x.softmax(1) - torch.eye(8, device=lab.DEVICE)[target])[:, 4:])
+
+
+# %%
+lab.run(losses_fill_several_blocks, a_later_slice_finds_its_labels)
+
+# %% [markdown]
 # The example for the contract chooses among the options.
 
 

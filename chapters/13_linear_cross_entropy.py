@@ -470,8 +470,7 @@ def linear_cross_entropy_passes_gradcheck(reduction: str) -> None:
 # %% [markdown]
 # The next check is for `float16` under a loss scale. It looks at the rows of $dW$ whose class is nobody's label. They
 # come from the small probabilities alone, so they are the ones that underflow, and also the ones that a missing softmax
-# would leave at zero. A bias of 14 on the labels' classes pushes those probabilities far down. `lab.evaluate_exactly`
-# is `lab.evaluate` in `float64`.
+# would leave at zero. A bias of 14 on the labels' classes pushes those probabilities far down.
 
 
 # %% tags=["checks"]

@@ -553,7 +553,7 @@ def linear_forward_takes_any_decay(decays: tuple[float, ...]) -> None:
 lab.run(linear_forward_matches_reference, linear_forward_takes_any_decay)
 
 # %% [markdown]
-# Cutting the bits off instead of rounding them would pass those checks too, so we test the rounding by itself.
+# Cutting a number down to tf32 instead of rounding it would pass those checks too, so we test the rounding by itself.
 
 
 # %% tags=["checks"]
@@ -651,10 +651,11 @@ lab.show(linear_speed)
 #
 # To find the chunked form of a recurrence:
 #
-# 1. Unroll it from the state at a chunk's start, until no state in between is left. 2. Find the factor on each of the
-# four kinds of path, and keep every exponent at or below zero. 3. Stack the tokens as rows, so that each sum over
-# tokens becomes a matrix product. If a factor differs from feature to feature, it must first be split between $q$ and
-# $k$, as in exercise 3. 4. Carry only the state from chunk to chunk.
+# 1. Unroll it from the state at a chunk's start, until no state in between is left.
+# 2. Find the factor on each of the four kinds of path, and keep every exponent at or below zero.
+# 3. Stack the tokens as rows, so that each sum over tokens becomes a matrix product. If a factor differs from feature
+#    to feature, it must first be split between $q$ and $k$, as in exercise 3.
+# 4. Carry only the state from chunk to chunk.
 #
 # ## Exercises
 #

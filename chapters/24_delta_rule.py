@@ -546,10 +546,10 @@ lab.show(gated_delta_speed)
 # Here is the whole recipe for putting a recurrence into chunks.
 #
 # 1. Unroll every read of the state back to the chunk's start. Each path gets the factors of the steps that it crosses.
-# 2. If a write depends on a read, the chunk's writes solve a triangular system. 3. Stack the tokens as rows, so that
-# the sums become matrix products. Keep every exponent at or below zero. 4. Move all that does not involve the state out
-# of the chain, into a kernel that takes every chunk at once. 5. Arrange the chain so that each result is the left side
-# of the next product.
+# 2. If a write depends on a read, the chunk's writes solve a triangular system.
+# 3. Stack the tokens as rows, so that the sums become matrix products. Keep every exponent at or below zero.
+# 4. Move all that does not involve the state out of the chain, into a kernel that takes every chunk at once.
+# 5. Arrange the chain so that each result is the left side of the next product.
 #
 # ## Exercises
 #

@@ -244,7 +244,7 @@ stretched_forward = functools.partial(dplr_forward, carry=carry_in_stretches)
 
 @lab.check(
     lab.case(shape=(2, 40, 1, 8, 5), stretch=16),
-    lab.case(shape=(1, 32, 1, 6, 4), stretch=16),
+    lab.case(shape=(1, 32, 2, 6, 4), stretch=16),
     lab.case(shape=(1, 70, 1, 12, 4), stretch=32, lengths=[0, 3, 65, 0, 2], initial_state=None),
     lab.full_size(shape=(1, 32768, 16, 64, 64), dtype=BF16, lower_bound=-0.61, stretch=None),
     lab.full_size(shape=(1, 20000, 2, 64, 64), lengths=[15000, 0, 5000], stretch=None),

@@ -544,7 +544,7 @@ def blend_values(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tensor:
 BLEND_NAMES = ("v", "v_first", "z"), ("v0",)
 HEAD_CASES = (
     lab.case(shape=(2, 4, 3, 20), dtype=FP32, row_dtype=FP32),
-    lab.case(shape=(3, 5, 256), dtype=BF16, row_dtype=FP32),
+    lab.case(shape=(3, 7, 256), dtype=BF16, row_dtype=FP32),
     lab.case(shape=(7, 2, 64), dtype=FP16, row_dtype=FP16, spread=4),
     lab.full_size(shape=(8, 4096, 12, 64), dtype=BF16, row_dtype=BF16),
     lab.full_size(shape=(3, 1001, 40, 64), dtype=BF16, row_dtype=FP32, spread=4),

@@ -5,13 +5,17 @@ import math
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor, nn
 
 from fla_book import lab
 from fla_book.ops.cross_entropy import (
     cross_entropy,
     cross_entropy_ref,
+    logit_gradient_kernel,
+    losses_from,
 )
+from fla_book.ops.log_sum_exp import LossOptions, summarise
 from fla_book.runtime import (
     accumulator_dtype,
 )
@@ -66,6 +70,25 @@ def cross_entropy_at_the_extremes() -> None:
         assert not dx.any()
     _, dx = loss_and_gradient(torch.tensor([math.log(999), 0], dtype=torch.bfloat16, device=lab.DEVICE), 0)
     assert math.isclose(dx[0], -0.001, rel_tol=0.02)
+
+
+@lab.check()
+def losses_fill_several_blocks() -> None:
+    x, target = lab.randn(300, 5), lab.labels(5, 300)
+    m, z_y = x.amax(1), x.gather(1, target[:, None])[:, 0]
+    summary = torch.stack([m, (x - m[:, None]).exp().sum(1), z_y, x.mean(1)], dim=1)
+    losses, z_losses = losses_from(summary, target, LossOptions(z_weight=0.5))
+    lab.assert_close(z_losses, 0.5 * x.logsumexp(1) ** 2)
+    lab.assert_close(losses, x.logsumexp(1) - z_y + z_losses)
+
+
+@lab.check()
+def a_later_slice_finds_its_labels() -> None:
+    x, target = lab.randn(4, 8), torch.tensor([0, 3, 4, 7], device=lab.DEVICE)
+    dx = lab.randn(4, 4)
+    tensors = x[:, 4:].contiguous(), dx, target, summarise(x, target, LossOptions()), x.new_ones(4)
+    logit_gradient_kernel[(4,)](*tensors, -100, 4, 8, 0.0, 0.0, 1.0, 0.0, 4, 4, False, tl.float32)
+    lab.assert_close(dx, (x.softmax(1) - torch.eye(8, device=lab.DEVICE)[target])[:, 4:])
 
 
 @lab.example(cross_entropy, cross_entropy_ref)

@@ -20,6 +20,7 @@ from fla_book.ops.delta_rule_backward import (
 
 @lab.check(
     lab.case(shape=(2, 40, 1, 20, 7), scale=0.3),
+    lab.case(shape=(1, 40, 2, 8, 5)),
     lab.case(shape=(1, 130, 1, 128, 128), dtype=BF16),
     lab.case(shape=(1, 66, 1, 8, 12), lengths=[0, 32, 1, 33, 0]),
     lab.case(shape=(1, 20, 4, 8, 12), group=2, use_qk_l2norm_in_kernel=True),

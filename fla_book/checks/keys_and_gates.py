@@ -53,7 +53,7 @@ def l2norm_matches_reference(shape: tuple[int, ...], dtype: torch.dtype, size: f
 
 @lab.check(
     lab.case(shape=(2, 5, 3, 20, 7), dtype=FP32),
-    lab.case(shape=(1, 3, 5, 64, 256), dtype=BF16),
+    lab.case(shape=(1, 3, 7, 64, 256), dtype=BF16),
     lab.full_size(shape=(8, 4096, 64, 64, 64), dtype=BF16),
     lab.full_size(shape=(1, 65537, 2, 8, 8), dtype=FP32),
     lab.full_size(shape=(3, 1001, 12, 256, 100), dtype=FP16),

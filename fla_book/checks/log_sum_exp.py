@@ -47,3 +47,18 @@ def summary_knows_the_edges_of_its_slice() -> None:
     _, s, z_y, _ = summarise_slice(x, target, 1, 3, LossOptions()).unbind(-1)  # it holds classes 4 to 7 of 12
     assert z_y.tolist() == [0, 0, 0, x[3, 0], x[4, 3], 0, 0, 0]
     assert s.isnan().tolist() == [True, *[False] * 6, True]
+
+
+@lab.check()
+def only_the_ignored_label_is_special() -> None:
+    x, target = lab.randn(2, 4), torch.tensor([-1, 0], device=lab.DEVICE)
+    m, s, _, _ = summarise_slice(x, target, 0, 1, LossOptions(ignore_index=-1)).unbind(-1)
+    assert not s[0].isnan()
+    lab.assert_close(m[1] + s[1].log(), x[1].logsumexp(0))
+
+
+@lab.check()
+def tanh_is_exact_near_zero() -> None:
+    x = torch.tensor([[0.031]], dtype=torch.float64, device=lab.DEVICE)
+    z_y = summarise_slice(x, torch.tensor([0], device=lab.DEVICE), 0, 1, LossOptions(cap=1.0))[:, 2]
+    lab.assert_close(z_y, x[0].tanh(), tolerance=1e-12)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.ops.mean_pooling import mean_pooling, mean_pooling_ref, pool
+from fla_book.ops.mean_pooling import first_rows, launch_pooling, mean_pooling, mean_pooling_ref, pool
 
 
 @lab.check(
@@ -31,6 +31,15 @@ def mean_pooling_matches_reference(
 def mean_pooling_passes_gradcheck(lengths: list[int] | None) -> None:
     x, cu_seqlens = lab.sequences((1, 11, 2, 2), torch.float64, lengths)
     lab.assert_gradcheck(mean_pooling, x=x, chunk_size=4, cu_seqlens=cu_seqlens)
+
+
+@lab.check()
+def pooling_keeps_to_its_rows() -> None:
+    x, cu_seqlens = lab.sequences((1, 6, 3), lengths=[6, 0])
+    y, rows = torch.empty_like(x[:, :2]), first_rows(cu_seqlens, 4)
+    launch_pooling(x, y, cu_seqlens, rows, 4, 64, backward=False)
+    lab.assert_close(y, mean_pooling_ref(x, 4))
+    launch_pooling(x, y, cu_seqlens, lab.bounds_of([99, 0])[1:], 4, 64, backward=False)  # the interpreter would refuse
 
 
 @lab.example(mean_pooling, mean_pooling_ref, reads_bounds=lambda arguments: arguments["cu_seqlens"] is not None)
