@@ -29,8 +29,8 @@ def targets_table(records: Records) -> str:
             goal, reached, is_met = standing(benchmark.target, measurement)
             outcome = "not timed" if reached is None else reached if is_met else f"**missed, {reached}**"
             theirs = "" if peer is None else f"{point.ms[peer]:.3f}, {peer}"
-            rows.append((_link(benchmark), f"{point.ms[OURS]:.3f}", f"{point.floor_ms:.3f}", theirs, goal, outcome))
-    return table(("Workload", "ms", "Floor", "Fastest peer", "Target", "Reached"), rows, words=(3, 4, 5))
+            rows.append((_link(benchmark), outcome, goal, f"{point.ms[OURS]:.3f}", f"{point.floor_ms:.3f}", theirs))
+    return table(("Workload", "Reached", "Target", "ms", "Floor", "Fastest peer"), rows, words=(1, 2, 5))
 
 
 def _against_limit(name: str, figure: float | None) -> str:

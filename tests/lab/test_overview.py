@@ -38,7 +38,7 @@ MADE_UP = Measurement(
 @pytest.mark.parametrize(
     ("table", "ending"),
     [
-        (overview.targets_table, "| 2.000 | 1.000 | 5.000, fla | at most 1.1 × the floor | **missed, 2.000 ×** |"),
+        (overview.targets_table, "| **missed, 2.000 ×** | at most 1.1 × the floor | 2.000 | 1.000 | 5.000, fla |"),
         (overview.conditions_table, "| **1.50** |  | 1.10 | **3.00** | **3.00** | **16.0 s** |"),
         (overview.losses_table, "| T = 1; 80 | 2.00 ×, fla at 1 |"),
         (overview.host_table, "| 40 |  | 20 |"),
