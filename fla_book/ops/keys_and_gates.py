@@ -24,6 +24,7 @@ from fla_book.runtime import (
     Call,
     accumulator,
     accumulator_dtype,
+    all_contiguous,
     allocate_gradients,
     cdiv,
     contiguous,
@@ -299,7 +300,7 @@ def gate(o: Tensor, r: Tensor, k: Tensor, rho: Tensor, v: Tensor, g: Tensor) -> 
     y = o.new_empty(o.shape)
     if not is_traced(o):
         T, H, K, V, BH, BK, BV = gate_sizes(k, v)
-        inputs = tuple(map(contiguous, (o, r, k, rho, v, g)))
+        inputs = all_contiguous((o, r, k, rho, v, g))
         gate_kernel[(T * cdiv(H, BH),)](inputs, y, H, K, V, BH, BK, BV, accumulator(o.dtype))
     return y
 
@@ -313,7 +314,7 @@ def gate_backward(
         T, H, K, V, BH, BK, BV = gate_sizes(k, v)
         grid = strip_grid(o, T, cdiv(H, BH))
         partials = allocate_partials(drho, grid[0])
-        inputs = tuple(map(contiguous, (o, r, k, rho, v, g)))
+        inputs = all_contiguous((o, r, k, rho, v, g))
         gradients = tuple(unless_empty(do, dr, dk, partials, dv, dg))
         numbers = T, H, K, V, BH, BK, BV, stages_for(o, r, k, v, g), accumulator(o.dtype)
         gate_backward_kernel[grid](inputs, dy.contiguous(), gradients, *numbers)

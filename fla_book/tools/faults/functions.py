@@ -12,7 +12,7 @@ from fla_book.lab.catalogue import catalogue
 from fla_book.lab.examples import Example
 from fla_book.runtime.kernel import Kernel
 from fla_book.tools.chapters import Chapter, all_chapters
-from fla_book.tools.errors import ToolError
+from fla_book.tools.selection import matching
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,11 +57,9 @@ def book_functions() -> list[Function]:
 def select(words: Sequence[str], functions: Sequence[Function]) -> list[Function]:
     """Those with one of `words` in their own name, their chapter's, or that of an operator of their chapter."""
     examples = catalogue(Example)
-    aliases = {
-        each: " ".join([each.name, *(example.name for example in examples.get(each.chapter, []))]) for each in functions
-    }
-    for word in words:
-        if not any(word in names for names in aliases.values()):
-            known = ", ".join(dict.fromkeys(each.chapter for each in functions))
-            raise ToolError(f"no jit function matches {word!r}; the chapters that have some are {known}")
-    return [each for each, names in aliases.items() if not words or any(word in names for word in words)]
+    aliases = [
+        (each, " ".join([each.name, *(example.name for example in examples.get(each.chapter, []))]))
+        for each in functions
+    ]
+    known = ", ".join(dict.fromkeys(each.chapter for each in functions))
+    return matching(words, aliases, "jit function", f"the chapters that have some are {known}")
