@@ -50,6 +50,7 @@ from fla_book.ops.normalisation import WIDEST
 from fla_book.runtime import (
     INDICES,
     check_bounds,
+    compile_ahead,
     may_read,
     require_flag,
     require_integer,
@@ -101,6 +102,24 @@ def require_state(state: Any, N: int, blocks: nn.ModuleList, device: torch.devic
 def require_in_vocabulary(name: str, tokens: Tensor, vocab_size: int) -> None:
     if len(stray := tokens[(tokens < 0) | (tokens >= vocab_size)]):
         raise ValueError(f"{name} holds {int(stray[0])}; expected tokens from 0 to {vocab_size - 1}")
+
+
+# %% [markdown]
+# A training step launches some 30 different kernels. Triton compiles each when it is first launched, on one core, so
+# the first step would take half a minute. If we knew all the launches beforehand, every core could help. The runtime's
+# `compile_ahead` finds them by running a function on *fake* tensors, which have a shape and a device but no memory, so
+# that a launch is only written down. It does so once, and only on a GPU. The function that we give it trains a twin of
+# the model. Two layers are enough, since every block after the first is alike.
+
+
+# %% tags=["ops"]
+def train_a_twin(sizes: tuple[int, InnerWidths], embedding: Tensor, *batch: Any) -> None:
+    (V, D), (K, inner_widths) = embedding.shape, sizes
+    with torch.device("meta"):
+        twin = LanguageModel(V, D, 2, K, inner_widths=inner_widths)
+    weights = {name: embedding.new_empty(each.shape) for name, each in twin.state_dict().items()}
+    twin.load_state_dict(weights, assign=True)
+    twin.loss(*batch).backward()
 
 
 # %% [markdown]
@@ -223,6 +242,9 @@ class LanguageModel(nn.Module):
             The `[B, T, vocab_size]` logits, and the state. For each layer, that has three tensors with a row for each
                 sequence: `[N, width]`, `[N, H, head_size, head_size]` and `[N, width]`.
         """
+        if targets is not None and self.kernels and torch.is_grad_enabled():
+            sizes = self.head_size, self.inner_widths
+            compile_ahead(train_a_twin, sizes, self.emb.weight, tokens, targets, cu_seqlens)
         x, state = self.features(tokens, state, cu_seqlens)
         if targets is None:
             return self.head(x), state

@@ -8,10 +8,9 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
 from fla_book.lab.miscompiles import miscompiles
+from fla_book.runtime.ahead import specialise
 from fla_book.runtime.compiler import mended_compiler
 from fla_book.runtime.kernel import Launch
 
@@ -37,21 +36,14 @@ class Resources:
     spilled_bytes: int
 
 
-def _specialise(launch: Launch, architecture: str) -> tuple[ASTSource, Any]:
-    kernel, backend = launch.kernel, make_backend(ARCHITECTURES[architecture].target)
-    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    options, *specialisation = kernel._pack_args(backend, launch.kwargs, *bind(*launch.args, **launch.kwargs))
-    return ASTSource(kernel, *specialisation), options
-
-
 def variant(launch: Launch) -> str:
     """Equal for two launches exactly when they share one compiled kernel."""
-    source, options = _specialise(launch, "sm90")
+    source, options = specialise(launch, ARCHITECTURES["sm90"].target)
     return f"{source.hash()} {options.hash()}"
 
 
 def compile_for(launch: Launch, architecture: str) -> Any:
-    source, options = _specialise(launch, architecture)
+    source, options = specialise(launch, ARCHITECTURES[architecture].target)
     with mended_compiler():
         return triton.compile(source, target=ARCHITECTURES[architecture].target, options=vars(options))
 

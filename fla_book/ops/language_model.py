@@ -26,6 +26,7 @@ from fla_book.ops.normalisation import WIDEST
 from fla_book.runtime import (
     INDICES,
     check_bounds,
+    compile_ahead,
     may_read,
     require_flag,
     require_integer,
@@ -52,6 +53,15 @@ def require_state(state: Any, N: int, blocks: nn.ModuleList, device: torch.devic
 def require_in_vocabulary(name: str, tokens: Tensor, vocab_size: int) -> None:
     if len(stray := tokens[(tokens < 0) | (tokens >= vocab_size)]):
         raise ValueError(f"{name} holds {int(stray[0])}; expected tokens from 0 to {vocab_size - 1}")
+
+
+def train_a_twin(sizes: tuple[int, InnerWidths], embedding: Tensor, *batch: Any) -> None:
+    (V, D), (K, inner_widths) = embedding.shape, sizes
+    with torch.device("meta"):
+        twin = LanguageModel(V, D, 2, K, inner_widths=inner_widths)
+    weights = {name: embedding.new_empty(each.shape) for name, each in twin.state_dict().items()}
+    twin.load_state_dict(weights, assign=True)
+    twin.loss(*batch).backward()
 
 
 class LanguageModel(nn.Module):
@@ -162,6 +172,9 @@ class LanguageModel(nn.Module):
             The `[B, T, vocab_size]` logits, and the state. For each layer, that has three tensors with a row for each
                 sequence: `[N, width]`, `[N, H, head_size, head_size]` and `[N, width]`.
         """
+        if targets is not None and self.kernels and torch.is_grad_enabled():
+            sizes = self.head_size, self.inner_widths
+            compile_ahead(train_a_twin, sizes, self.emb.weight, tokens, targets, cu_seqlens)
         x, state = self.features(tokens, state, cu_seqlens)
         if targets is None:
             return self.head(x), state

@@ -1,5 +1,6 @@
 """What every operator stands on: launching on a CPU or GPU, registration with PyTorch, and argument checks."""
 
+from fla_book.runtime.ahead import compile_ahead
 from fla_book.runtime.arguments import (
     COPYABLE,
     FLOATS,
@@ -52,6 +53,7 @@ __all__ = [
     "cdiv",
     "check_bounds",
     "check_labels",
+    "compile_ahead",
     "contiguous",
     "drafts_of",
     "fetch",

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 import triton.language as tl
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from triton.runtime._async_compile import FutureKernel
 from triton.runtime.jit import JITFunction
 
 from fla_book.runtime.compiler import MENDS, mended_compiler
@@ -41,13 +42,17 @@ def recorded_launches() -> Iterator[list[Launch]]:
         _recordings.pop()
 
 
+class Rehearsal(FakeTensorMode):
+    """Makes shape-only tensors whose sizes are plain numbers, so that operators go as far as their launches."""
+
+
 def is_traced(tensor: torch.Tensor) -> bool:
-    """True for the shape-only tensors that `torch.compile` rehearses an operator on."""
-    return isinstance(tensor, FakeTensor)
+    """True for the shape-only tensors that `torch.compile` traces an operator on, whose sizes may be symbols."""
+    return isinstance(tensor, FakeTensor) and not isinstance(tensor.fake_mode, Rehearsal)
 
 
 def has_data(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_meta or is_traced(tensor))
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
 class Kernel(JITFunction):
@@ -88,7 +93,10 @@ class Kernel(JITFunction):
 
     def _do_compile(self, *args: Any, **kwargs: Any) -> Any:
         with mended_compiler():
-            return super()._do_compile(*args, **kwargs)
+            compiled = super()._do_compile(*args, **kwargs)
+            if isinstance(compiled, FutureKernel):  # under AsyncCompileMode, it would finish without the mend
+                compiled.result()
+            return compiled
 
 
 def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:

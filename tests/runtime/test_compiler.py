@@ -1,12 +1,17 @@
 """The mend to Triton's LLVM."""
 
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import pytest
 import torch
+import triton
+import triton.language as tl
 from triton.backends.nvidia.compiler import CUDABackend
 
 from fla_book import chunk_rwkv7
-from fla_book.lab.offline import compile_for
-from fla_book.runtime import recorded_launches
+from fla_book.lab.offline import ARCHITECTURES, compile_for
+from fla_book.runtime import compiler, jit, recorded_launches
 from fla_book.runtime.compiler import mended_compiler, without_overflow_promises
 
 
@@ -21,6 +26,20 @@ def test_other_libraries_get_the_stock_compiler():
     with pytest.raises(ZeroDivisionError), mended_compiler():
         raise ZeroDivisionError
     assert CUDABackend.make_ptx is stock
+
+
+def test_a_kernel_that_is_compiled_in_the_background_is_mended(monkeypatch, tmp_path):
+    @jit
+    def zero_kernel(ptr):
+        tl.store(ptr, 0.0)
+
+    card = mock.Mock(get_current_target=lambda: ARCHITECTURES["sm90"].target)
+    monkeypatch.setattr(type(triton.runtime.driver), "active", card)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "without_overflow_promises", mend := mock.Mock(wraps=without_overflow_promises))
+    with ThreadPoolExecutor(1) as thread, triton.AsyncCompileMode(thread):
+        triton.JITFunction.run(zero_kernel, torch.empty(1), grid=(1,), warmup=True)
+    mend.assert_called_once()
 
 
 @pytest.mark.offline

@@ -1,0 +1,80 @@
+"""Compiles kernels before they are launched, so that a step with dozens of them can use every core."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from fla_book.runtime.compiler import mended_compiler
+from fla_book.runtime.kernel import CAN_COMPILE, Launch, Rehearsal, recorded_launches
+from fla_book.runtime.modes import is_eager
+
+Step = Callable[..., None]
+
+_compiled_steps: set[Hashable] = set()
+
+
+def specialise(launch: Launch, target: GPUTarget) -> tuple[ASTSource, Any]:
+    """The source and the options that Triton would compile for this launch."""
+    kernel, backend = launch.kernel, make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, *specialisation = kernel._pack_args(backend, launch.kwargs, *bind(*launch.args, **launch.kwargs))
+    return ASTSource(kernel, *specialisation), options
+
+
+def _emptied(values: Any, device: torch.device | str) -> Any:
+    return tree_map_only(Tensor, lambda each: torch.empty(each.shape, dtype=each.dtype, device=device), values)
+
+
+def rehearse(step: Step, sizes: Hashable, *tensors: Any) -> list[Launch]:
+    """The launches of `step(sizes, *tensors)`, with meta tensors. Nothing is allocated or run."""
+    with (
+        # The caller's hooks must not see these tensors: checkpointing's would count them.
+        torch.autograd.graph.saved_tensors_hooks(lambda each: each.detach(), lambda each: each),
+        torch.autograd.set_multithreading_enabled(False),
+        Rehearsal(),
+        recorded_launches() as launches,
+    ):
+        step(sizes, *_emptied(tensors, tensors[0].device))
+    return [Launch(each.kernel, each.grid, *_emptied((each.args, each.kwargs), "meta")) for each in launches]
+
+
+def compile_together(launches: Sequence[Launch]) -> None:
+    """Fill Triton's cache on disk, for the current card."""
+    driver = triton.runtime.driver.active
+    target = driver.get_current_target()
+
+    def compile_one(source: ASTSource, options: Any) -> None:
+        compiled = triton.compile(source, target=target, options=vars(options))
+        driver.launcher_cls(source, compiled.metadata)  # Triton 3.6 runs a C compiler for each, which takes as long
+
+    with mended_compiler(), ThreadPoolExecutor() as threads:
+        needed = (specialise(each, target) for each in launches if 0 not in each.grid)
+        distinct = {(source.hash(), options.hash()): (source, options) for source, options in needed}
+        for job in [threads.submit(compile_one, *each) for each in distinct.values()]:
+            job.result()
+
+
+def compile_ahead(step: Step, sizes: Hashable, *tensors: Tensor | None) -> None:
+    """Compile what `step(sizes, *tensors)` would launch, if all the tensors are on a GPU.
+
+    This is done once for each `sizes` and choice of dtypes. A kernel that it misses is compiled at its launch.
+    """
+    given = [each for each in tensors if each is not None]
+    if not (CAN_COMPILE and is_eager(*given) and all(each.is_cuda for each in given)):
+        return
+    device, autocast = given[0].device, torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    key = step, sizes, device, autocast, *(None if each is None else each.dtype for each in tensors)
+    if key not in _compiled_steps:
+        _compiled_steps.add(key)
+        # This only saves time. If the arguments or a kernel are at fault, the real step will say so.
+        with contextlib.suppress(Exception), torch.cuda.device(device):
+            compile_together(rehearse(step, sizes, *tensors))
