@@ -494,7 +494,7 @@ def chunk_gated_delta_rule(
         scale: None means `K ** -0.5`.
         initial_state: `[N, H, K, V]`. None stands for zeros.
         output_final_state: Return the state after each sequence. For an empty one, that is its initial state.
-        use_qk_l2norm_in_kernel: First apply `l2norm` to `q` and `k`.
+        use_qk_l2norm_in_kernel: Apply `l2norm` to `q` and `k`, after they are rounded.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
 
     Returns:

@@ -147,6 +147,16 @@ def fitted(weights: Mapping[str, Tensor], empty: nn.Module) -> dict[str, Tensor]
     return {name: weights[name].reshape(shape) for name, shape in shapes.items()}
 
 
+def model_and_weights(kind: Any, contents: Any, refusal: str) -> tuple[Any, dict[str, Tensor]]:
+    try:
+        weights = named_tensors(contents)
+        with torch.device("meta"):
+            empty = kind(**sizes_of(weights))
+        return empty, fitted(weights, empty)
+    except ValueError as error:
+        raise ValueError(f"{refusal}: {error}") from error
+
+
 class RWKV7(LanguageModel):
     """The RWKV-7 language model, with its published initial weights.
 
@@ -218,12 +228,16 @@ class RWKV7(LanguageModel):
         """Write a `.pth` file in the official layout, in the weights' own dtype. A failure leaves the old file whole.
 
         Under `fully_shard`, every rank must call this, and rank 0 writes.
+
+        Raises:
+            ValueError: If `load` would refuse the weights, as after pruning or adding some. Nothing is written then.
         """
         weights = self.state_dict()
         is_sharded = any(hasattr(each, "full_tensor") for each in weights.values())
         whole = {
             without_wrappers(name): getattr(each, "full_tensor", each.detach)().cpu() for name, each in weights.items()
         }
+        model_and_weights(type(self), whole, "the model no longer has the official layout")
         if not is_sharded or torch.distributed.get_rank() == 0:
             save_atomically(whole, path)
 
@@ -246,14 +260,8 @@ class RWKV7(LanguageModel):
         """
         require_flag("kernels", kernels)
         require_choice("dtype", dtype, (None, *FLOATS))
-        contents = load_safely(path)
-        try:
-            weights = named_tensors(contents)
-            with torch.device("meta"):
-                model = cls(**sizes_of(weights), kernels=kernels)
-            weights = fitted(weights, model)
-        except ValueError as error:
-            raise ValueError(f"{path} is not an RWKV-7 checkpoint: {error}") from error
+        model, weights = model_and_weights(cls, load_safely(path), f"{path} is not an RWKV-7 checkpoint")
+        model.kernels = kernels
         dtype = dtype or accumulator_dtype(*(each.dtype for each in weights.values()))
         copies = {
             name: torch.empty(each.shape, dtype=dtype, device=device).copy_(each.detach())

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -94,6 +95,8 @@ def require_number(name: str, value: Any, *, at_least: float = -math.inf, at_mos
     """Returns the value, which must be finite, as a Python float."""
     if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
         raise TypeError(f"{name} is of type {type(value).__name__}; expected a number")
+    if isinstance(value, int) and not -sys.float_info.max < value < sys.float_info.max:
+        raise ValueError(f"{name} is too large for a float; expected a finite number")
     number = float(value)
     if not -math.inf < number < math.inf:
         raise ValueError(f"{name} is {value}; expected a finite number")

@@ -10,18 +10,28 @@ from typing import BinaryIO
 StrPath = str | os.PathLike[str]
 
 
+def as_path(path: StrPath) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is of type {type(path).__name__}; expected a str or a Path")
+    return Path(path).expanduser()
+
+
+def _draft_stem(path: Path) -> str:
+    return f".{path.name[:50]}"  # a name is limited to 255 bytes, and a character can take four
+
+
 def drafts_of(path: Path) -> list[Path]:
     """Those that a killed process has left behind, unless one is still writing."""
-    return list(path.parent.glob(f".{path.name}.*.draft"))
+    return list(path.parent.glob(f"{_draft_stem(path)}.*.draft"))
 
 
 @contextlib.contextmanager
 def _draft_for(path: StrPath) -> Iterator[Path]:
-    target = Path(path).expanduser().resolve()  # so that a link is written through, and not replaced
+    target = as_path(path).resolve()  # so that a link is written through, and not replaced
     if os.fspath(path).endswith(os.sep) or (target.exists() and not target.is_file()):
         raise OSError(f"{path} is a folder or a device; expected the name of a file")
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.draft")
+    draft = target.with_name(f"{_draft_stem(target)}.{uuid.uuid4().hex[:8]}.draft")
     try:
         yield draft
         if target.exists():

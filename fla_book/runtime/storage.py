@@ -3,19 +3,32 @@
 import os
 import pickle
 import zipfile
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
-from fla_book.runtime.drafts import StrPath, drafted
+from fla_book.runtime.drafts import StrPath, as_path, drafted
 
 ZIP_START = b"PK\x03\x04"
+FOLDER_ATTRIBUTE = 0x10
 
 
 def save_atomically(contents: Any, path: StrPath) -> None:
     with drafted(path) as file:
         torch.save(contents, file)
+
+
+def _fault_in(file: BinaryIO) -> str | None:
+    if not zipfile.is_zipfile(file):
+        return f"truncated: it ends after {file.seek(0, os.SEEK_END):,} bytes, before its index"
+    with zipfile.ZipFile(file) as archive:
+        for entry in archive.infolist():  # torch would not read such an entry, and would leave its tensor unfilled
+            if entry.file_size and entry.external_attr & FOLDER_ATTRIBUTE:
+                return f"damaged: its entry {entry.filename} is marked as a folder"
+        # torch does not look at the checksums, and can be told to write none.
+        has_checksums = len({entry.CRC for entry in archive.infolist()}) > 1
+        damaged = archive.testzip() if has_checksums else None
+    return damaged and f"damaged: its entry {damaged} does not match its checksum"
 
 
 def _require_whole(file: BinaryIO, path: StrPath) -> None:
@@ -28,21 +41,17 @@ def _require_whole(file: BinaryIO, path: StrPath) -> None:
         raise ValueError(f"{path} begins with {start!r}; expected the zip format that torch.save writes by default")
     if not file.seekable():
         raise ValueError(f"{path} is a pipe; expected a file")
-    if not zipfile.is_zipfile(file):
-        raise ValueError(f"{path} is truncated: it ends after {file.seek(0, os.SEEK_END):,} bytes, before its index")
     try:
-        with zipfile.ZipFile(file) as archive:  # torch does not look at the checksums, and can be told to write none
-            has_checksums = len({entry.CRC for entry in archive.infolist()}) > 1
-            damaged = archive.testzip() if has_checksums else None
+        fault = _fault_in(file)
     except Exception as error:
         raise ValueError(f"{path} is damaged: {error}") from error
-    if damaged:
-        raise ValueError(f"{path} is damaged: its entry {damaged} does not match its checksum")
+    if fault:
+        raise ValueError(f"{path} is {fault}")
 
 
 def load_safely(path: StrPath) -> Any:
     """The file's tensors and plain values, on the CPU. Raises `ValueError` for a file that is not a whole one."""
-    with Path(path).expanduser().open("rb") as file:
+    with as_path(path).open("rb") as file:
         _require_whole(file, path)
         file.seek(0)
         try:

@@ -33,6 +33,8 @@ def test_wrong_arguments_are_named(example):
             wrong.append(value.to(torch.complex64))
         if name in tensors[1:]:
             wrong.append(value.to("meta"))
+        if isinstance(value, float):
+            wrong.append(10**400)
         if name == "cu_seqlens":
             wrong += [value.float(), value[None], value[:0]]
         for each in wrong:

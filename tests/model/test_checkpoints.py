@@ -122,6 +122,12 @@ def test_a_foreign_file_is_named(model, path, change, message):
         RWKV7.load(path)
 
 
+def flipped(data, index, bit):
+    changed = bytearray(data)
+    changed[index] ^= bit
+    return changed
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -132,6 +138,11 @@ def test_a_foreign_file_is_named(model, path, change, message):
         (
             lambda data: data[:-20_000] + bytes(8) + data[-19_992:],
             "is damaged: its entry .* does not match its checksum",
+        ),
+        (lambda data: flipped(data, -38, 1), "is damaged"),
+        (
+            lambda data: flipped(data, data.rindex(b"PK\x01\x02", 0, data.rindex(b"/data/0")) + 38, 0x10),
+            "is damaged: its entry .* is marked as a folder",
         ),
         (lambda data: b"<!DOCTYPE html>", "begins with b'<!DOCTYPE html>'"),
         (lambda data: bytes(8) + b'{"emb.weight"', "is a safetensors file"),
@@ -162,3 +173,23 @@ def test_saving_writes_through_a_link(model, path):
     model.save(path)
     assert path.is_symlink()
     assert torch.load(path.with_name("real.pth"), weights_only=True).keys() == model.state_dict().keys()
+
+
+def test_a_model_that_could_not_be_loaded_is_not_saved(model, path):
+    path.write_bytes(b"old")
+    torch.nn.utils.parametrizations.weight_norm(model.blocks[0].att.key)
+    with pytest.raises(ValueError, match="no longer has the official layout: it lacks blocks.0.att.key.weight"):
+        model.save(path)
+    assert path.read_bytes() == b"old"
+
+
+def test_the_longest_name_can_be_saved(model, path):
+    model.save(longest := path.with_name("é" * 125 + "a.pth"))
+    assert torch.equal(RWKV7.load(longest).emb.weight, model.emb.weight)
+
+
+@pytest.mark.parametrize("path", [None, b"model.pth"])
+def test_a_path_of_another_type_is_named(model, path):
+    for function in (model.save, RWKV7.load):
+        with pytest.raises(TypeError, match="path is of type .*; expected a str or a Path"):
+            function(path)
