@@ -11,10 +11,11 @@ import sys
 import pytest
 import torch
 import triton.language as tl
-from sampling import every_kernel, forward_and_backward, launches_of
+from sampling import every_kernel, launches_of, upstream_for
 
 from fla_book.lab.catalogue import everything
 from fla_book.lab.examples import Example, Sample
+from fla_book.lab.gradients import evaluate
 from fla_book.runtime import jit
 
 SANITIZER = shutil.which("compute-sanitizer")
@@ -72,11 +73,18 @@ def one_too_far_kernel(ptr):
     tl.store(ptr + 5, 0.0)
 
 
+def on_the_host(product):
+    return lambda *factors, out, out_dtype=None: out.copy_(product(*(each.to("cpu", out.dtype) for each in factors)))
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "planted":
         one_too_far_kernel[(1,)](torch.empty(5, device="cuda"))
     else:
+        torch.mm, torch.addmm = on_the_host(torch.mm), on_the_host(torch.addmm)  # racecheck crashes in cuBLAS
         for example in everything(Example)[int(sys.argv[1]) :: SHARES]:
             for sizes in sizes_for(example):
-                forward_and_backward(example, example.arguments(Sample(**sizes)))
+                # The upstream gradients must be random: racecheck passes two writes of the same value.
+                arguments = example.arguments(Sample(**sizes))
+                evaluate(example.operator, arguments, upstream_for(example, arguments))
     torch.cuda.synchronize()
