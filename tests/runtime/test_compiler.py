@@ -1,5 +1,6 @@
-"""The mend to Triton's LLVM."""
+"""The mends to Triton's LLVM."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -12,13 +13,33 @@ from triton.backends.nvidia.compiler import CUDABackend
 from fla_book import chunk_rwkv7
 from fla_book.lab.offline import ARCHITECTURES, compile_for
 from fla_book.runtime import compiler, jit, recorded_launches
-from fla_book.runtime.compiler import mended_compiler, without_overflow_promises
+from fla_book.runtime.compiler import mended_compiler, with_even_sums, without_overflow_promises
 
 
 def test_only_vector_shifts_and_products_lose_their_promises():
     assert without_overflow_promises("%2 = shl nuw nsw <2 x i32> %1, %0") == "%2 = shl <2 x i32> %1, %0"
     assert without_overflow_promises("%2 = mul nsw <4 x i32> %1, %0") == "%2 = mul <4 x i32> %1, %0"
     assert without_overflow_promises("%2 = shl nuw nsw i32 %1, 4") == "%2 = shl nuw nsw i32 %1, 4"
+
+
+SWAPPED_PRODUCT = "mul.f32 %r3, %r1, %r2;\nshfl.sync.bfly.b32 %r4, %r3, 16, 31, -1;\n"
+
+
+def test_a_product_is_rounded_before_another_threads_is_added():
+    mended = with_even_sums(SWAPPED_PRODUCT + "fma.rn.f32 %r5, %r1, %r2, %r4;")
+    assert mended == SWAPPED_PRODUCT + "{ .reg .f32 own; mul.rn.f32 own, %r1, %r2; add.rn.f32 %r5, own, %r4; }"
+
+
+@pytest.mark.parametrize(
+    "ptx",
+    [
+        SWAPPED_PRODUCT + "fma.rn.f32 %r5, %r1, %r2, %r3;",
+        SWAPPED_PRODUCT + "fma.rn.f32 %r5, %r1, %r2, %r40;",
+        SWAPPED_PRODUCT.replace("mul", "add") + "fma.rn.f32 %r5, %r1, %r2, %r4;",
+    ],
+)
+def test_other_products_stay_fused(ptx):
+    assert with_even_sums(ptx) == ptx
 
 
 def test_other_libraries_get_the_stock_compiler():
@@ -49,3 +70,18 @@ def test_a_thread_number_does_not_overflow_into_an_index():
         chunk_rwkv7(*torch.empty(6, 1, 64, 3, 16, device="meta"))
     lines = compile_for(launches[0], "sm90").asm["ptx"].splitlines()
     assert [line for line in lines if "mul.wide" in line and str(2**28) in line] == []
+
+
+@pytest.mark.offline
+def test_a_sum_with_one_product_in_each_thread_rounds_them_all():
+    @jit
+    def dot_kernel(a_ptr, b_ptr, out_ptr):
+        lanes = tl.arange(0, 32)
+        tl.store(out_ptr, tl.sum(tl.load(a_ptr + lanes) * tl.load(b_ptr + lanes)))
+
+    with recorded_launches() as launches:
+        dot_kernel[(1,)](*torch.empty(3, 32, device="meta"))
+    compiled = compile_for(launches[0], "sm90")
+    # The assembler fuses too, so its output is what counts.
+    arithmetic = re.findall(r"\b(FMUL|FADD|FFMA)\b", compiled.asm["sass"])
+    assert set(arithmetic) == {"FMUL", "FADD"}
