@@ -16,7 +16,7 @@ def plot_losses(title: str, runs: Mapping[str, Mapping[str, Curve]], bigram_entr
         for index, (name, curves) in enumerate(runs.items()):
             colour, is_first = COLOURS[index], index == 0
             training, held_out = (np.reshape(curves[kind], (-1, 2)).T for kind in ("training", "held out"))
-            axes.plot(*training, color=colour, linewidth=2.2 if is_first else 0.7, alpha=0.6, label=f"{name}, training")
+            axes.plot(*training, color=colour, linewidth=2.2 if is_first else 0.9, label=f"{name}, training")
             axes.plot(*held_out, "o" if is_first else "x", color=colour, zorder=3, label=f"{name}, held out")
         axes.axhline(bigram_entropy, color=INK, linestyle=":", linewidth=1.2, label="bigram entropy")
         axes.set(xlabel="step", ylabel="nats for each byte", title=title, ylim=(0, None))
