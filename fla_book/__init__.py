@@ -8,5 +8,6 @@ try:
     from fla_book.ops._public import *  # noqa: F403
 except Exception:
     # `fla-book extract` has to start even when the modules that it will replace are broken.
-    if _sys.argv[1:2] != ["extract"]:
+    _program = "".join(_sys.orig_argv[-len(_sys.argv) :][:1]).rpartition("/")[2]
+    if _program not in ("fla-book", "fla_book") or _sys.argv[1:2] != ["extract"]:
         raise

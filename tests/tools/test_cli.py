@@ -91,6 +91,8 @@ def test_extract_mends_a_broken_package_but_not_from_a_broken_chapter(tmp_path):
         words = [sys.executable, "-m", "fla_book", "extract", *options]
         return subprocess.run(words, cwd=tmp_path, capture_output=True, text=True).stderr
 
+    other_program = [sys.executable, "-c", "import fla_book", "extract"]
+    assert "SyntaxError" in subprocess.run(other_program, cwd=tmp_path, capture_output=True, text=True).stderr
     assert extract("--check").startswith("fla-book: stale or edited: ops/start_here.py;")
     chapter.write_text('# %% tags=["opps"]\nx = 1\n')
     assert extract().startswith("fla-book: 99_last.py:1: unknown tag 'opps'")
