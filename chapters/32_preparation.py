@@ -657,8 +657,8 @@ lab.show(blend_speed)
 
 # %% [markdown]
 # With enough tokens, both run at nearly the speed of a copy. The preparation is about four times as fast as its steps,
-# much as the count of passes said. `torch.compile` gets part of the way, and on the left, where we wait for the host,
-# it catches up. The blend's error is twice that of `torch.compile`: the price of reading the rounded $y$.
+# much as the count of passes said. `torch.compile` gets part of the way. On the left, where we wait for the host, it
+# even passes our blend. The blend's error is twice that of `torch.compile`: the price of reading the rounded $y$.
 #
 # ## Takeaways
 #

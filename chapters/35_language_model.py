@@ -487,10 +487,9 @@ lab.show(model_speed, memory=True)
 # around the recurrence saved about a fifth of our time. Checkpointing cuts the memory to a seventh.
 #
 # Further left, each curve about halves as $T$ does. That means that fewer tokens take hardly less time, so there we are
-# timing the host. It needs 80 ms or more to launch our step, and the card only just outlasts it at the full size.
-# Checkpointing doubles the host's work, and waits for it at every size here. fla needs nearly twice as much of the host
-# as we do, so our lead may owe as much to the launches as to the kernels. For a model this small, keep the batches
-# large.
+# timing the host. It needs about 70 ms to launch our step, and only at the full size does the card outlast it. fla
+# needs about half as much again. Checkpointing runs each forward twice, so the host takes as long as the card even at
+# the full size. For a model this small, keep the batches large: with a slower host, even these would wait.
 #
 # The errors are the largest among some 400 gradients, with the real $\varepsilon$. So they show the snag that we met in
 # the checks, and depend on a few unlucky tokens. Do not rank the contenders by them.
