@@ -18,13 +18,17 @@ from fla_book.runtime.kernel import Launch
 @dataclasses.dataclass(frozen=True)
 class Architecture:
     target: GPUTarget
-    shared_memory_limit: int  # bytes a program; the compiler does not enforce it
+    # What one program may use. The compiler enforces neither: a kernel that needs more fails at its launch.
+    shared_memory_limit: int  # bytes
+    tensor_memory_limit: int = 0  # columns
 
 
 ARCHITECTURES = {
     "sm80": Architecture(GPUTarget("cuda", 80, 32), 163 * 1024),
     "sm89": Architecture(GPUTarget("cuda", 89, 32), 99 * 1024),
     "sm90": Architecture(GPUTarget("cuda", 90, 32), 227 * 1024),
+    "sm100": Architecture(GPUTarget("cuda", 100, 32), 227 * 1024, tensor_memory_limit=512),
+    "sm120": Architecture(GPUTarget("cuda", 120, 32), 99 * 1024),
     "gfx942": Architecture(GPUTarget("hip", "gfx942", 64), 64 * 1024),
 }
 
@@ -46,6 +50,19 @@ def compile_for(launch: Launch, architecture: str) -> Any:
     source, options = specialise(launch, ARCHITECTURES[architecture].target)
     with mended_compiler():
         return triton.compile(source, target=ARCHITECTURES[architecture].target, options=vars(options))
+
+
+def exceeded_limits(compiled: Any, architecture: str) -> list[str]:
+    """Why the card would refuse to launch a compiled kernel. Empty if it fits."""
+    card = ARCHITECTURES[architecture]
+    shared_bytes = compiled.metadata.shared
+    tensor_columns = getattr(compiled.metadata, "tmem_size", None) or 0  # AMD's compiler has no such field
+    exceeded = []
+    if shared_bytes > card.shared_memory_limit:
+        exceeded.append(f"{shared_bytes} bytes of shared memory, of {card.shared_memory_limit}")
+    if tensor_columns > card.tensor_memory_limit:
+        exceeded.append(f"{tensor_columns} columns of tensor memory, of {card.tensor_memory_limit}")
+    return exceeded
 
 
 def _dump(compiled: Any, option: str) -> str:

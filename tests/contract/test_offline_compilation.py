@@ -8,7 +8,7 @@ from sampling import every_kernel, launches_of
 
 from fla_book.lab.catalogue import everything
 from fla_book.lab.examples import Example
-from fla_book.lab.offline import ARCHITECTURES, compile_for, known_miscompiles, variant
+from fla_book.lab.offline import ARCHITECTURES, compile_for, exceeded_limits, known_miscompiles, variant
 from fla_book.runtime import host
 
 # Each shape steers the operators to other tiles: wide, long, narrow, unaligned, and the smallest.
@@ -59,7 +59,7 @@ def test_compiles_within_shared_memory(example, architecture):
         launches = distinct_launches(example, architecture)
     for launch in launches:
         compiled = compile_for(launch, architecture)
-        assert compiled.metadata.shared <= limit, launch.kernel
+        assert exceeded_limits(compiled, architecture) == [], launch.kernel
         assert known_miscompiles(compiled) == [], launch.kernel
 
 
