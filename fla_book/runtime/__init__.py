@@ -37,6 +37,7 @@ from fla_book.runtime.ranks import gather_ranks, group_name, rank_and_count, sum
 from fla_book.runtime.registration import Call, operator
 from fla_book.runtime.storage import load_safely, save_atomically
 from fla_book.runtime.streams import fetch, side_by_side
+from fla_book.runtime.support import kernel_obstacle
 
 __all__ = [
     "COPYABLE",
@@ -62,6 +63,7 @@ __all__ = [
     "is_eager",
     "is_traced",
     "jit",
+    "kernel_obstacle",
     "load_safely",
     "may_read",
     "multiply",

@@ -87,6 +87,9 @@ class Kernel(JITFunction):
         return dict(bound.arguments)
 
     def _pack_args(self, backend: Any, kwargs: dict[str, Any], *rest: Any) -> Any:
+        """Every compilation takes its options from here. A launch that is already compiled does not come here."""
+        # The kernels were checked and tuned with fused multiply-adds, which are not the default from Triton 3.10 on.
+        kwargs = {"enable_fp_fusion": True} | kwargs
         if backend.target.backend != "cuda":  # only NVIDIA's compiler knows this option, and the others refuse it
             kwargs = {name: value for name, value in kwargs.items() if name != "maxnreg"}
         return super()._pack_args(backend, kwargs, *rest)

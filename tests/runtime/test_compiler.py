@@ -13,6 +13,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 from fla_book import chunk_rwkv7
 from fla_book.lab.offline import ARCHITECTURES, compile_for
 from fla_book.runtime import compiler, jit, recorded_launches
+from fla_book.runtime.ahead import compile_together
 from fla_book.runtime.compiler import mended_compiler, with_even_sums, without_overflow_promises
 
 
@@ -61,6 +62,27 @@ def test_a_kernel_that_is_compiled_in_the_background_is_mended(monkeypatch, tmp_
     with ThreadPoolExecutor(1) as thread, triton.AsyncCompileMode(thread):
         triton.JITFunction.run(zero_kernel, torch.empty(1), grid=(1,), warmup=True)
     mend.assert_called_once()
+
+
+@pytest.mark.parametrize("architecture", ["sm90", "gfx942"])
+def test_multiply_adds_are_fused_whatever_tritons_default(architecture, monkeypatch):
+    @jit
+    def zero_kernel(ptr):
+        tl.store(ptr, 0.0)
+
+    card = mock.Mock(get_current_target=lambda: ARCHITECTURES[architecture].target)
+    monkeypatch.setattr(type(triton.runtime.driver), "active", card)
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    for module in (triton, triton.compiler):
+        monkeypatch.setattr(module, "compile", mock.Mock())
+    with recorded_launches() as launches:
+        zero_kernel[(1,)](torch.empty(1))
+    compile_for(launches[0], architecture)
+    compile_together(launches)
+    for options in ({}, {}, {"enable_fp_fusion": False}, {}):  # a repeated launch is found in memory
+        triton.JITFunction.run(zero_kernel, torch.empty(1), grid=(1,), warmup=True, **options)
+    compilations = triton.compile.call_args_list + triton.compiler.compile.call_args_list
+    assert [each.kwargs["options"]["enable_fp_fusion"] for each in compilations] == [True, True, True, False]
 
 
 @pytest.mark.offline
