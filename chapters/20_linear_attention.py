@@ -39,11 +39,11 @@ from fla_book.ops.recurrence import (
 from fla_book.runtime import (
     accumulator,
     accumulator_dtype,
+    architecture,
     cdiv,
     contiguous,
     jit,
     next_power_of_2,
-    shared_bytes,
     unless_empty,
 )
 
@@ -417,9 +417,12 @@ def linear_kernel(
 # the next chunk's tiles arrive there while this chunk is multiplied. An H100 has 227 KB of it, but some cards have only
 # 64.
 #
-# So there are two families of tiles. The usual head sizes, in 16 bits on a large card, get chunks of 64 and four warps,
-# which `wgmma` needs. Everything else gets shorter chunks and two warps, and fits anywhere. That also keeps it clear of
-# a [fault in the compiler](25_delta_rule_backward.py), which we will meet later.
+# So there are two families of tiles. The usual head sizes, in 16 bits on Hopper (`sm90`), get chunks of 64 and four
+# warps, which `wgmma` needs. Everything else gets shorter chunks and two warps, and fits anywhere. That also keeps it
+# clear of a [fault in the compiler](25_delta_rule_backward.py), which we will meet later.
+#
+# We ask for the card's design, and not only for its shared memory. A B200 has as much of that as an H100. But it keeps
+# the sums of large products in a separate *tensor memory*, which the same tiles can overfill.
 
 
 # %% tags=["ops"]
@@ -441,7 +444,7 @@ def tile_side(size: int, at_most: int = 256) -> int:
 
 def is_tuned(k: Tensor, v: Tensor) -> bool:
     usual_heads = all(size in (64, 128, 256) for size in (k.shape[3], v.shape[3]))
-    return usual_heads and v.itemsize == 2 and shared_bytes(v) >= 160 * 1024
+    return usual_heads and v.itemsize == 2 and architecture(v) == "sm90"
 
 
 def chunk_length(k: Tensor, v: Tensor) -> int:

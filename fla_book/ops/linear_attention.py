@@ -12,7 +12,7 @@ from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.ops.recurrence import fused_recurrent_dplr_delta_rule_ref, state_tile, states_or_none
-from fla_book.runtime import accumulator, cdiv, contiguous, jit, next_power_of_2, shared_bytes
+from fla_book.runtime import accumulator, architecture, cdiv, contiguous, jit, next_power_of_2
 
 
 def chunk_simple_gla_ref(
@@ -164,7 +164,7 @@ def tile_side(size: int, at_most: int = 256) -> int:
 
 def is_tuned(k: Tensor, v: Tensor) -> bool:
     usual_heads = all(size in (64, 128, 256) for size in (k.shape[3], v.shape[3]))
-    return usual_heads and v.itemsize == 2 and shared_bytes(v) >= 160 * 1024
+    return usual_heads and v.itemsize == 2 and architecture(v) == "sm90"
 
 
 def chunk_length(k: Tensor, v: Tensor) -> int:

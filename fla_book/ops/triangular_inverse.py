@@ -14,6 +14,7 @@ from fla_book.runtime import (
     Call,
     accumulator,
     accumulator_dtype,
+    architecture,
     check_bounds,
     contiguous,
     jit,
@@ -103,11 +104,16 @@ def inverse_kernel(
     store_rows(result_ptr, rows, s, C, result)
 
 
+def backward_warps(A: Tensor) -> int:
+    """Four would reach tensor memory, on the cards that have it, and nothing has been checked there."""
+    return 2 if architecture(A).startswith(("sm10", "sm11")) else 4
+
+
 def launch_inverse(A: Tensor, dX: Tensor | None, cu_seqlens: Tensor | None, dtype: torch.dtype) -> Tensor:
     N, (_, T, H, C), result = count_sequences(A, cu_seqlens), A.shape, A.new_empty(A.shape, dtype=dtype)
     pointers = A.contiguous(), contiguous(dX), result, contiguous(cu_seqlens)
     ACC = accumulator(A.dtype, dtype if dX is None else dX.dtype)
-    options = {"num_warps": 2, "maxnreg": 168} if dX is None else {"num_warps": 4}
+    options = {"num_warps": 2, "maxnreg": 168} if dX is None else {"num_warps": backward_warps(A)}
     inverse_kernel[(count_slots(A, cu_seqlens, C) * H,)](*pointers, N, T, H, C, ACC, **options)
     return result
 

@@ -23,11 +23,11 @@ from fla_book.runtime.host import (
     all_contiguous,
     allocate,
     allocate_gradients,
+    architecture,
     cdiv,
     contiguous,
     multiprocessors,
     next_power_of_2,
-    shared_bytes,
     unless_empty,
 )
 from fla_book.runtime.kernel import is_traced, jit, recorded_launches
@@ -51,6 +51,7 @@ __all__ = [
     "all_contiguous",
     "allocate",
     "allocate_gradients",
+    "architecture",
     "cdiv",
     "check_bounds",
     "check_labels",
@@ -86,7 +87,6 @@ __all__ = [
     "require_tensor",
     "save_atomically",
     "set_debug",
-    "shared_bytes",
     "side_by_side",
     "sum_over_ranks",
     "unknown_size",

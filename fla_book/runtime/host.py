@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 
 # Few, so that even the small inputs of the interpreter give each program several tiles.
 INTERPRETED_MULTIPROCESSORS = 1
 # An H100's, so that the interpreter runs the tiles that were tuned.
-INTERPRETED_SHARED_BYTES = 227 * 1024
+INTERPRETED_ARCHITECTURE = "sm90"
 
 
 def cdiv(size: int, tile: int) -> int:
@@ -45,13 +44,16 @@ def multiprocessors(tensor: torch.Tensor) -> int:
 
 
 @functools.cache
-def _shared_bytes(index: int) -> int:
-    return triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
+def _architecture(index: int) -> str:
+    card = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        return card.gcnArchName.partition(":")[0]  # its features follow, as in "gfx942:sramecc+:xnack-"
+    return f"sm{card.major}{card.minor}"
 
 
-def shared_bytes(tensor: torch.Tensor) -> int:
-    """How much shared memory a program may use on the tensor's card."""
-    return _shared_bytes(tensor.get_device()) if tensor.is_cuda else INTERPRETED_SHARED_BYTES
+def architecture(tensor: torch.Tensor) -> str:
+    """The design of the tensor's card, such as "sm90" or "gfx942"."""
+    return _architecture(tensor.get_device()) if tensor.is_cuda else INTERPRETED_ARCHITECTURE
 
 
 def allocate(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None) -> torch.Tensor:

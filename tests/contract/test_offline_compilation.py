@@ -54,8 +54,7 @@ def distinct_launches(example, architecture="sm90"):
 @pytest.mark.offline
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_compiles_within_shared_memory(example, architecture):
-    limit = ARCHITECTURES[architecture].shared_memory_limit
-    with mock.patch.object(host, "INTERPRETED_SHARED_BYTES", limit):
+    with mock.patch.object(host, "INTERPRETED_ARCHITECTURE", architecture):
         launches = distinct_launches(example, architecture)
     for launch in launches:
         compiled = compile_for(launch, architecture)
