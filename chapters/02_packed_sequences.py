@@ -35,6 +35,7 @@ from fla_book.runtime import (
     fetch,
     is_traced,
     jit,
+    multiprocessors,
     next_power_of_2,
     operator,
     read_lengths,
@@ -50,7 +51,7 @@ from fla_book.runtime import (
 #
 # Take $N$ sequences. Padded, they fill a tensor `[N, S, ...]`, where $S$ is at least the longest length. The padding
 # may be on the right, or on the left, which lines up the last tokens for generating text. Packed, they fill `[T, ...]`,
-# where $T$ is the sum of the lengths.
+# where $T$ is at least the sum of the lengths.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
@@ -70,8 +71,11 @@ lab.draw_boxes(
 
 # %% [markdown]
 # The boundaries are kept in `cu_seqlens`, short for *cumulative sequence lengths*. It holds $N + 1$ integers, which
-# start at 0, never fall, and end at $T$. Sequence $n$ begins at `cu_seqlens[n]` and stops just before
-# `cu_seqlens[n + 1]`. Two equal neighbours make an empty sequence, which is allowed.
+# start at 0 and never fall. Sequence $n$ begins at `cu_seqlens[n]` and stops just before `cu_seqlens[n + 1]`. Two equal
+# neighbours make an empty sequence, which is allowed.
+#
+# The last bound is usually $T$. But a server keeps its tensors at a fixed size, so the bounds may end sooner. The
+# tokens after them, the *tail*, belong to no sequence. They affect nothing, and their outputs and gradients are zero.
 #
 # Whatever follows the token axis just comes along, so we treat it as $M$ *channels*. For tokens of shape `[H, D]`,
 # $M = H D$.
@@ -91,7 +95,7 @@ def real_tokens(cu_seqlens: Tensor, S: int, padding_side: str) -> Tensor:
 
 # %% [markdown]
 # The references take the same arguments as the operators will. `desired_shape` chooses $S$, which is otherwise the
-# longest length. `total` is a promise about $T$, whose purpose we will see shortly.
+# longest length. `total` chooses $T$, and we will see its purpose shortly.
 
 
 # %% tags=["api"]
@@ -102,7 +106,10 @@ def prepare_lens_ref(cu_seqlens: Tensor) -> Tensor:
 
 def pack_sequence_ref(x: Tensor, cu_seqlens: Tensor, padding_side: str = "left", *, total: int | None = None) -> Tensor:
     """`pack_sequence` in plain PyTorch."""
-    return x[real_tokens(cu_seqlens, x.shape[1], padding_side)]
+    tokens = x[real_tokens(cu_seqlens, x.shape[1], padding_side)]
+    if total is None or total == len(tokens):
+        return tokens
+    return torch.cat([tokens, x.new_zeros(total - len(tokens), *x.shape[2:])])
 
 
 def unpack_sequence_ref(
@@ -111,7 +118,7 @@ def unpack_sequence_ref(
     """`unpack_sequence` in plain PyTorch."""
     S = max(cu_seqlens.diff().tolist(), default=0) if desired_shape is None else desired_shape[1]
     padded = x.new_zeros(len(cu_seqlens) - 1, S, *x.shape[1:])
-    padded[real_tokens(cu_seqlens, S, padding_side)] = x
+    padded[real_tokens(cu_seqlens, S, padding_side)] = x[: cu_seqlens[-1]]
     return padded
 
 
@@ -165,7 +172,7 @@ print(f"The floor is {least_bytes / lab.recorded('pack_speed').machine.bytes_per
 #
 # So the book has a rule: *kernels* read `cu_seqlens`, and the host looks only at shapes. The one exception is an output
 # whose shape depends on the bounds. Packing is such a case, since the host needs $T$ to allocate the result. A caller
-# who already knows $T$ can pass it as `total` and avoid the wait.
+# who already knows $T$, or a limit on it, can pass that as `total` and avoid the wait.
 #
 # ## A program finds its sequence
 #
@@ -284,6 +291,47 @@ def move(padded: Tensor, packed: Tensor, cu_seqlens: Tensor, *, left: bool, pack
 
 
 # %% [markdown]
+# ## Clearing the tail
+#
+# No program writes the tail of a packed result, and `new_empty` hands out memory as it was left. So the tail would hold
+# pieces of some earlier tensor. Starting from `new_zeros` would cost a whole pass, even with no tail, and the host
+# cannot clear only the tail, since it does not know where that begins.
+#
+# So a small kernel does it, here and in every later operator on packed sequences. A few programs read the last bound,
+# and take turns at the blocks after it. With no tail their loops run no times, and the launch costs microseconds.
+# One launch serves a tuple of tensors: `tl.static_range` is unrolled when compiled, so it can index a tuple.
+
+
+# %% tags=["ops"]
+@jit(do_not_specialize=["N", "T"])
+def clear_tail_kernel(
+    ptrs: tl.tuple, channels: tl.tuple, cu_seqlens: tl.tensor, N: tl.int64, T: tl.int64, BLOCK: tl.constexpr
+) -> None:
+    tail = tl.minimum(tl.maximum(tl.load(cu_seqlens + N), 0), T)
+    program = tl.program_id(0).to(tl.int64)
+    for which in tl.static_range(len(ptrs)):
+        M = channels[which]
+        for start in tl.range(tail * M + program * BLOCK, T * M, tl.num_programs(0) * BLOCK):
+            i = start + tl.arange(0, BLOCK)
+            tl.store(ptrs[which] + i, 0, mask=i < T * M)
+
+
+def clear_tail(cu_seqlens: Tensor | None, *results: Tensor) -> None:
+    """Zero the tokens after the last bound, in contiguous `[1, T, ...]` tensors. Empty ones are skipped."""
+    if cu_seqlens is None or is_traced(cu_seqlens):
+        return
+    tensors = tuple(each for each in results if each.numel())
+    if not tensors:
+        return
+    N, T, block = cu_seqlens.shape[0] - 1, tensors[0].shape[1], 2048
+    channels = tuple(each.numel() // T for each in tensors)
+    programs = min(cdiv(T * max(channels), block), 2 * multiprocessors(cu_seqlens))
+    clear_tail_kernel[(programs,)](tensors, channels, cu_seqlens.contiguous(), N, T, block)
+
+
+# %% [markdown]
+# ## The operators
+#
 # Each operator first settles the size of its output, in one of three ways.
 #
 # 1. The caller gave the size. `check_bounds` then raises for bad bounds on the CPU, where looking is free, and does
@@ -296,7 +344,7 @@ def move(padded: Tensor, packed: Tensor, cu_seqlens: Tensor, *, left: bool, pack
 # %% tags=["ops"]
 @operator
 def pack(x: Tensor, cu_seqlens: Tensor, left: bool, T: int | None) -> Tensor:
-    x = x.contiguous()
+    x, may_have_tail = x.contiguous(), T is not None
     if T is not None:
         check_bounds(cu_seqlens, total=T, longest=x.shape[1])
     elif is_traced(cu_seqlens):
@@ -305,6 +353,8 @@ def pack(x: Tensor, cu_seqlens: Tensor, left: bool, T: int | None) -> Tensor:
         T = sum(read_lengths(cu_seqlens, longest=x.shape[1]))
     y = x.new_empty((T, *x.shape[2:]))
     move(x, y, cu_seqlens, left=left, pack=True)
+    if may_have_tail:
+        clear_tail(cu_seqlens, y[None])
     return y
 
 
@@ -351,7 +401,8 @@ def pack_sequence(x: Tensor, cu_seqlens: Tensor, padding_side: str = "left", *, 
         x: `[N, S, ...]`, of a floating, integer or boolean dtype.
         cu_seqlens: The `[N + 1]` bounds that the sequences will have in the result.
         padding_side: Where `x` is padded, `"left"` or `"right"`.
-        total: The number of real tokens, as an integer. Without it, the host waits for the GPU to read `cu_seqlens`.
+        total: The result's length, as an integer: the number of real tokens, or more for a tail of zeros. Without
+            it, the host waits for the GPU to read `cu_seqlens`.
 
     Returns:
         `[total, ...]`.
@@ -454,7 +505,7 @@ def packing_matches_reference(
     padded = (9 * lab.randn(len(lengths), S, *token)).round().to(dtype)
     common: dict[str, Any] = {"cu_seqlens": lab.bounds_of(lengths), "padding_side": side}
     packed = pack_sequence_ref(padded, **common)
-    for total in (None, sum(lengths)):
+    for total in (None, sum(lengths), sum(lengths) + 3):
         lab.assert_matches_reference(pack_sequence, pack_sequence_ref, tolerance=0, x=padded, total=total, **common)
     for shape in (None, padded.shape):
         lab.assert_matches_reference(
@@ -474,7 +525,8 @@ def packing_passes_gradcheck() -> None:
 lab.run(packing_matches_reference, packing_passes_gradcheck)
 
 # %% [markdown]
-# Those cases have few sequences. The kernel for the lengths also needs one with more than a block of them.
+# Those cases have few sequences. The kernel for the lengths also needs one with more than a block of them. And
+# a tail may be long, short or missing, or begin at a bound that makes no sense.
 
 
 # %% tags=["checks"]
@@ -484,8 +536,18 @@ def lengths_fill_several_blocks() -> None:
     assert prepare_lens(lab.bounds_of(lengths)).tolist() == lengths
 
 
+@lab.check(lab.case(end=0), lab.case(end=7), lab.case(end=100), lab.case(end=-5), lab.case(end=2**40))
+def only_the_tail_is_cleared(end: int) -> None:
+    tensors = lab.randn(1, 100, 3, 50), lab.randn(1, 100, dtype=torch.bfloat16)
+    expected = [each.clone() for each in tensors]
+    clear_tail(torch.tensor([0, 0, end], device=lab.DEVICE), *tensors)
+    for actual, wanted in zip(tensors, expected, strict=True):
+        wanted[:, max(end, 0) :] = 0
+        lab.assert_close(actual, wanted, tolerance=0)
+
+
 # %%
-lab.run(lengths_fill_several_blocks)
+lab.run(lengths_fill_several_blocks, only_the_tail_is_cleared)
 
 # %% [markdown]
 # The empty sequences earn their place. With padding on the left it is natural to take the last `length` tokens of a row

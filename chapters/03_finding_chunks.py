@@ -18,6 +18,7 @@
 
 # %%
 import itertools
+from collections.abc import Sequence
 
 import torch
 import triton.language as tl
@@ -35,18 +36,44 @@ from fla_book.runtime import cdiv, jit
 # $c = 0, 1, \dots$, so $C$ is a chunk's size but $c$ says which chunk it is.
 #
 # From here on, operators on sequences always take a batch axis. `pack_sequence` returns `[T, ...]`, so you pass
-# `packed[None]`, a batch of one, along with `cu_seqlens`. As a reference, we simply cut the tensor up.
+# `packed[None]`, a batch of one, along with `cu_seqlens`. As a reference, we simply cut the tensor up, and leave out
+# the tail.
 
 
 # %% tags=["ops"]
 def split_sequences(x: Tensor, cu_seqlens: Tensor | None) -> list[Tensor]:
     """Views of `x` along T, one for each packed sequence. An ordinary batch stays whole."""
-    return [x] if cu_seqlens is None else list(x.tensor_split(cu_seqlens[1:-1].tolist(), dim=1))
+    if cu_seqlens is None:
+        return [x]
+    *sequences, _tail = x.tensor_split(cu_seqlens[1:].tolist(), dim=1)
+    return sequences or [x[:, :0]]  # with no sequences, a result still needs something to take its shape from
 
 
 def split_chunks(x: Tensor, cu_seqlens: Tensor | None, C: int) -> list[Tensor]:
     """Views of `x` along T, one for each chunk. An empty sequence leaves an empty view."""
     return [chunk for sequence in split_sequences(x, cu_seqlens) for chunk in sequence.split(C, dim=1)]
+
+
+# %% [markdown]
+# A reference then joins the results of the pieces, and puts zeros where the tail was. One that computes on all the
+# tokens at once must first replace the tail by zeros, since a NaN there would survive a multiplication by zero.
+
+
+# %% tags=["ops"]
+def join_pieces(pieces: Sequence[Tensor], T: int) -> Tensor:
+    """The pieces end to end, followed by as many zeros as make T tokens."""
+    B, _, *token = pieces[0].shape
+    tail = pieces[0].new_zeros(B, T - sum(piece.shape[1] for piece in pieces), *token)
+    with torch.autocast("cpu", enabled=False):  # under it, cat refuses the other 16-bit dtype
+        return torch.cat([*pieces, tail], dim=1)
+
+
+def with_zero_tail(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """`x`, with zeros for the tokens after the last bound. The host does not wait."""
+    if cu_seqlens is None:
+        return x
+    is_real = torch.arange(x.shape[1], device=x.device) < cu_seqlens[-1]
+    return torch.where(is_real.view(-1, *[1] * (x.ndim - 2)), x, 0)
 
 
 # %% [markdown]
@@ -120,14 +147,14 @@ for p, L, size in itertools.product(range(20), range(20), range(1, 9)):
     assert slots >= max(cdiv(L, size), 1)
 
 # %% [markdown]
-# If there were one more sequence, it would begin at slot $f_N$. Since $p_N = T$, the number of slots is therefore
+# If there were one more sequence, it would begin at slot $f_N$. Since $p_N \le T$, it is enough to have
 #
 # $$
-# f_N = \left\lfloor \frac{T}{C} \right\rfloor + N ,
+# \left\lfloor \frac{T}{C} \right\rfloor + N
 # $$
 #
-# and **the host knows that from shapes alone**. An ordinary batch needs no spare slots: each of its sequences has
-# $\lceil T / C \rceil$ chunks.
+# slots, and **the host knows that from shapes alone**. An ordinary batch needs no spare slots: each of its sequences
+# has $\lceil T / C \rceil$ chunks.
 
 
 # %% tags=["ops"]
@@ -138,7 +165,9 @@ def count_sequences(x: Tensor, cu_seqlens: Tensor | None) -> int:
 def count_slots(x: Tensor, cu_seqlens: Tensor | None, C: int) -> int:
     """How many programs it takes to give one to every chunk of `x`, whatever `cu_seqlens` holds."""
     N, T = count_sequences(x, cu_seqlens), x.shape[1]
-    return N * cdiv(T, C) if cu_seqlens is None else T // C + N
+    if cu_seqlens is None:
+        return N * cdiv(T, C)
+    return T // C + N if N > 0 else 0  # every slot must have a sequence to look up
 
 
 # %% [markdown]
@@ -168,7 +197,7 @@ def find_sequence(slot: tl.tensor, cu_seqlens: tl.tensor, N: tl.tensor, C: tl.te
 # in later chapters, `first` and `stop` bound the sequence, while `start` and `end` bound the chunk. So `first` is
 # $p_n$, and `first_slot` is $f_n$. We cut the chunk off at the sequence's end. A short chunk then comes out short, and
 # a spare slot comes out with `start == end`, so a loop over its tokens runs no times. Most kernels need no special case
-# for either.
+# for either. The slots of a tail fall to the last sequence, and are spare too.
 
 
 # %% tags=["ops"]
@@ -194,7 +223,7 @@ def find_chunk(
 def report_kernel(found_ptr: tl.tensor, cu_seqlens: tl.tensor, N: tl.int64, T: tl.int64, C: tl.int64) -> None:
     slot = tl.program_id(0).to(tl.int64)
     found = find_chunk(slot, cu_seqlens, N, T, C)
-    for column in tl.static_range(4):  # unrolled when compiled, so `column` can index a tuple
+    for column in tl.static_range(4):
         tl.store(found_ptr + 4 * slot + column, found[column])
 
 
@@ -213,9 +242,9 @@ for slot, (n, c, start, end) in enumerate(report_chunks(lab.randn(1, T), torch.t
 # ## The cost
 #
 # The search takes about $\log_2 N$ loads, so ten for a thousand sequences. All programs read the same few kilobytes, of
-# which the GPU keeps a copy close to its multiprocessors. There are at most $N$ spare slots, whose programs end as soon
-# as they have searched. Neither is much beside the thousands of elements that a chunk moves. From the
-# [next chapter](04_local_cumsum.py) on, the benchmarks measure what packing costs for each token.
+# which the GPU keeps a copy close to its multiprocessors. Before the tail there are at most $N$ spare slots, whose
+# programs end as soon as they have searched. Neither is much beside the thousands of elements that a chunk moves. From
+# the [next chapter](04_local_cumsum.py) on, the benchmarks measure what packing costs for each token.
 #
 # ## Checks
 #
@@ -292,8 +321,8 @@ with lab.rejected():
 #
 # ## Exercises
 #
-# **1.** Of the $\lfloor T / C \rfloor + N$ slots, at most $N$ are spare. For which lengths of the sequences are exactly
-# $N$ spare? For which is none spare?
+# **1.** With no tail, at most $N$ of the $\lfloor T / C \rfloor + N$ slots are spare. For which lengths of the
+# sequences are exactly $N$ spare? For which is none spare?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
@@ -317,16 +346,16 @@ for lengths, spare in [([8, 16, 8], 3), ([9, 17, 2], 0)]:
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Record it with one more sequence than any batch will have. After a batch's own bounds, repeat the recorded $T$ until
-# `cu_seqlens` is full. The first repeat turns the unused tokens into one filler sequence, whose results you ignore. The
-# others make empty sequences, which cost one spare slot each.
+# Record it with as many sequences and tokens as any batch will have. After a batch's own bounds, repeat the last of
+# them until `cu_seqlens` is full. The repeats make empty sequences, which cost one spare slot each. The unused tokens
+# are the tail, whose slots are spare as well.
 #
 # </details>
 
 # %% jupyter={"source_hidden": true} tags=["solution"]
 # The solution to exercise 2, in code
-found = report_chunks(lab.randn(1, 16), torch.tensor([0, 5, 11, 16, 16, 16], device=lab.DEVICE), 8)
-assert [(start, end) for _, _, start, end in found if start < end] == [(0, 5), (5, 11), (11, 16)]
+found = report_chunks(lab.randn(1, 16), torch.tensor([0, 5, 11, 11, 11], device=lab.DEVICE), 8)
+assert [(start, end) for _, _, start, end in found if start < end] == [(0, 5), (5, 11)]
 
 # %% [markdown]
 # ## Sources

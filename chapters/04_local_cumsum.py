@@ -30,7 +30,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk, split_chunks
+from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk, join_pieces, split_chunks
+from fla_book.ops.packed_sequences import clear_tail
 from fla_book.runtime import (
     FLOATS,
     Call,
@@ -141,7 +142,7 @@ def chunk_local_cumsum_ref(
 ) -> Tensor:
     """`chunk_local_cumsum` in plain PyTorch."""
     chunks = split_chunks(g, cu_seqlens, chunk_size)
-    return torch.cat([running_sum(chunk, reverse, scale, output_dtype) for chunk in chunks], dim=1)
+    return join_pieces([running_sum(chunk, reverse, scale, output_dtype) for chunk in chunks], g.shape[1])
 
 
 # %% [markdown]
@@ -325,6 +326,7 @@ def local_cumsum(
         accumulator(x.dtype, dtype),
         num_warps=warps,
     )
+    clear_tail(cu_seqlens, y)
     return y
 
 

@@ -26,7 +26,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk, split_sequences
+from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk, join_pieces, split_sequences
 from fla_book.ops.local_cumsum import (
     chunk_local_cumsum,
     require_sum_options,
@@ -34,7 +34,7 @@ from fla_book.ops.local_cumsum import (
     scan_rows,
     slot_and_channels,
 )
-from fla_book.ops.packed_sequences import sequence_bounds
+from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
 from fla_book.runtime import (
     Call,
     accumulator,
@@ -67,7 +67,7 @@ def chunk_global_cumsum_ref(
 ) -> Tensor:
     """`chunk_global_cumsum` in plain PyTorch."""
     sequences = split_sequences(s, cu_seqlens)
-    return torch.cat([running_sum(sequence, reverse, scale, output_dtype) for sequence in sequences], dim=1)
+    return join_pieces([running_sum(sequence, reverse, scale, output_dtype) for sequence in sequences], s.shape[1])
 
 
 # %% [markdown]
@@ -314,6 +314,7 @@ def global_cumsum(x: Tensor, cu_seqlens: Tensor | None, reverse: bool, scale: fl
         totals = x.new_empty((slots, M), dtype=accumulator_dtype(x.dtype, dtype))
         totals_kernel[grid](x, totals, cu_seqlens, *sizes, reverse, ACC, num_warps=warps)
     global_cumsum_kernel[grid](x, y, totals, cu_seqlens, scale, *sizes, reverse, ACC, num_warps=warps)
+    clear_tail(cu_seqlens, y)
     return y
 
 

@@ -28,6 +28,7 @@ from fla_book import lab
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk, split_chunks
 from fla_book.ops.global_cumsum import sum_rows
 from fla_book.ops.local_cumsum import slot_and_channels
+from fla_book.ops.packed_sequences import clear_tail
 from fla_book.runtime import (
     Call,
     accumulator,
@@ -250,6 +251,7 @@ def pool(x: Tensor, cu_seqlens: Tensor | None, C: int, widest: int) -> Tensor:
 def spread(dy: Tensor, cu_seqlens: Tensor | None, T: int, C: int, widest: int) -> Tensor:
     dx = dy.new_empty((dy.shape[0], T, *dy.shape[2:]))
     launch_pooling(dx, dy.contiguous(), cu_seqlens, first_rows(cu_seqlens, C), C, widest, backward=True)
+    clear_tail(cu_seqlens, dx)
     return dx
 
 

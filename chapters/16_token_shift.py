@@ -24,12 +24,19 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.checks.add_norm_forward import BF16, FP16, FP32
-from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk, split_sequences
+from fla_book.ops.finding_chunks import (
+    count_sequences,
+    count_slots,
+    find_chunk,
+    join_pieces,
+    split_sequences,
+    with_zero_tail,
+)
 from fla_book.ops.global_cumsum import chunk_global_cumsum
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import allocate_partials, load, store_if_wanted, strip_grid, strip_tile
 from fla_book.ops.normalisation import store_partial, sum_partials
-from fla_book.ops.packed_sequences import sequence_bounds
+from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
 from fla_book.runtime import (
     Call,
     accumulator,
@@ -99,10 +106,10 @@ def each_sequence(
     if cu_seqlens is None:
         return function(*tensors, state)
     if len(state) == 0:
-        return tensors[0], state
+        return with_zero_tail(tensors[0], cu_seqlens), state
     pieces = [split_sequences(each, cu_seqlens) for each in tensors]
     outputs, states = zip(*map(function, *pieces, state.split(1)), strict=True)
-    return torch.cat(outputs, dim=1), torch.cat(states)
+    return join_pieces(outputs, tensors[0].shape[1]), torch.cat(states)
 
 
 def shift_batch(x: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
@@ -300,6 +307,7 @@ def shift(
         bounds, (BT, BD) = bounds_with_slots(x, cu_seqlens), strip_tile(D, SHIFT_TILE)
         pointers = *map(contiguous, (x, cache, mu)), y, *unless_empty(last), bounds
         shift_kernel[(count_slots(x, bounds, BT) * cdiv(D, BD),)](*pointers, N, T, D, BT, BD, accumulator(x.dtype))
+        clear_tail(cu_seqlens, y)
     return y, last
 
 
@@ -334,6 +342,7 @@ def shift_backward(
         pointers = *map(contiguous, (x, cache, mu, dy, dlast)), *unless_empty(dx, dcache, partials), bounds
         shift_backward_kernel[grid](*pointers, slots, N, T, D, BT, BD, accumulator(dy.dtype))
         sum_partials(partials, dmu)
+        clear_tail(cu_seqlens, dx)
     return dx, dcache, dmu
 
 

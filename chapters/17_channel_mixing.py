@@ -23,6 +23,10 @@ from torch import Tensor
 from fla_book import lab
 from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.token_shift import in_pieces, shift_inputs
+from fla_book.ops.finding_chunks import with_zero_tail
+from fla_book.ops.mixing import require_row
+from fla_book.ops.start_here import BLOCK, squared_relu_backward_kernel, squared_relu_kernel
+from fla_book.ops.token_shift import checked_cache, shift, token_shift_ref
 from fla_book.runtime import (
     Call,
     accumulator,
@@ -37,9 +41,6 @@ from fla_book.runtime import (
     require_tensor,
     wants_gradient,
 )
-from fla_book.ops.mixing import require_row
-from fla_book.ops.start_here import BLOCK, squared_relu_backward_kernel, squared_relu_kernel
-from fla_book.ops.token_shift import checked_cache, shift, token_shift_ref
 
 # %% [markdown]
 # ## The problem
@@ -87,8 +88,8 @@ def channel_mixing_rwkv7_torch(
 ) -> tuple[Tensor, Tensor]:
     """`channel_mixing_rwkv7` in plain PyTorch."""
     delta, last = token_shift_ref(x, cu_seqlens, x_prev, output_cache=True)
-    m = torch.addcmul(x, delta, x_k).to(x.dtype)
-    return (m @ key_weight).relu().square() @ value_weight, last
+    m = torch.addcmul(with_zero_tail(x, cu_seqlens), delta, x_k).to(x.dtype)
+    return with_zero_tail((m @ key_weight).relu().square() @ value_weight, cu_seqlens), last
 
 
 # %% [markdown]
@@ -153,7 +154,7 @@ print(f"One wide tensor takes {T * F * 2 / 1e6:.0f} MB.")
 #
 # The price is a little accuracy, since $z$ has been rounded. In `bfloat16` that is slight, as a square root halves a
 # relative error. In `float16`, whose range is small, $z$ loses digits once $h$ is below about 0.008, and vanishes below
-# 0.0002. For a model whose $h$ is that small, `inplace=False` holds both tensors.
+# 0.0002, while $dh$ is still far from zero. So in `float16` we hold both tensors, as `inplace=False` always does.
 #
 # ## The kernels
 #
@@ -180,7 +181,9 @@ def from_square_kernel(
 
 # %% tags=["ops"]
 @operator
-def feed_forward(m: Tensor, Wk: Tensor, Wv: Tensor, inplace: bool) -> tuple[Tensor, Tensor, Tensor]:
+def feed_forward(
+    m: Tensor, Wk: Tensor, Wv: Tensor, cu_seqlens: Tensor | None, inplace: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     h, y = m.new_empty(m.shape[0], Wk.shape[1]), m.new_empty(m.shape)
     multiply(m, Wk, out=h)
     z = h if inplace else torch.empty_like(h)
@@ -191,7 +194,8 @@ def feed_forward(m: Tensor, Wk: Tensor, Wv: Tensor, inplace: bool) -> tuple[Tens
 
 # %% [markdown]
 # The backward skips each product whose result nobody wants. With frozen weights, that is half of them, and $m$ need not
-# be held either.
+# be held either. In the tail of a packed row $m$ is zero, and so are $z$, $y$ and $dh$. But $dW_v$ sums $z^\top dy$
+# over all the tokens, and a zero in $z$ would not cancel a NaN in $dy$. So we clear the tail of $dy$ first.
 
 
 # %% tags=["ops"]
@@ -217,12 +221,14 @@ def feed_forward_backward(
 
 
 def needed_for_products(call: Call) -> list[str]:
-    return ["Wk", "Wv", "z", "h", *(["m"] if "Wk" in call.wanted else [])]
+    return ["Wk", "Wv", "z", "h", "cu_seqlens", *(["m"] if "Wk" in call.wanted else [])]
 
 
 @feed_forward.backward(saving=needed_for_products, outputs=["y"], by_products=["z", "h"])
 def feed_forward_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
     names, m, h = ("m", "Wk", "Wv"), call.m if "Wk" in call.wanted else None, None if call.inplace else call.h
+    if "Wv" in call.wanted:
+        dy = with_zero_tail(dy[None], call.cu_seqlens)[0]
     gradients = feed_forward_backward(m, call.Wk, call.Wv, call.z, h, dy, call.wants(*names))
     return dict(zip(names, gradients, strict=True))
 
@@ -251,8 +257,8 @@ def channel_mixing_rwkv7(
         x_k: `[D]` or `[1, 1, D]`.
         key_weight: `[D, F]`, in the dtype of `x` unless autocast is on.
         value_weight: `[F, D]`, likewise.
-        inplace: Hold one `[B, T, F]` tensor for the backward pass, not two. No argument is ever overwritten. In
-            float16, False gives better gradients where `m @ key_weight` is below about 0.008.
+        inplace: Hold one `[B, T, F]` tensor for the backward pass, not two. No argument is ever overwritten.
+            float16 lacks the range for this, and always holds two.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
 
     Returns:
@@ -271,7 +277,8 @@ def channel_mixing_rwkv7(
     if x_prev is not None and wants_gradient(x_k):
         x_prev = x_prev.clone()  # the backward reads it, and by then the caller may have stored the new one there
     m, last = shift(x, x_prev, x_k.flatten(), cu_seqlens, dtype, True)
-    y, _, _ = feed_forward(m.flatten(0, 1), key_weight.to(dtype), value_weight.to(dtype), inplace)
+    inplace = inplace and dtype != torch.float16
+    y, _, _ = feed_forward(m.flatten(0, 1), key_weight.to(dtype), value_weight.to(dtype), cu_seqlens, inplace)
     return y.view(x.shape), last
 
 
@@ -321,8 +328,21 @@ def channel_mixing_streams() -> None:
     lab.assert_matches_reference(streamed, channel_mixing_rwkv7_torch, **layer_inputs((2, 11, 8, 32), FP32))
 
 
+@lab.check()
+def channel_mixing_keeps_small_activations() -> None:
+    """With h near 0.0001, z underflows in float16, but the gradient that passes through h does not."""
+    inputs = layer_inputs((1, 40, 32, 64), FP16)
+    inputs |= {name: 0.01 * inputs[name] for name in ("x", "x_prev", "key_weight")}
+    upstream = [1000 * torch.randn_like(inputs["x"]), torch.zeros_like(inputs["x_prev"])]
+    actual = lab.evaluate(channel_mixing_rwkv7, inputs, upstream)
+    exact = lab.evaluate_exactly(channel_mixing_rwkv7_torch, inputs, upstream)
+    for name in ("gradient of x", "gradient of key_weight"):
+        lab.assert_close(actual[name], exact[name], dtype=FP16, tolerance=1e-3, name=name)
+
+
 # %%
-lab.run(channel_mixing_matches_reference, channel_mixing_passes_gradcheck, channel_mixing_streams)
+lab.run(channel_mixing_matches_reference, channel_mixing_passes_gradcheck)
+lab.run(channel_mixing_streams, channel_mixing_keeps_small_activations)
 
 # %% [markdown]
 # The returned token is easy to get wrong, because training never looks at it. Here is a layer that returns `x[-1]`, the

@@ -29,7 +29,7 @@ from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
-from fla_book.ops.packed_sequences import sequence_bounds
+from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
 from fla_book.ops.recurrence import (
     Tuning,
     Walk,
@@ -410,6 +410,7 @@ def walk_backward(
                 bounds,
             )
             rows_backward_kernel[(N * H * cdiv(K, BK),)](*pointers, options.scale, dgiven, T, C, **constants)
+        clear_tail(bounds, dq, dk, da, db, dw, dv)
     return dq, dk, da, db, dw, dv, dinitial
 
 

@@ -22,9 +22,7 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.checks.add_norm_forward import BF16, FP16, FP32
-from fla_book.checks.token_shift import in_pieces
 from fla_book.checks.linear_attention import (
-    speed_inputs,
     DECAYS,
     LENGTHS,
     VARIANTS,
@@ -32,8 +30,10 @@ from fla_book.checks.linear_attention import (
     factors,
     linear_chunk,
     linear_workload,
+    speed_inputs,
     with_decays,
 )
+from fla_book.checks.token_shift import in_pieces
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk
 from fla_book.ops.linear_attention import (
     Tiles,
@@ -49,6 +49,7 @@ from fla_book.ops.linear_attention import (
     tile_side,
 )
 from fla_book.ops.mixing import load
+from fla_book.ops.packed_sequences import clear_tail
 from fla_book.ops.recurrence import allocate_outputs, default_scale, require_recurrence, state_tile
 from fla_book.ops.recurrence_backward import upstream_of
 from fla_book.runtime import (
@@ -331,6 +332,7 @@ def linear(
     o, final = allocate_outputs(k, v, cu_seqlens, keep_final)
     if not is_traced(v):
         attend(all_contiguous((q, k, v, g)), initial, (*unless_empty(o, final), None), cu_seqlens, scale)
+        clear_tail(cu_seqlens, o)
     return o, final
 
 
@@ -366,6 +368,7 @@ def linear_backward(
         decay_gradient_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
             (q, k, v, g, do, states, dstates), dg, bounds, scale, N, v.shape[1], **tiles.constants(k, v)
         )
+    clear_tail(bounds, *gradients[:4])
     return gradients
 
 

@@ -25,10 +25,11 @@ from fla_book import lab
 from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.linear_attention import LENGTHS, VARIANTS
 from fla_book.checks.triangular_system import overlap_inputs
-from fla_book.ops.finding_chunks import count_sequences, count_slots, split_chunks
+from fla_book.ops.finding_chunks import count_sequences, count_slots, join_pieces, split_chunks
 from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.linear_attention import load_rows, product, store_rows
 from fla_book.ops.linear_attention_backward import own_chunk
+from fla_book.ops.packed_sequences import clear_tail
 from fla_book.ops.triangular_system import CHUNK_SIZES, chunk_scaled_dot_kkt_fwd, chunk_scaled_dot_kkt_fwd_ref
 from fla_book.runtime import (
     FLOATS,
@@ -65,7 +66,7 @@ def solve_tril_ref(
         eye = torch.eye(L, dtype=wide, device=A.device)
         X = torch.linalg.solve_triangular(eye + chunk[..., :L].transpose(1, 2).tril(-1), eye, upper=False)
         blocks.append(torch.nn.functional.pad(eye + X.tril(-1), (0, C - L)).transpose(1, 2))
-    return torch.cat(blocks, dim=1).to(output_dtype or A.dtype)
+    return join_pieces(blocks, A.shape[1]).to(output_dtype or A.dtype)
 
 
 # %% [markdown]
@@ -313,6 +314,7 @@ def launch_inverse(A: Tensor, dX: Tensor | None, cu_seqlens: Tensor | None, dtyp
     ACC = accumulator(A.dtype, dtype if dX is None else dX.dtype)
     options = {"num_warps": 2, "maxnreg": 168} if dX is None else {"num_warps": backward_warps(A)}
     inverse_kernel[(count_slots(A, cu_seqlens, C) * H,)](*pointers, N, T, H, C, ACC, **options)
+    clear_tail(cu_seqlens, result)
     return result
 
 

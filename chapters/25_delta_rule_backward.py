@@ -23,10 +23,14 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.checks.add_norm_forward import BF16, FP16, FP32
+from fla_book.checks.delta_rule import delta_by_matrices, delta_chunk, delta_inputs, delta_speed_inputs
+from fla_book.checks.linear_attention import DECAYS, LENGTHS, VARIANTS, factors, with_decays
+from fla_book.checks.linear_attention_backward import HEAD_SIZES, assert_gradients_match
 from fla_book.ops.delta_rule import (
     NORM_EPS,
     Delta,
     carry,
+    chunk_gated_delta_rule_ref,
     delta_kernel,
     group_size,
     key_rows,
@@ -34,11 +38,7 @@ from fla_book.ops.delta_rule import (
     prepare,
     queries_and_keys,
     run_delta,
-    chunk_gated_delta_rule_ref,
 )
-from fla_book.checks.delta_rule import delta_by_matrices, delta_chunk, delta_inputs, delta_speed_inputs
-from fla_book.checks.linear_attention import DECAYS, LENGTHS, VARIANTS, factors, with_decays
-from fla_book.checks.linear_attention_backward import HEAD_SIZES, assert_gradients_match
 from fla_book.ops.finding_chunks import count_sequences, count_slots
 from fla_book.ops.keys_and_gates import launch_l2norm
 from fla_book.ops.linear_attention import (
@@ -49,9 +49,9 @@ from fla_book.ops.linear_attention import (
     is_tuned,
     load_rows,
     load_scalars,
-    store_scalars,
     product,
     store_rows,
+    store_scalars,
 )
 from fla_book.ops.linear_attention_backward import (
     allocate_states,
@@ -65,7 +65,7 @@ from fla_book.ops.linear_attention_backward import (
 )
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
-from fla_book.ops.packed_sequences import sequence_bounds
+from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
 from fla_book.ops.recurrence import default_scale, require_recurrence, state_tile
 from fla_book.ops.recurrence_backward import upstream_of
 from fla_book.runtime import (
@@ -423,6 +423,7 @@ def delta_backward(
             )
     if needs_states:
         dq, dk = key_gradient(q, dq, options), key_gradient(k, dk, options)
+    clear_tail(cu_seqlens, dq, dk, dv, dg, dbeta)
     return dq, dk, dv, dg, dbeta, dinitial
 
 

@@ -23,6 +23,9 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.checks.add_norm_forward import BF16
+from fla_book.checks.delta_rule import delta_inputs
+from fla_book.checks.linear_attention import with_decays
+from fla_book.checks.linear_attention_backward import assert_gradients_match, attention_example
 from fla_book.checks.token_shift import in_pieces
 from fla_book.ops.delta_rule import (
     NORM_EPS,
@@ -38,14 +41,11 @@ from fla_book.ops.delta_rule_backward import (
     chunk_gated_delta_rule,
     delta_gradients,
 )
-from fla_book.checks.delta_rule import delta_inputs
-from fla_book.checks.linear_attention import with_decays
-from fla_book.checks.linear_attention_backward import assert_gradients_match, attention_example
-from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.finding_chunks import count_sequences
+from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
-from fla_book.ops.packed_sequences import sequence_bounds
+from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
 from fla_book.ops.recurrence import allocate_outputs, state_tile, states_or_none
 from fla_book.runtime import (
     Call,
@@ -185,6 +185,7 @@ def delta_by_steps(
         numbers = options.scale, given, T, group_size(k, v), H, K, V, BK, BV, eps, accumulator(v.dtype)
         grid = (N * H * cdiv(V, BV),)
         delta_step_kernel[grid](inputs, initial, outputs, contiguous(cu_seqlens), *numbers, num_warps=2)
+        clear_tail(cu_seqlens, o)
     return o, final
 
 

@@ -106,23 +106,21 @@ lab.draw_boxes(
 # Our kernel already runs pieces of a row side by side, each from its own state: it calls them packed sequences. So all
 # that it needs is finer bounds. A stretch is a long chunk, whose length we call $L$, since $C$ is taken. So
 # [`find_chunk`](03_finding_chunks.py) says where each one starts, without the host seeing `cu_seqlens`. A slot that
-# holds no stretch becomes an empty sequence.
+# holds no stretch becomes an empty sequence, and one slot more gives the last bound.
 
 
 # %% tags=["ops"]
-@jit(do_not_specialize=["N", "T", "L", "total"])
-def cut_kernel(
-    bounds_ptr: tl.tensor, cu_seqlens: tl.tensor, N: tl.int64, T: tl.int64, L: tl.int64, total: tl.int64
-) -> None:
+@jit(do_not_specialize=["N", "T", "L"])
+def cut_kernel(bounds_ptr: tl.tensor, cu_seqlens: tl.tensor, N: tl.int64, T: tl.int64, L: tl.int64) -> None:
     slot = tl.program_id(0).to(tl.int64)
     _, _, start, _ = find_chunk(slot, cu_seqlens, N, T, L)
-    tl.store(bounds_ptr + slot, tl.where(slot == tl.num_programs(0) - 1, total, start))
+    tl.store(bounds_ptr + slot, start)
 
 
 def cut(v: Tensor, cu_seqlens: Tensor | None, L: int) -> Tensor:
     """The bounds of stretches of at most L tokens, counted among all the tokens. Some stretches may be empty."""
-    (B, T, _, _), bounds = v.shape, v.new_empty(count_slots(v, cu_seqlens, L) + 1, dtype=torch.int64)
-    cut_kernel[(len(bounds),)](bounds, cu_seqlens, count_sequences(v, cu_seqlens), T, L, B * T)
+    bounds = v.new_empty(count_slots(v, cu_seqlens, L) + 1, dtype=torch.int64)
+    cut_kernel[(len(bounds),)](bounds, cu_seqlens, count_sequences(v, cu_seqlens), v.shape[1], L)
     return bounds
 
 
@@ -257,17 +255,17 @@ def stretches_match_reference(stretch: int | None, **options: Any) -> None:
 lab.run(stretches_match_reference)
 
 # %% [markdown]
-# On a GPU nobody looks at the bounds, so the stretches must cover every token even if those end too soon.
+# The stretches must end where the sequences do, or the last of them would run on through the tail.
 
 
 # %% tags=["checks"]
 @lab.check()
-def stretches_cover_every_token() -> None:
-    assert cut(lab.randn(1, 40, 1, 1), lab.bounds_of([20]), 16).tolist() == [0, 16, 20, 40]
+def stretches_leave_the_tail_out() -> None:
+    assert cut(lab.randn(1, 40, 1, 1), lab.bounds_of([20]), 16).tolist() == [0, 16, 20, 20]
 
 
 # %%
-lab.run(stretches_cover_every_token)
+lab.run(stretches_leave_the_tail_out)
 
 # %% [markdown]
 # It is tempting to take the total decay for $\Phi$, as one could in plain linear attention. But that forgets what the

@@ -22,19 +22,27 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.checks.add_norm_forward import BF16, FP32
+from fla_book.checks.dplr_rule import (
+    DPLR_DECAYS,
+    by_steps,
+    dplr_inputs,
+    dplr_workload,
+    rwkv7_speed_inputs,
+)
+from fla_book.checks.dplr_weights import chunk_example
+from fla_book.checks.linear_attention import with_decays
+from fla_book.checks.linear_attention_backward import assert_gradients_match
 from fla_book.ops.dplr_rule import (
     Dplr,
     boundary,
-    limit_and_hint,
     chunk_rwkv7_ref,
     dplr_tiles,
     is_mild,
+    limit_and_hint,
     root_if_mild,
     scale_queries,
 )
-from fla_book.ops.log_sum_exp import quick_exp
-from fla_book.ops.recurrence_backward import upstream_of
-from fla_book.ops.stretches import PROGRAMS, SHORTEST, carry_in_stretches, in_one_row
 from fla_book.ops.dplr_weights import (
     causal,
     dplr_chunk,
@@ -53,8 +61,12 @@ from fla_book.ops.dplr_weights import (
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk
 from fla_book.ops.linear_attention import Tiles, bounded, chunk_rows, load_rows, product, tile_side
 from fla_book.ops.local_cumsum import slot_and_channels
+from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.ops.mixing import load
+from fla_book.ops.packed_sequences import clear_tail
 from fla_book.ops.recurrence import allocate_outputs, state_tile
+from fla_book.ops.recurrence_backward import upstream_of
+from fla_book.ops.stretches import PROGRAMS, SHORTEST, carry_in_stretches, in_one_row
 from fla_book.runtime import (
     Call,
     allocate,
@@ -67,17 +79,6 @@ from fla_book.runtime import (
     operator,
     unless_empty,
 )
-from fla_book.checks.dplr_weights import chunk_example
-from fla_book.checks.dplr_rule import (
-    DPLR_DECAYS,
-    by_steps,
-    dplr_inputs,
-    dplr_workload,
-    rwkv7_speed_inputs,
-)
-from fla_book.checks.linear_attention import with_decays
-from fla_book.checks.add_norm_forward import BF16, FP32
-from fla_book.checks.linear_attention_backward import assert_gradients_match
 
 
 # %% [markdown]
@@ -507,6 +508,7 @@ def dplr(
         bounds = carry_in_stretches(
             inputs, unless_empty(X)[0], initial, tuple(outputs), contiguous(cu_seqlens), options
         )
+        clear_tail(cu_seqlens, o)
         if options.saving:
             states[count_boundaries(k, v, count_sequences(v, bounds)) :].zero_()
     return o, final, X, u, states
@@ -535,6 +537,7 @@ def dplr_backward(
         inputs, upstream = tuple(each.contiguous() for each in (q, k, v, a, b, w)), (do.contiguous(), dfinal)
         results = tuple(unless_empty(*gradients))
         run_dplr_backward(inputs, (X, u, states), upstream, results, contiguous(cu_seqlens), options)
+        clear_tail(cu_seqlens, *gradients[:6])
     return gradients
 
 

@@ -53,6 +53,18 @@ def channel_mixing_streams() -> None:
     lab.assert_matches_reference(streamed, channel_mixing_rwkv7_torch, **layer_inputs((2, 11, 8, 32), FP32))
 
 
+@lab.check()
+def channel_mixing_keeps_small_activations() -> None:
+    """With h near 0.0001, z underflows in float16, but the gradient that passes through h does not."""
+    inputs = layer_inputs((1, 40, 32, 64), FP16)
+    inputs |= {name: 0.01 * inputs[name] for name in ("x", "x_prev", "key_weight")}
+    upstream = [1000 * torch.randn_like(inputs["x"]), torch.zeros_like(inputs["x_prev"])]
+    actual = lab.evaluate(channel_mixing_rwkv7, inputs, upstream)
+    exact = lab.evaluate_exactly(channel_mixing_rwkv7_torch, inputs, upstream)
+    for name in ("gradient of x", "gradient of key_weight"):
+        lab.assert_close(actual[name], exact[name], dtype=FP16, tolerance=1e-3, name=name)
+
+
 @lab.example(channel_mixing_rwkv7, channel_mixing_rwkv7_torch, roundings=3)
 def channel_mixing_example(sample: lab.Sample) -> dict[str, Any]:
     D, F = max(sample.H * sample.D, 24), 48  # with fewer features, a rounded h too often changes sign

@@ -14,7 +14,7 @@ from fla_book.runtime import cdiv, jit
 def report_kernel(found_ptr: tl.tensor, cu_seqlens: tl.tensor, N: tl.int64, T: tl.int64, C: tl.int64) -> None:
     slot = tl.program_id(0).to(tl.int64)
     found = find_chunk(slot, cu_seqlens, N, T, C)
-    for column in tl.static_range(4):  # unrolled when compiled, so `column` can index a tuple
+    for column in tl.static_range(4):
         tl.store(found_ptr + 4 * slot + column, found[column])
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.ops.packed_sequences import (
+    clear_tail,
     move,
     pack_sequence,
     pack_sequence_ref,
@@ -60,7 +61,7 @@ def packing_matches_reference(
     padded = (9 * lab.randn(len(lengths), S, *token)).round().to(dtype)
     common: dict[str, Any] = {"cu_seqlens": lab.bounds_of(lengths), "padding_side": side}
     packed = pack_sequence_ref(padded, **common)
-    for total in (None, sum(lengths)):
+    for total in (None, sum(lengths), sum(lengths) + 3):
         lab.assert_matches_reference(pack_sequence, pack_sequence_ref, tolerance=0, x=padded, total=total, **common)
     for shape in (None, padded.shape):
         lab.assert_matches_reference(
@@ -80,6 +81,16 @@ def packing_passes_gradcheck() -> None:
 def lengths_fill_several_blocks() -> None:
     lengths = torch.randint(9, (1030,)).tolist()
     assert prepare_lens(lab.bounds_of(lengths)).tolist() == lengths
+
+
+@lab.check(lab.case(end=0), lab.case(end=7), lab.case(end=100), lab.case(end=-5), lab.case(end=2**40))
+def only_the_tail_is_cleared(end: int) -> None:
+    tensors = lab.randn(1, 100, 3, 50), lab.randn(1, 100, dtype=torch.bfloat16)
+    expected = [each.clone() for each in tensors]
+    clear_tail(torch.tensor([0, 0, end], device=lab.DEVICE), *tensors)
+    for actual, wanted in zip(tensors, expected, strict=True):
+        wanted[:, max(end, 0) :] = 0
+        lab.assert_close(actual, wanted, tolerance=0)
 
 
 @lab.example(prepare_lens, prepare_lens_ref)

@@ -86,7 +86,7 @@ def evaluate_exactly(reference: Function, arguments: Arguments, upstream: Sequen
 
 
 @contextlib.contextmanager
-def _poisoned_allocations() -> Iterator[None]:
+def poisoned_allocations() -> Iterator[None]:
     """In deterministic mode `torch.empty` holds NaN, so an element that no program wrote cannot pass by luck."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
@@ -120,7 +120,7 @@ def assert_matches_reference(
         device = native[0].device.type
         in_use = [*dtypes, torch.get_autocast_dtype(device)] if torch.is_autocast_enabled(device) else dtypes
         tolerance = roundings * max(TOLERANCES.get(dtype, 0) for dtype in in_use)
-    with _poisoned_allocations():
+    with poisoned_allocations():
         actual = evaluate(operator, arguments, upstream)
     expected = evaluate_exactly(reference, arguments, upstream)
     if actual.keys() != expected.keys():

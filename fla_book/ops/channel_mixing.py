@@ -5,6 +5,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fla_book.ops.finding_chunks import with_zero_tail
 from fla_book.ops.mixing import require_row
 from fla_book.ops.start_here import BLOCK, squared_relu_backward_kernel, squared_relu_kernel
 from fla_book.ops.token_shift import checked_cache, shift, token_shift_ref
@@ -36,8 +37,8 @@ def channel_mixing_rwkv7_torch(
 ) -> tuple[Tensor, Tensor]:
     """`channel_mixing_rwkv7` in plain PyTorch."""
     delta, last = token_shift_ref(x, cu_seqlens, x_prev, output_cache=True)
-    m = torch.addcmul(x, delta, x_k).to(x.dtype)
-    return (m @ key_weight).relu().square() @ value_weight, last
+    m = torch.addcmul(with_zero_tail(x, cu_seqlens), delta, x_k).to(x.dtype)
+    return with_zero_tail((m @ key_weight).relu().square() @ value_weight, cu_seqlens), last
 
 
 @jit
@@ -51,7 +52,9 @@ def from_square_kernel(
 
 
 @operator
-def feed_forward(m: Tensor, Wk: Tensor, Wv: Tensor, inplace: bool) -> tuple[Tensor, Tensor, Tensor]:
+def feed_forward(
+    m: Tensor, Wk: Tensor, Wv: Tensor, cu_seqlens: Tensor | None, inplace: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     h, y = m.new_empty(m.shape[0], Wk.shape[1]), m.new_empty(m.shape)
     multiply(m, Wk, out=h)
     z = h if inplace else torch.empty_like(h)
@@ -82,12 +85,14 @@ def feed_forward_backward(
 
 
 def needed_for_products(call: Call) -> list[str]:
-    return ["Wk", "Wv", "z", "h", *(["m"] if "Wk" in call.wanted else [])]
+    return ["Wk", "Wv", "z", "h", "cu_seqlens", *(["m"] if "Wk" in call.wanted else [])]
 
 
 @feed_forward.backward(saving=needed_for_products, outputs=["y"], by_products=["z", "h"])
 def feed_forward_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
     names, m, h = ("m", "Wk", "Wv"), call.m if "Wk" in call.wanted else None, None if call.inplace else call.h
+    if "Wv" in call.wanted:
+        dy = with_zero_tail(dy[None], call.cu_seqlens)[0]
     gradients = feed_forward_backward(m, call.Wk, call.Wv, call.z, h, dy, call.wants(*names))
     return dict(zip(names, gradients, strict=True))
 
@@ -110,8 +115,8 @@ def channel_mixing_rwkv7(
         x_k: `[D]` or `[1, 1, D]`.
         key_weight: `[D, F]`, in the dtype of `x` unless autocast is on.
         value_weight: `[F, D]`, likewise.
-        inplace: Hold one `[B, T, F]` tensor for the backward pass, not two. No argument is ever overwritten. In
-            float16, False gives better gradients where `m @ key_weight` is below about 0.008.
+        inplace: Hold one `[B, T, F]` tensor for the backward pass, not two. No argument is ever overwritten.
+            float16 lacks the range for this, and always holds two.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
 
     Returns:
@@ -130,5 +135,6 @@ def channel_mixing_rwkv7(
     if x_prev is not None and wants_gradient(x_k):
         x_prev = x_prev.clone()  # the backward reads it, and by then the caller may have stored the new one there
     m, last = shift(x, x_prev, x_k.flatten(), cu_seqlens, dtype, True)
-    y, _, _ = feed_forward(m.flatten(0, 1), key_weight.to(dtype), value_weight.to(dtype), inplace)
+    inplace = inplace and dtype != torch.float16
+    y, _, _ = feed_forward(m.flatten(0, 1), key_weight.to(dtype), value_weight.to(dtype), cu_seqlens, inplace)
     return y.view(x.shape), last

@@ -11,7 +11,7 @@ from fla_book.ops.delta_rule_backward import DELTA_INPUTS, checked_delta, delta_
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
-from fla_book.ops.packed_sequences import sequence_bounds
+from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
 from fla_book.ops.recurrence import allocate_outputs, state_tile, states_or_none
 from fla_book.runtime import (
     Call,
@@ -89,6 +89,7 @@ def delta_by_steps(
         numbers = options.scale, given, T, group_size(k, v), H, K, V, BK, BV, eps, accumulator(v.dtype)
         grid = (N * H * cdiv(V, BV),)
         delta_step_kernel[grid](inputs, initial, outputs, contiguous(cu_seqlens), *numbers, num_warps=2)
+        clear_tail(cu_seqlens, o)
     return o, final
 
 

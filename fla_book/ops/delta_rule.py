@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fla_book.ops.finding_chunks import count_sequences, count_slots
+from fla_book.ops.finding_chunks import count_sequences, count_slots, with_zero_tail
 from fla_book.ops.keys_and_gates import l2norm_ref, launch_l2norm
 from fla_book.ops.linear_attention import (
     Tiles,
@@ -26,7 +26,7 @@ from fla_book.ops.linear_attention import (
 from fla_book.ops.linear_attention_backward import own_chunk, row_products
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
-from fla_book.ops.packed_sequences import sequence_bounds
+from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
 from fla_book.ops.recurrence import (
     allocate_outputs,
     fused_recurrent_dplr_delta_rule_ref,
@@ -61,11 +61,12 @@ def chunk_gated_delta_rule_ref(
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_gated_delta_rule` in plain PyTorch, one token at a time."""
     wide, group = accumulator_dtype(v.dtype), v.shape[2] // max(k.shape[2], 1)
-    q, k = (each.to(wide).repeat_interleave(group, dim=2) for each in (q, k))
+    q, k, beta = (with_zero_tail(each, cu_seqlens).to(wide) for each in (q, k, beta))
+    q, k = (each.repeat_interleave(group, dim=2) for each in (q, k))
     if use_qk_l2norm_in_kernel:
         q, k = l2norm_ref(q), l2norm_ref(k)
-    w = torch.zeros_like(k) if g is None else g.to(wide)[..., None].expand_as(k)
-    written, state = beta.to(wide)[..., None] * k, (initial_state, output_final_state)
+    w = torch.zeros_like(k) if g is None else with_zero_tail(g, cu_seqlens).to(wide)[..., None].expand_as(k)
+    written, state = beta[..., None] * k, (initial_state, output_final_state)
     return fused_recurrent_dplr_delta_rule_ref(
         q, written, v, -w.exp() * k, written, w, scale, *state, cu_seqlens=cu_seqlens
     )
@@ -245,4 +246,5 @@ def run_delta(
         prepared = prepare(q, k, v, contiguous(g), beta.contiguous(), bounds, options.scale)
         outputs, tiles = (*unless_empty(o, final), None, None), carrying_tiles(k, v)
         carry(delta_kernel, (q, k, v.contiguous()), prepared, initial, outputs, bounds, options.scale, tiles)
+        clear_tail(bounds, o)
     return o, final

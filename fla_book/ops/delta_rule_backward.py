@@ -46,7 +46,7 @@ from fla_book.ops.linear_attention_backward import (
 )
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
-from fla_book.ops.packed_sequences import sequence_bounds
+from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
 from fla_book.ops.recurrence import default_scale, require_recurrence, state_tile
 from fla_book.ops.recurrence_backward import upstream_of
 from fla_book.runtime import (
@@ -254,6 +254,7 @@ def delta_backward(
             )
     if needs_states:
         dq, dk = key_gradient(q, dq, options), key_gradient(k, dk, options)
+    clear_tail(cu_seqlens, dq, dk, dv, dg, dbeta)
     return dq, dk, dv, dg, dbeta, dinitial
 
 

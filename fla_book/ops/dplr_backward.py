@@ -7,14 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fla_book.ops.dplr_rule import (
-    Dplr,
-    boundary,
-    dplr_tiles,
-    is_mild,
-    root_if_mild,
-    scale_queries,
-)
+from fla_book.ops.dplr_rule import Dplr, boundary, dplr_tiles, is_mild, root_if_mild, scale_queries
 from fla_book.ops.dplr_weights import (
     load_stack,
     pairs,
@@ -31,6 +24,7 @@ from fla_book.ops.linear_attention import Tiles, bounded, chunk_rows, load_rows,
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.ops.mixing import load
+from fla_book.ops.packed_sequences import clear_tail
 from fla_book.ops.recurrence import allocate_outputs, state_tile
 from fla_book.ops.recurrence_backward import upstream_of
 from fla_book.ops.stretches import PROGRAMS, SHORTEST, carry_in_stretches, in_one_row
@@ -228,6 +222,7 @@ def dplr(
         bounds = carry_in_stretches(
             inputs, unless_empty(X)[0], initial, tuple(outputs), contiguous(cu_seqlens), options
         )
+        clear_tail(cu_seqlens, o)
         if options.saving:
             states[count_boundaries(k, v, count_sequences(v, bounds)) :].zero_()
     return o, final, X, u, states
@@ -256,6 +251,7 @@ def dplr_backward(
         inputs, upstream = tuple(each.contiguous() for each in (q, k, v, a, b, w)), (do.contiguous(), dfinal)
         results = tuple(unless_empty(*gradients))
         run_dplr_backward(inputs, (X, u, states), upstream, results, contiguous(cu_seqlens), options)
+        clear_tail(cu_seqlens, *gradients[:6])
     return gradients
 
 

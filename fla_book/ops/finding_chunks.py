@@ -1,6 +1,9 @@
 # Extracted from chapters/03_finding_chunks.py. Edit there, and run `fla-book extract`.
 """Finding a chunk: references, kernels and operators."""
 
+from collections.abc import Sequence
+
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -10,12 +13,31 @@ from fla_book.runtime import cdiv, jit
 
 def split_sequences(x: Tensor, cu_seqlens: Tensor | None) -> list[Tensor]:
     """Views of `x` along T, one for each packed sequence. An ordinary batch stays whole."""
-    return [x] if cu_seqlens is None else list(x.tensor_split(cu_seqlens[1:-1].tolist(), dim=1))
+    if cu_seqlens is None:
+        return [x]
+    *sequences, _tail = x.tensor_split(cu_seqlens[1:].tolist(), dim=1)
+    return sequences or [x[:, :0]]  # with no sequences, a result still needs something to take its shape from
 
 
 def split_chunks(x: Tensor, cu_seqlens: Tensor | None, C: int) -> list[Tensor]:
     """Views of `x` along T, one for each chunk. An empty sequence leaves an empty view."""
     return [chunk for sequence in split_sequences(x, cu_seqlens) for chunk in sequence.split(C, dim=1)]
+
+
+def join_pieces(pieces: Sequence[Tensor], T: int) -> Tensor:
+    """The pieces end to end, followed by as many zeros as make T tokens."""
+    B, _, *token = pieces[0].shape
+    tail = pieces[0].new_zeros(B, T - sum(piece.shape[1] for piece in pieces), *token)
+    with torch.autocast("cpu", enabled=False):  # under it, cat refuses the other 16-bit dtype
+        return torch.cat([*pieces, tail], dim=1)
+
+
+def with_zero_tail(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """`x`, with zeros for the tokens after the last bound. The host does not wait."""
+    if cu_seqlens is None:
+        return x
+    is_real = torch.arange(x.shape[1], device=x.device) < cu_seqlens[-1]
+    return torch.where(is_real.view(-1, *[1] * (x.ndim - 2)), x, 0)
 
 
 def count_sequences(x: Tensor, cu_seqlens: Tensor | None) -> int:
@@ -25,7 +47,9 @@ def count_sequences(x: Tensor, cu_seqlens: Tensor | None) -> int:
 def count_slots(x: Tensor, cu_seqlens: Tensor | None, C: int) -> int:
     """How many programs it takes to give one to every chunk of `x`, whatever `cu_seqlens` holds."""
     N, T = count_sequences(x, cu_seqlens), x.shape[1]
-    return N * cdiv(T, C) if cu_seqlens is None else T // C + N
+    if cu_seqlens is None:
+        return N * cdiv(T, C)
+    return T // C + N if N > 0 else 0  # every slot must have a sequence to look up
 
 
 @jit

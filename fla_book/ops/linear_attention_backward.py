@@ -20,6 +20,7 @@ from fla_book.ops.linear_attention import (
     tile_side,
 )
 from fla_book.ops.mixing import load
+from fla_book.ops.packed_sequences import clear_tail
 from fla_book.ops.recurrence import allocate_outputs, default_scale, require_recurrence, state_tile
 from fla_book.ops.recurrence_backward import upstream_of
 from fla_book.runtime import (
@@ -161,6 +162,7 @@ def linear(
     o, final = allocate_outputs(k, v, cu_seqlens, keep_final)
     if not is_traced(v):
         attend(all_contiguous((q, k, v, g)), initial, (*unless_empty(o, final), None), cu_seqlens, scale)
+        clear_tail(cu_seqlens, o)
     return o, final
 
 
@@ -196,6 +198,7 @@ def linear_backward(
         decay_gradient_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
             (q, k, v, g, do, states, dstates), dg, bounds, scale, N, v.shape[1], **tiles.constants(k, v)
         )
+    clear_tail(bounds, *gradients[:4])
     return gradients
 
 

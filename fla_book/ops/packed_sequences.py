@@ -15,6 +15,7 @@ from fla_book.runtime import (
     check_bounds,
     is_traced,
     jit,
+    multiprocessors,
     operator,
     read_lengths,
     require_choice,
@@ -38,7 +39,10 @@ def prepare_lens_ref(cu_seqlens: Tensor) -> Tensor:
 
 def pack_sequence_ref(x: Tensor, cu_seqlens: Tensor, padding_side: str = "left", *, total: int | None = None) -> Tensor:
     """`pack_sequence` in plain PyTorch."""
-    return x[real_tokens(cu_seqlens, x.shape[1], padding_side)]
+    tokens = x[real_tokens(cu_seqlens, x.shape[1], padding_side)]
+    if total is None or total == len(tokens):
+        return tokens
+    return torch.cat([tokens, x.new_zeros(total - len(tokens), *x.shape[2:])])
 
 
 def unpack_sequence_ref(
@@ -47,7 +51,7 @@ def unpack_sequence_ref(
     """`unpack_sequence` in plain PyTorch."""
     S = max(cu_seqlens.diff().tolist(), default=0) if desired_shape is None else desired_shape[1]
     padded = x.new_zeros(len(cu_seqlens) - 1, S, *x.shape[1:])
-    padded[real_tokens(cu_seqlens, S, padding_side)] = x
+    padded[real_tokens(cu_seqlens, S, padding_side)] = x[: cu_seqlens[-1]]
     return padded
 
 
@@ -96,9 +100,35 @@ def move(padded: Tensor, packed: Tensor, cu_seqlens: Tensor, *, left: bool, pack
     )
 
 
+@jit(do_not_specialize=["N", "T"])
+def clear_tail_kernel(
+    ptrs: tl.tuple, channels: tl.tuple, cu_seqlens: tl.tensor, N: tl.int64, T: tl.int64, BLOCK: tl.constexpr
+) -> None:
+    tail = tl.minimum(tl.maximum(tl.load(cu_seqlens + N), 0), T)
+    program = tl.program_id(0).to(tl.int64)
+    for which in tl.static_range(len(ptrs)):
+        M = channels[which]
+        for start in tl.range(tail * M + program * BLOCK, T * M, tl.num_programs(0) * BLOCK):
+            i = start + tl.arange(0, BLOCK)
+            tl.store(ptrs[which] + i, 0, mask=i < T * M)
+
+
+def clear_tail(cu_seqlens: Tensor | None, *results: Tensor) -> None:
+    """Zero the tokens after the last bound, in contiguous `[1, T, ...]` tensors. Empty ones are skipped."""
+    if cu_seqlens is None or is_traced(cu_seqlens):
+        return
+    tensors = tuple(each for each in results if each.numel())
+    if not tensors:
+        return
+    N, T, block = cu_seqlens.shape[0] - 1, tensors[0].shape[1], 2048
+    channels = tuple(each.numel() // T for each in tensors)
+    programs = min(cdiv(T * max(channels), block), 2 * multiprocessors(cu_seqlens))
+    clear_tail_kernel[(programs,)](tensors, channels, cu_seqlens.contiguous(), N, T, block)
+
+
 @operator
 def pack(x: Tensor, cu_seqlens: Tensor, left: bool, T: int | None) -> Tensor:
-    x = x.contiguous()
+    x, may_have_tail = x.contiguous(), T is not None
     if T is not None:
         check_bounds(cu_seqlens, total=T, longest=x.shape[1])
     elif is_traced(cu_seqlens):
@@ -107,6 +137,8 @@ def pack(x: Tensor, cu_seqlens: Tensor, left: bool, T: int | None) -> Tensor:
         T = sum(read_lengths(cu_seqlens, longest=x.shape[1]))
     y = x.new_empty((T, *x.shape[2:]))
     move(x, y, cu_seqlens, left=left, pack=True)
+    if may_have_tail:
+        clear_tail(cu_seqlens, y[None])
     return y
 
 
@@ -141,7 +173,8 @@ def pack_sequence(x: Tensor, cu_seqlens: Tensor, padding_side: str = "left", *, 
         x: `[N, S, ...]`, of a floating, integer or boolean dtype.
         cu_seqlens: The `[N + 1]` bounds that the sequences will have in the result.
         padding_side: Where `x` is padded, `"left"` or `"right"`.
-        total: The number of real tokens, as an integer. Without it, the host waits for the GPU to read `cu_seqlens`.
+        total: The result's length, as an integer: the number of real tokens, or more for a tail of zeros. Without
+            it, the host waits for the GPU to read `cu_seqlens`.
 
     Returns:
         `[total, ...]`.

@@ -8,11 +8,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fla_book.ops.finding_chunks import count_sequences
+from fla_book.ops.finding_chunks import count_sequences, with_zero_tail
 from fla_book.ops.keys_and_gates import require_heads
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.mixing import load, store_if_wanted
-from fla_book.ops.packed_sequences import sequence_bounds
+from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
 from fla_book.ops.token_shift import each_sequence
 from fla_book.runtime import (
     accumulator,
@@ -77,12 +77,16 @@ def fused_mul_recurrent_rwkv7_ref(
     kk: Tensor,
     a: Tensor,
     scale: float | None = 1.0,
-    *args: Any,
-    **kwargs: Any,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_mul_recurrent_rwkv7` in plain PyTorch."""
+    kk, a = with_zero_tail(kk, cu_seqlens), with_zero_tail(a, cu_seqlens)
     b = kk.to(accumulator_dtype(v.dtype)) * a
-    return fused_recurrent_dplr_delta_rule_ref(r, k, v, -kk, b, w, scale, *args, **kwargs)
+    options = scale, initial_state, output_final_state, reverse, cu_seqlens
+    return fused_recurrent_dplr_delta_rule_ref(r, k, v, -kk, b, w, *options)
 
 
 @jit
@@ -211,6 +215,7 @@ def run_walk(
         states, given = states_or_none(initial, v)
         pointers = all_contiguous(keys), v.contiguous(), states, o, *unless_empty(final), None, None
         walk_kernel[grid](*pointers, contiguous(cu_seqlens), options.scale, given, T, 1, **constants)
+        clear_tail(cu_seqlens, o)
     return o, final
 
 

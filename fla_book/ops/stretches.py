@@ -13,19 +13,17 @@ from fla_book.ops.recurrence import states_or_none
 from fla_book.runtime import accumulator, accumulator_dtype, cdiv, jit, next_power_of_2
 
 
-@jit(do_not_specialize=["N", "T", "L", "total"])
-def cut_kernel(
-    bounds_ptr: tl.tensor, cu_seqlens: tl.tensor, N: tl.int64, T: tl.int64, L: tl.int64, total: tl.int64
-) -> None:
+@jit(do_not_specialize=["N", "T", "L"])
+def cut_kernel(bounds_ptr: tl.tensor, cu_seqlens: tl.tensor, N: tl.int64, T: tl.int64, L: tl.int64) -> None:
     slot = tl.program_id(0).to(tl.int64)
     _, _, start, _ = find_chunk(slot, cu_seqlens, N, T, L)
-    tl.store(bounds_ptr + slot, tl.where(slot == tl.num_programs(0) - 1, total, start))
+    tl.store(bounds_ptr + slot, start)
 
 
 def cut(v: Tensor, cu_seqlens: Tensor | None, L: int) -> Tensor:
     """The bounds of stretches of at most L tokens, counted among all the tokens. Some stretches may be empty."""
-    (B, T, _, _), bounds = v.shape, v.new_empty(count_slots(v, cu_seqlens, L) + 1, dtype=torch.int64)
-    cut_kernel[(len(bounds),)](bounds, cu_seqlens, count_sequences(v, cu_seqlens), T, L, B * T)
+    bounds = v.new_empty(count_slots(v, cu_seqlens, L) + 1, dtype=torch.int64)
+    cut_kernel[(len(bounds),)](bounds, cu_seqlens, count_sequences(v, cu_seqlens), v.shape[1], L)
     return bounds
 
 

@@ -7,10 +7,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fla_book.ops.finding_chunks import count_sequences, count_slots, split_chunks
+from fla_book.ops.finding_chunks import count_sequences, count_slots, join_pieces, split_chunks
 from fla_book.ops.keys_and_gates import require_heads
 from fla_book.ops.linear_attention import load_rows, load_scalars, product, store_rows, store_scalars, tile_side
 from fla_book.ops.linear_attention_backward import own_chunk, row_products
+from fla_book.ops.packed_sequences import clear_tail
 from fla_book.runtime import (
     FLOATS,
     Call,
@@ -46,7 +47,7 @@ def chunk_scaled_dot_kkt_fwd_ref(
         with torch.autocast(k.device.type, enabled=False):
             A = (rates[..., None] * E * (keys @ keys.mT)).tril(-1)
         blocks.append(torch.nn.functional.pad(A, (0, chunk_size - A.shape[-1])).transpose(1, 2))
-    return torch.cat(blocks, dim=1).to(output_dtype or k.dtype)
+    return join_pieces(blocks, k.shape[1]).to(output_dtype or k.dtype)
 
 
 @jit
@@ -133,6 +134,7 @@ def overlaps(
     check_bounds(cu_seqlens, total=k.shape[1])
     A = k.new_empty(*k.shape[:3], C, dtype=dtype)
     launch_overlaps(overlaps_kernel, (k, G, beta), [A], cu_seqlens, C)
+    clear_tail(cu_seqlens, A)
     return A
 
 
@@ -143,6 +145,7 @@ def overlaps_backward(
     dk, dG, dbeta = allocate_gradients([k, G, beta], wanted)
     others = dA.contiguous(), tuple(unless_empty(dk, dG, dbeta))
     launch_overlaps(overlaps_backward_kernel, (k, G, beta), others, cu_seqlens, dA.shape[3])
+    clear_tail(cu_seqlens, dk, dG, dbeta)
     return dk, dG, dbeta
 
 

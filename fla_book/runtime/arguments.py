@@ -120,5 +120,3 @@ def require_sequences(name: str, value: Tensor, cu_seqlens: Tensor | None) -> No
         require_cu_seqlens(cu_seqlens, value.device)
         if value.shape[0] != 1:
             raise ValueError(f"{name} has a batch of {value.shape[0]}; expected 1, as cu_seqlens is given")
-        if cu_seqlens.shape[0] == 1 and value.shape[1] > 0:
-            raise ValueError(f"cu_seqlens bounds no sequence; expected it to cover the {value.shape[1]} tokens")

@@ -36,8 +36,8 @@ def read_lengths(cu_seqlens: Tensor, *, total: int | None = None, longest: int |
     if min(lengths, default=0) < 0:
         n = lengths.index(min(lengths))
         raise ValueError(f"cu_seqlens falls from {bounds[n]} to {bounds[n + 1]} at index {n + 1}; expected no fall")
-    if total is not None and bounds[-1] != total:
-        raise ValueError(f"cu_seqlens ends at {bounds[-1]}; expected {total}, the number of tokens")
+    if total is not None and bounds[-1] > total:
+        raise ValueError(f"cu_seqlens ends at {bounds[-1]}; expected at most {total}, the number of tokens")
     if longest is not None and max(lengths, default=0) > longest:
         raise ValueError(f"cu_seqlens has a sequence of {max(lengths)} tokens; expected at most the padded {longest}")
     return lengths
