@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.ops.add_norm_forward import NormOptions, add_norm, asked_for, dropout_add_layer_norm_ref, residual_dtype
+from fla_book.ops.add_norm_forward import (
+    NormOptions,
+    add_norm,
+    asked_for,
+    dropout_add_layer_norm_ref,
+    residual_dtype,
+)
 from fla_book.ops.dropout import draw_seed
 
 

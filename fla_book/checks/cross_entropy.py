@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor, nn
 
 from fla_book import lab
@@ -19,6 +18,7 @@ from fla_book.ops.log_sum_exp import LossOptions, summarise
 from fla_book.runtime import (
     accumulator_dtype,
 )
+from fla_book.runtime.stand_ins import tl
 
 EVERY_OPTION = {"label_smoothing": 0.1, "logit_scale": 0.7, "logit_softcapping": 3.0, "lse_square_scale": 0.01}
 

@@ -4,7 +4,6 @@
 import math
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
@@ -18,6 +17,7 @@ from fla_book.ops.dplr_weights import (
 )
 from fla_book.ops.linear_attention import chunk_rows, load_rows
 from fla_book.runtime import jit
+from fla_book.runtime.stand_ins import tl
 
 
 def chunk_example(C: int = 6) -> tuple[Tensor, ...]:

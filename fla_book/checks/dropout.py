@@ -4,12 +4,12 @@
 import math
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
 from fla_book.ops.dropout import draw_seed, keep_mask, keep_mask_ref, philox, threshold_and_gain
 from fla_book.runtime import cdiv, jit
+from fla_book.runtime.stand_ins import tl
 
 
 @jit

@@ -2,12 +2,12 @@
 """Finding a chunk: checks and benchmarks."""
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk
 from fla_book.runtime import cdiv, jit
+from fla_book.runtime.stand_ins import tl
 
 
 @jit

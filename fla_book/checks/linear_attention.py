@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
@@ -28,6 +27,7 @@ from fla_book.runtime import (
     jit,
     unless_empty,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def factors(g: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

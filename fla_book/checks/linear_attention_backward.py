@@ -4,7 +4,6 @@
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
@@ -29,6 +28,7 @@ from fla_book.ops.linear_attention_backward import (
 from fla_book.runtime import (
     jit,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def assert_gradients_match(function: Any, reference: Any, inputs: dict[str, Any]) -> None:

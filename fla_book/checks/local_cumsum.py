@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
@@ -20,6 +19,7 @@ from fla_book.runtime import (
     cdiv,
     jit,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 @jit

@@ -7,8 +7,14 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.ops.log_sum_exp import LossOptions, merge_summaries, summarise_slice
-from fla_book.runtime import accumulator_dtype
+from fla_book.ops.log_sum_exp import (
+    LossOptions,
+    merge_summaries,
+    summarise_slice,
+)
+from fla_book.runtime import (
+    accumulator_dtype,
+)
 
 
 def adjust_ref(x: Tensor, scale: float, cap: float | None) -> Tensor:

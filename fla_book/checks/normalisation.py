@@ -2,7 +2,6 @@
 """Normalisation: checks and benchmarks."""
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
@@ -15,6 +14,7 @@ from fla_book.ops.normalisation import (
     sum_partials,
 )
 from fla_book.runtime import Call, accumulator, accumulator_dtype, jit, next_power_of_2, operator
+from fla_book.runtime.stand_ins import tl
 
 
 @jit

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
@@ -22,7 +21,12 @@ from fla_book.ops.packed_sequences import (
     unpack_sequence,
     unpack_sequence_ref,
 )
-from fla_book.runtime import fetch, jit, next_power_of_2
+from fla_book.runtime import (
+    fetch,
+    jit,
+    next_power_of_2,
+)
+from fla_book.runtime.stand_ins import tl
 
 
 @jit

@@ -4,7 +4,6 @@
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
@@ -25,6 +24,7 @@ from fla_book.runtime import (
     accumulator_dtype,
     jit,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def triangles(

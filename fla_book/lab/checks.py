@@ -7,7 +7,11 @@ from typing import Any
 
 import torch
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+from fla_book.runtime import kernel_obstacle
+
+# Why this machine's GPU is left unused, if it has one and that is so.
+GPU_OBSTACLE = kernel_obstacle(torch.device("cuda")) if torch.cuda.is_available() else None
+DEVICE = torch.device("cuda" if torch.cuda.is_available() and GPU_OBSTACLE is None else "cpu")
 
 # The labels of the cases that have passed in this process. The tests compare a notebook's with the package's.
 passed: set[str] = set()
@@ -65,6 +69,8 @@ def check(*cases: Case) -> Callable[[Callable[..., None]], Check]:
 
 def run(*checks: Check) -> None:
     """Run every case that this machine can, and stop at the first failure."""
+    if GPU_OBSTACLE and not passed:  # with a notebook's first check
+        print(f"The kernels are interpreted on the CPU, because {GPU_OBSTACLE}.")
     for each in checks:
         cases = [one for one in each.cases if one.runs_here]
         for one in cases:

@@ -10,11 +10,11 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-import triton.language as tl
 from torch import nn
 
 from fla_book.runtime.kernel import Kernel
 from fla_book.runtime.registration import Operator
+from fla_book.runtime.stand_ins import tl
 
 BOOK_MODULES = ("__main__", "fla_book.ops.", "fla_book.checks.")
 

@@ -12,10 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import triton.testing
 from torch import Tensor
 
 from fla_book.lab.benchmarks import Benchmark, Workload
+from fla_book.lab.checks import GPU_OBSTACLE
 from fla_book.lab.compare import relative_errors
 from fla_book.lab.fingerprint import fingerprint
 from fla_book.lab.gradients import (
@@ -30,6 +30,7 @@ from fla_book.lab.gradients import (
 from fla_book.lab.measurements import OURS, Measurement, Point
 from fla_book.lab.records import Machine, MeasurementError
 from fla_book.runtime.kernel import CAN_COMPILE
+from fla_book.runtime.stand_ins import triton
 
 ROUNDS = 5
 SLOW_MS, SLOW_ROUNDS = 20, 3  # a longer call gets fewer rounds, to bound the time that a benchmark takes
@@ -51,7 +52,7 @@ def obstacle() -> str | None:
     """Why nothing can be timed here, if so."""
     if not torch.cuda.is_available():
         return "there is no GPU here"
-    return None if CAN_COMPILE else "TRITON_INTERPRET is set"
+    return GPU_OBSTACLE or (None if CAN_COMPILE else "TRITON_INTERPRET is set")
 
 
 def _milliseconds(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:

@@ -5,7 +5,6 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.dropout import draw_seed, keep_mask, keep_mask_ref, threshold_and_gain
@@ -21,6 +20,7 @@ from fla_book.runtime import (
     operator,
     unless_empty,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def residual_dtype(x0: Tensor, x1: Tensor | None, residual_in_fp32: bool) -> torch.dtype:

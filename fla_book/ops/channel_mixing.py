@@ -2,7 +2,6 @@
 """Channel mixing: references, kernels and operators."""
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import with_zero_tail
@@ -23,6 +22,7 @@ from fla_book.runtime import (
     require_tensor,
     wants_gradient,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def channel_mixing_rwkv7_torch(

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor, nn
 
 from fla_book.ops.log_sum_exp import LossOptions, adjust, quick_exp, summarise
@@ -29,6 +28,7 @@ from fla_book.runtime import (
     require_number,
     require_tensor,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def reduce_losses(losses: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:

@@ -3,7 +3,6 @@
 
 from typing import Any
 
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.delta_rule import NORM_EPS, Delta, chunk_delta_rule_ref, chunk_gated_delta_rule_ref, group_size
@@ -26,6 +25,7 @@ from fla_book.runtime import (
     operator,
     unless_empty,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 @jit(do_not_specialize=["given", "T"])

@@ -4,7 +4,6 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences, count_slots, with_zero_tail
@@ -44,6 +43,7 @@ from fla_book.runtime import (
     jit,
     unless_empty,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def chunk_gated_delta_rule_ref(

@@ -5,7 +5,6 @@ import functools
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.delta_rule import (
@@ -60,6 +59,7 @@ from fla_book.runtime import (
     side_by_side,
     unless_empty,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 @jit(do_not_specialize=["given", "T"])

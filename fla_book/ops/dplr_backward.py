@@ -4,7 +4,6 @@
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.dplr_rule import Dplr, boundary, dplr_tiles, is_mild, root_if_mild, scale_queries
@@ -40,6 +39,7 @@ from fla_book.runtime import (
     operator,
     unless_empty,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def count_boundaries(k: Tensor, v: Tensor, N: Any) -> int:

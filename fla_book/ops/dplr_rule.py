@@ -4,7 +4,6 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.delta_rule import dither_to_bfloat16
@@ -26,6 +25,7 @@ from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.ops.recurrence import fused_recurrent_dplr_delta_rule_ref, state_tile, states_or_none
 from fla_book.ops.triangular_inverse import invert
 from fla_book.runtime import cdiv, jit
+from fla_book.runtime.stand_ins import tl
 
 
 def chunk_dplr_delta_rule_ref(

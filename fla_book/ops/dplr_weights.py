@@ -4,12 +4,12 @@
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.linear_attention import bounded, load_rows, product, store_rows
 from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.runtime import jit
+from fla_book.runtime.stand_ins import tl
 
 
 def spans(C: int, like: Tensor) -> tuple[Tensor, Tensor]:

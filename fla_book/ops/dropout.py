@@ -2,10 +2,10 @@
 """Dropout without a mask: references, kernels and operators."""
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.runtime import cdiv, jit
+from fla_book.runtime.stand_ins import tl
 
 WORD = 2**32 - 1
 

@@ -4,7 +4,6 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor, nn
 
 from fla_book.ops.add_norm_forward import (
@@ -41,6 +40,7 @@ from fla_book.runtime import (
     unless_empty,
     wants_gradient,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 @jit(do_not_specialize=["threshold", "T"])

@@ -4,11 +4,11 @@
 from collections.abc import Sequence
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.runtime import cdiv, jit
+from fla_book.runtime.stand_ins import tl
 
 
 def split_sequences(x: Tensor, cu_seqlens: Tensor | None) -> list[Tensor]:

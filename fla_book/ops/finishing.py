@@ -3,7 +3,6 @@
 
 from typing import Any
 
-import triton.language as tl
 from torch import Tensor, nn
 
 from fla_book.ops.keys_and_gates import head_tile
@@ -18,6 +17,7 @@ from fla_book.ops.preparation import (
     store_partials,
 )
 from fla_book.runtime import Call, accumulator_dtype, allocate_gradients, jit, operator, require_number
+from fla_book.runtime.stand_ins import tl
 
 
 def finish_rwkv7_ref(

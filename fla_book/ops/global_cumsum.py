@@ -4,7 +4,6 @@
 import math
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk, join_pieces, split_sequences
@@ -23,6 +22,7 @@ from fla_book.runtime import (
     operator,
     require_sequences,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def chunk_global_cumsum_ref(

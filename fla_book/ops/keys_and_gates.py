@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.local_cumsum import slot_and_channels
@@ -37,6 +36,7 @@ from fla_book.runtime import (
     require_tensor,
     unless_empty,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def k_update_ref(k: Tensor, a: Tensor, ka: Tensor) -> Tensor:

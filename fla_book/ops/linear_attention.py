@@ -4,7 +4,6 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences
@@ -13,6 +12,7 @@ from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.ops.recurrence import fused_recurrent_dplr_delta_rule_ref, state_tile, states_or_none
 from fla_book.runtime import accumulator, architecture, cdiv, contiguous, jit, next_power_of_2
+from fla_book.runtime.stand_ins import tl
 
 
 def chunk_simple_gla_ref(

@@ -3,7 +3,6 @@
 
 from typing import Any
 
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk
@@ -36,6 +35,7 @@ from fla_book.runtime import (
     require_shape,
     unless_empty,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 @jit

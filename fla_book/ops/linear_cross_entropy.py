@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor, nn
 
 from fla_book.ops.cross_entropy import (
@@ -36,6 +35,7 @@ from fla_book.runtime import (
     sum_over_ranks,
     wants_gradient,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def linear_cross_entropy_ref(

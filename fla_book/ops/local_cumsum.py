@@ -4,7 +4,6 @@
 import math
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk, join_pieces, split_chunks
@@ -25,6 +24,7 @@ from fla_book.runtime import (
     require_number,
     require_sequences,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def running_sum(x: Tensor, reverse: bool, scale: float | None, output_dtype: torch.dtype | None) -> Tensor:

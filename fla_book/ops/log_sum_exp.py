@@ -4,7 +4,6 @@
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.runtime import (
@@ -17,6 +16,7 @@ from fla_book.runtime import (
     next_power_of_2,
     rank_and_count,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def merge_pairs(m: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,6 @@
 import math
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk, split_chunks
@@ -26,6 +25,7 @@ from fla_book.runtime import (
     require_sequences,
     unknown_size,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def mean_pooling_ref(x: Tensor, chunk_size: int, cu_seqlens: Tensor | None = None) -> Tensor:

@@ -6,7 +6,6 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.local_cumsum import slot_and_channels
@@ -27,6 +26,7 @@ from fla_book.runtime import (
     require_tensor,
     unless_empty,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def torch_addcmul_rwkv7(

@@ -3,11 +3,11 @@
 
 from typing import NamedTuple
 
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.global_cumsum import sum_rows
 from fla_book.runtime import accumulator, cdiv, jit, multiprocessors, next_power_of_2
+from fla_book.runtime.stand_ins import tl
 
 
 def norm_ref(r: Tensor, w: Tensor, b: Tensor | None, eps: float, rms: bool) -> Tensor:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.runtime import (
@@ -24,6 +23,7 @@ from fla_book.runtime import (
     require_tensor,
     unknown_size,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def real_tokens(cu_seqlens: Tensor, S: int, padding_side: str) -> Tensor:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.keys_and_gates import gate_sizes, head_tile, l2norm_ref, require_heads
@@ -29,6 +28,7 @@ from fla_book.runtime import (
     require_shape,
     unless_empty,
 )
+from fla_book.runtime.stand_ins import tl
 
 LARGEST_DECAY = math.exp(-0.5)
 

@@ -5,7 +5,6 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences, with_zero_tail
@@ -32,6 +31,7 @@ from fla_book.runtime import (
     require_shape,
     unless_empty,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def walk_batch(v: Tensor, q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, S: Tensor, reverse: bool) -> Any:

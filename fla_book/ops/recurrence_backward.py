@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences
@@ -38,6 +37,7 @@ from fla_book.runtime import (
     operator,
     unless_empty,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def checkpoint_interval(tokens: int, N: int) -> int:

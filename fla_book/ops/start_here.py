@@ -1,10 +1,10 @@
 # Extracted from chapters/01_start_here.py. Edit there, and run `fla-book extract`.
 """Start here: references, kernels and operators."""
 
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.runtime import Call, accumulator, cdiv, jit, operator, require_tensor
+from fla_book.runtime.stand_ins import tl
 
 
 def squared_relu_ref(x: Tensor) -> Tensor:

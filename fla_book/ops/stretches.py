@@ -2,7 +2,6 @@
 """Long sequences with few heads: references, kernels and operators."""
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.dplr_rule import Dplr, carry_dplr, dplr_tiles
@@ -11,6 +10,7 @@ from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.ops.recurrence import states_or_none
 from fla_book.runtime import accumulator, accumulator_dtype, cdiv, jit, next_power_of_2
+from fla_book.runtime.stand_ins import tl
 
 
 @jit(do_not_specialize=["N", "T", "L"])

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import (
@@ -36,6 +35,7 @@ from fla_book.runtime import (
     require_tensor,
     unless_empty,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def each_sequence(

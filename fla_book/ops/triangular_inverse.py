@@ -2,7 +2,6 @@
 """Inverting a triangle: references, kernels and operators."""
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences, count_slots, join_pieces, split_chunks
@@ -24,6 +23,7 @@ from fla_book.runtime import (
     require_sequences,
     require_tensor,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def solve_tril_ref(

@@ -4,7 +4,6 @@
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences, count_slots, join_pieces, split_chunks
@@ -28,6 +27,7 @@ from fla_book.runtime import (
     require_shape,
     unless_empty,
 )
+from fla_book.runtime.stand_ins import tl
 
 
 def chunk_scaled_dot_kkt_fwd_ref(

@@ -6,23 +6,27 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
-from fla_book.runtime.compiler import mended_compiler
 from fla_book.runtime.kernel import CAN_COMPILE, Launch, Rehearsal, recorded_launches
 from fla_book.runtime.modes import is_eager
+from fla_book.runtime.support import TRITON_OBSTACLE
+
+if TRITON_OBSTACLE is None:  # otherwise `compile_ahead` does nothing
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource, make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    from fla_book.runtime.compiler import mended_compiler
 
 Step = Callable[..., None]
 
 _compiled_steps: set[Hashable] = set()
 
 
-def specialise(launch: Launch, target: GPUTarget) -> tuple[ASTSource, Any]:
+def specialise(launch: Launch, target: "GPUTarget") -> tuple["ASTSource", Any]:
     """The source and the options that Triton would compile for this launch."""
     kernel, backend = launch.kernel, make_backend(target)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)

@@ -41,8 +41,6 @@ def require_tensor(
         raise TypeError(f"{name} has dtype {value.dtype}; expected {_one_of(dtypes)}")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}; expected {device}, like the other tensors")
-    if not (value.is_cuda or value.is_cpu or value.is_meta):
-        raise ValueError(f"{name} is on {value.device}; expected a CPU or CUDA tensor")
     for layout in layouts:
         axes = layout.split()
         if value.ndim >= len(axes) - 1 if "..." in axes else value.ndim == len(axes):

@@ -44,8 +44,8 @@ def read_lengths(cu_seqlens: Tensor, *, total: int | None = None, longest: int |
 
 
 def may_read(tensor: Tensor) -> bool:
-    """Whether to check its contents: it is on the CPU, or debugging is on."""
-    return has_data(tensor) and (tensor.is_cpu or (_debugging and not torch.cuda.is_current_stream_capturing()))
+    """Whether to check its contents: it is not on a CUDA device, or debugging is on."""
+    return has_data(tensor) and (not tensor.is_cuda or (_debugging and not torch.cuda.is_current_stream_capturing()))
 
 
 def check_labels(target: Tensor, classes: int, ignore_index: int) -> None:

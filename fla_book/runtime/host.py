@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton.language as tl
+
+from fla_book.runtime.stand_ins import tl
 
 # Few, so that even the small inputs of the interpreter give each program several tiles.
 INTERPRETED_MULTIPROCESSORS = 1

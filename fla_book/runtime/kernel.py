@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from triton.runtime._async_compile import FutureKernel
-from triton.runtime.jit import JITFunction
 
-from fla_book.runtime.compiler import MENDS, mended_compiler
-from fla_book.runtime.interpreter import interpret
+from fla_book.runtime.stand_ins import JITFunction, tl
+from fla_book.runtime.support import TRITON_OBSTACLE, WITHOUT_KERNELS, warn_of_old_card
+
+if TRITON_OBSTACLE is None:  # otherwise a launch raises before it comes to need these
+    from triton.runtime._async_compile import FutureKernel
+
+    from fla_book.runtime.compiler import MENDS, mended_compiler
+    from fla_book.runtime.interpreter import interpret
 
 # Under TRITON_INTERPRET=1 Triton's own library is built for the interpreter alone, and nothing can be compiled.
 CAN_COMPILE = isinstance(tl.sum, JITFunction)
@@ -71,6 +74,8 @@ class Kernel(JITFunction):
             return None
         if any(map(operator.gt, grid, GRID_LIMITS)):
             raise ValueError(f"{self.__name__} needs a grid of {tuple(grid)} programs; the limits are {GRID_LIMITS}")
+        if not (tensor.is_cuda or tensor.is_cpu):
+            raise ValueError(f"the tensors are on {tensor.device}; expected CPU or CUDA tensors. {WITHOUT_KERNELS}")
         if tensor.is_cpu or not CAN_COMPILE:
             return None if warmup else interpret(self, grid, self._by_name(args, kwargs))
         with torch.cuda.device(tensor.get_device()):
@@ -92,6 +97,8 @@ class Kernel(JITFunction):
         kwargs = {"enable_fp_fusion": True} | kwargs
         if backend.target.backend != "cuda":  # only NVIDIA's compiler knows this option, and the others refuse it
             kwargs = {name: value for name, value in kwargs.items() if name != "maxnreg"}
+        else:
+            warn_of_old_card(backend.target.arch)
         return super()._pack_args(backend, kwargs, *rest)
 
     def _do_compile(self, *args: Any, **kwargs: Any) -> Any:

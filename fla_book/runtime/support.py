@@ -1,22 +1,78 @@
-"""Where the kernels can be used, and why not elsewhere."""
+"""Where the kernels can be used, and what to tell a user elsewhere."""
 
-import importlib.util
+import importlib
+import os
+import re
+import sys
+import warnings
 
 import torch
 
+# The runtime mends Triton through private names, and some versions miscompile, so only tested ones are trusted.
+OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
+TRITON_REQUIREMENT = "triton>={}.{},<{}.{}".format(*OLDEST_TRITON, NEWEST_TRITON[0], NEWEST_TRITON[1] + 1)
+TESTED_TRITONS = "{}.{} to {}.{}".format(*OLDEST_TRITON, *NEWEST_TRITON)
+# Another vendor's build of a tested version may lack one of these.
+TRITON_INTERNALS = ("triton.backends.nvidia.compiler", "triton.runtime._async_compile", "triton.runtime.interpreter")
+
 OLDEST_CARD = (8, 0)  # the first whose tensor cores take bfloat16 and TF32
-NO_TRITON = None if importlib.util.find_spec("triton") else "Triton is not installed"
+WITHOUT_KERNELS = "The `_ref` functions and `RWKV7(kernels=False)` need no kernels."
+
+
+def _triton_obstacle() -> str | None:
+    try:
+        importlib.import_module("triton")
+        importlib.import_module("triton.language")
+        version = sys.modules["triton"].__version__
+        is_tested = OLDEST_TRITON <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST_TRITON
+        if not is_tested and os.environ.get("FLA_BOOK_ANY_TRITON", "0") in ("", "0"):
+            return f"Triton {version} is installed, and the kernels are tested with {TESTED_TRITONS}"
+        for module in TRITON_INTERNALS:
+            importlib.import_module(module)
+    except ImportError as error:
+        if error.name in ("triton", "triton.language"):  # the second, for a mere folder of that name
+            return "Triton is not installed"
+        return f"this Triton cannot be used ({error})"
+    return None
+
+
+TRITON_OBSTACLE = _triton_obstacle()
+
+
+def triton_advice() -> str:
+    """How to get a Triton that the kernels can use, as a clause."""
+    if sys.platform != "linux":
+        return f"the kernels need Triton {TESTED_TRITONS}, which is published only for Linux (on Windows, use WSL)"
+    if torch.version.hip is not None:  # a Triton from PyPI would overwrite ROCm's, whose package has another name
+        return f"install a ROCm build of torch that comes with Triton {TESTED_TRITONS}"
+    return f'run `pip install torch "{TRITON_REQUIREMENT}"`'  # torch is named so that pip keeps the two matched
+
+
+def require_triton() -> None:
+    if TRITON_OBSTACLE:
+        raise ImportError(f"{TRITON_OBSTACLE}; {triton_advice()}. {WITHOUT_KERNELS}")
+
+
+def is_old_card(device: torch.device) -> bool:
+    """Whether it is an NVIDIA card before sm80."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) < OLDEST_CARD
+
+
+def warn_of_old_card(architecture: int) -> None:
+    """The kernels do compile for such a card, so a call that asks for them goes ahead. `architecture` is as in sm75."""
+    if divmod(architecture, 10) < OLDEST_CARD:
+        state = f"On this sm{architecture} card, fla_book's kernels run untested and without tensor cores."
+        warnings.warn(f"{state} {WITHOUT_KERNELS}", stacklevel=1)  # one place, so that Python shows it once
 
 
 def kernel_obstacle(device: torch.device) -> str | None:
     """Why the kernels should not be used on `device`, as a clause for a message. None if nothing is in the way."""
-    if NO_TRITON:
-        return NO_TRITON
+    if TRITON_OBSTACLE:
+        return TRITON_OBSTACLE
     if device.type not in ("cpu", "cuda", "meta"):
         return f"the kernels do not run on {device.type}"
-    if device.type == "cuda" and torch.version.hip is None:
-        major, minor = torch.cuda.get_device_capability(device)
-        if (major, minor) < OLDEST_CARD:
-            name = torch.cuda.get_device_name(device)
-            return f"the {name} is an sm{major}{minor} card, and the kernels need sm80 or later"
+    if is_old_card(device):
+        name, (major, minor) = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+        return f"the {name} is an sm{major}{minor} card, and the kernels are written for sm80 or later"
     return None

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
-from fla_book.lab.checks import DEVICE, Check
+from fla_book.lab.checks import DEVICE, GPU_OBSTACLE, Check
 from fla_book.tools.console import console, progress_bars
+from fla_book.tools.errors import require_kernels
 
 
 def run_checks(checks: Sequence[Check]) -> int:
     """Run every case that this machine can, going on after a failure. Returns the number that failed."""
-    console.print(f"Checking on {torch.cuda.get_device_name() if DEVICE.type == 'cuda' else 'the CPU, interpreted'}")
+    require_kernels()
+    place = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "the CPU, interpreted"
+    console.print(f"Checking on {place}" + (f", because {GPU_OBSTACLE}" if GPU_OBSTACLE else ""))
     runnable = {check.name: [each for each in check.cases if each.runs_here] for check in checks}
     total, failed = sum(map(len, runnable.values())), 0
     with progress_bars() as progress:

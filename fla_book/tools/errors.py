@@ -4,6 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from fla_book.lab.files import checkout
+from fla_book.runtime.support import TRITON_OBSTACLE, triton_advice
 
 
 class ToolError(Exception):
@@ -13,6 +14,12 @@ class ToolError(Exception):
 def require_packages(*packages: str, remedy: str = "install fla_book with its `notebooks` extra") -> None:
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
         raise ToolError(f"this needs {', '.join(missing)}: {remedy}")
+
+
+def require_kernels() -> None:
+    """For the commands that run kernels, or chapters."""
+    if TRITON_OBSTACLE:
+        raise ToolError(f"{TRITON_OBSTACLE}; {triton_advice()}")
 
 
 def require_checkout(*packages: str) -> Path:

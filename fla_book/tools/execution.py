@@ -1,12 +1,13 @@
 """Runs a chapter as a notebook, with no browser."""
 
 import re
+import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
 
 from fla_book.tools.chapters import Chapter
-from fla_book.tools.errors import ToolError
+from fla_book.tools.errors import ToolError, require_kernels
 
 
 def _describe_failure(chapter: Chapter, source: str, cause: str) -> ToolError:
@@ -19,6 +20,7 @@ def _describe_failure(chapter: Chapter, source: str, cause: str) -> ToolError:
 
 def execute(chapter: Chapter, on_progress: Callable[[int, int], None] = lambda done, total: None) -> Any:
     """The chapter's notebook with its outputs, run by this very Python."""
+    require_kernels()
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager
     from nbclient import NotebookClient
@@ -34,7 +36,9 @@ def execute(chapter: Chapter, on_progress: Callable[[int, int], None] = lambda d
     with tempfile.TemporaryDirectory() as sockets:
         # With no folders to search, "python3" cannot be some other environment's kernel.
         specs = KernelSpecManager(kernel_dirs=[])
-        manager = AsyncKernelManager(kernel_spec_manager=specs, transport="ipc", ip=f"{sockets}/kernel")
+        # Sockets in a private folder, except on Windows, where Jupyter has only its default: loopback, with a key.
+        connection = {} if sys.platform == "win32" else {"transport": "ipc", "ip": f"{sockets}/kernel"}
+        manager = AsyncKernelManager(kernel_spec_manager=specs, **connection)
         client = NotebookClient(notebook, km=manager, on_cell_start=on_cell, record_timing=False, coalesce_streams=True)
         try:
             client.execute(cwd=chapter.path.parent, cleanup_kc=True)

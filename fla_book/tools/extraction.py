@@ -1,6 +1,7 @@
 """Turns the chapters' tagged cells into the modules of `fla_book.ops` and `fla_book.checks`."""
 
 import ast
+import copy
 import json
 import re
 import subprocess
@@ -15,7 +16,9 @@ from fla_book.tools.errors import ToolError
 
 GENERATED_FOLDERS = ("ops", "checks")
 HEADER = "# Extracted from chapters/{}. Edit there, and run `fla-book extract`.\n"
-OPS_MAY_IMPORT = {"torch", "triton", "numpy", *sys.stdlib_module_names}
+OPS_MAY_IMPORT = {"torch", "numpy", *sys.stdlib_module_names}
+STAND_INS = "fla_book.runtime.stand_ins"
+TRITON_NAMES = {("tl", "triton.language"), ("triton", "triton")}  # each with its dotted path
 # Given here, so that no configuration file can change the extracted bytes.
 RUFF_SETTINGS = ("line-length=120", "target-version='py311'", "lint.isort.known-first-party=['fla_book']")
 
@@ -46,6 +49,17 @@ def _imported_paths(node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, st
             yield alias.asname or alias.name.partition(".")[0], alias.name
 
 
+def _for_the_package(node: ast.Import | ast.ImportFrom) -> list[str]:
+    """The import's statements, with Triton taken from the runtime, which has stand-ins for where it is missing."""
+    statements = []
+    for alias, imported in zip(node.names, _imported_paths(node), strict=True):
+        alone = copy.copy(node)
+        alone.names = [alias]
+        name, _ = imported
+        statements.append(f"from {STAND_INS} import {name}" if imported in TRITON_NAMES else ast.unparse(alone))
+    return statements
+
+
 def _defined_names(cells: Sequence[Cell]) -> list[str]:
     names = []
     for node in (node for cell in cells for node in cell.tree.body):
@@ -68,6 +82,8 @@ def _check_imports(chapter: Chapter, cells: Sequence[Cell], earlier: Sequence[st
     in_ops = {n.id for cell in _tagged(cells, "ops", "api") for n in ast.walk(cell.tree) if isinstance(n, ast.Name)}
     for node in _imports(cells):
         for name, path in _imported_paths(node):
+            if (name, path) in TRITON_NAMES:
+                continue
             library = path.partition(".")[0]
             if library == "fla_book" and not f"{path}.".startswith(for_chapter):
                 raise chapter.error(
@@ -129,7 +145,8 @@ def extract(folder: Path) -> dict[str, str]:
     for index, chapter in enumerate(chapters):
         cells = code_cells(chapter)
         _check_imports(chapter, cells, earlier=names[:index])
-        imports, ops = [ast.unparse(node) for node in _imports(cells)], _tagged(cells, "ops", "api")
+        imports = [statement for node in _imports(cells) for statement in _for_the_package(node)]
+        ops = _tagged(cells, "ops", "api")
         modules[f"ops/{chapter.name}.py"] = _module(chapter, "references, kernels and operators", imports, ops)
         imports += [f"from fla_book.ops.{chapter.name} import {name}" for name in _defined_names(ops)]
         checks = _tagged(cells, "checks")

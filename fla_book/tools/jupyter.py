@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 from pathlib import Path
 
 from fla_book.tools.chapters import all_chapters, chapters_folder
@@ -36,7 +37,7 @@ def open_lab(folder: Path, *, port: int, browser: bool) -> None:
             f"--ServerApp.port={port}",
             f"--ServerApp.root_dir={folder.resolve()}",
             f"--ServerApp.open_browser={browser}",
-            f"--ServerApp.allow_root={os.geteuid() == 0}",
+            f"--ServerApp.allow_root={sys.platform != 'win32' and os.geteuid() == 0}",
             f"--LabApp.default_url=/lab/tree/{all_chapters()[0].path.name}",
         ]
     )

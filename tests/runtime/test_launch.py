@@ -40,6 +40,12 @@ def test_the_tensors_device_is_made_current_for_the_launch():
     assert [name for name, *_ in steps.mock_calls] == ["device", "device().__enter__", "launch", "device().__exit__"]
 
 
+def test_a_launch_on_any_other_device_is_refused():
+    tensor = mock.Mock(torch.Tensor, is_cpu=False, is_cuda=False, is_meta=False, device=torch.device("mps"))
+    with pytest.raises(ValueError, match=r"on mps; expected CPU or CUDA tensors.*kernels=False"):
+        fill_kernel[(1,)](tensor)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_launch_on_another_gpu():
     assert fla_book.squared_relu(torch.full((5,), 3.0, device="cuda:1")).tolist() == [9] * 5

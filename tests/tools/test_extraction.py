@@ -127,6 +127,14 @@ def test_a_bad_chapter_is_named_with_its_line(tmp_path, old, new, message):
         extracted(tmp_path, CHAPTER.replace(old, new))
 
 
+def test_triton_comes_from_the_runtime_which_can_do_without_it(tmp_path):
+    chapter = CHAPTER.replace("import math", "import math, triton.language as tl").replace("TWO * x", "tl.exp(x)")
+    module = extracted(tmp_path, chapter)["ops/toy.py"]
+    assert "import math\n\nfrom fla_book.runtime.stand_ins import tl\n\nTWO" in module
+    with pytest.raises(ToolError, match=r"uses triton\.language\.exp, which `import fla_book` must not need"):
+        extracted(tmp_path, chapter.replace("import torch", "from triton.language import exp").replace("tl.exp", "exp"))
+
+
 @pytest.mark.parametrize("line", ["import os; TWO = os.sep", "TWO = os.sep; import os", "import os\nTWO = os.sep"])
 def test_an_import_in_a_tagged_cell_moves_up_alone(tmp_path, line):
     module = extracted(tmp_path, CHAPTER.replace("TWO = math.sqrt(4)  # why?", line))["ops/toy.py"]

@@ -8,8 +8,7 @@ import linecache
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import triton.language as tl
-
+from fla_book.runtime.stand_ins import tl
 from fla_book.tools.faults.finding import ONES, ZEROS, Fault
 from fla_book.tools.faults.functions import Function
 

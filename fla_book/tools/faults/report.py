@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from fla_book.lab.checks import Check
 from fla_book.tools import selection
 from fla_book.tools.console import console, progress_bars
+from fla_book.tools.errors import require_kernels
 from fla_book.tools.faults.functions import Function, book_functions, select
 from fla_book.tools.faults.harmless import LIST, read_harmless, unmatched
 from fla_book.tools.faults.running import Verdict
@@ -36,6 +37,7 @@ def _print_function(function: Function, outcomes: Sequence[Outcome], harmless: C
 
 def run_faults(words: Sequence[str], plan: Plan, *, workers: int = 1, verbose: bool = False) -> int:
     """Returns the number of failures: faults that survived, and wrong entries in the harmless list."""
+    require_kernels()
     selection.select([], Check)  # explains a package that cannot be imported
     functions, harmless, began = book_functions(), read_harmless(), time.monotonic()
     chosen = select(words, functions)

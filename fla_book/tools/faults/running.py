@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch.autograd.gradcheck import GradcheckError
 
 from fla_book.lab.checks import Case, Check
-from fla_book.runtime.interpreter import interpret
+from fla_book.runtime import kernel
 from fla_book.tools.errors import ToolError
 from fla_book.tools.faults.finding import Fault
 from fla_book.tools.faults.functions import Function
@@ -55,7 +55,7 @@ def judge(error: Exception) -> Verdict:
     stack = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, _OutOfSteps):
         return Verdict.CAUGHT if any(code.co_name == GRADCHECK_POST_MORTEM for code in stack) else Verdict.ENDLESS
-    if interpret.__code__ in stack:
+    if kernel.interpret.__code__ in stack:
         is_caught = isinstance(error, IndexError) and str(error).startswith("out-of-bounds")
     else:
         is_caught = isinstance(error, AssertionError | GradcheckError)
