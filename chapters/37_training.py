@@ -88,9 +88,13 @@ def draw_windows(text: Tensor, B: int, T: int, seed: int, step: int) -> Tensor:
     return text.unfold(0, T + 1, 1)[torch.from_numpy(starts)]
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def loss_on(model: nn.Module, windows: Tensor) -> Tensor:
     windows = windows.to(next(model.parameters()).device).long()
-    with torch.autocast("cuda", torch.bfloat16, enabled=windows.is_cuda):
+    with torch.autocast("cuda", torch.bfloat16, enabled=has_bfloat16(windows.device)):
         return model(windows[:, :-1], targets=windows[:, 1:])[0]
 
 
@@ -104,7 +108,8 @@ def held_out_loss(model: nn.Module, text: Tensor, B: int, T: int) -> float:
 
 # %% [markdown]
 # On a GPU, `loss_on` uses autocast. The weights stay in `float32`, because a small update would be lost in the rounding
-# of a `bfloat16` weight. The products and our kernels work in `bfloat16`.
+# of a `bfloat16` weight. The products and our kernels work in `bfloat16`. A card before sm80, such as the T4, cannot
+# multiply in that type, so there all stays in `float32`.
 #
 # ## A step
 #
@@ -278,12 +283,13 @@ def spread_over_ranks(model: RWKV7, shard: bool) -> nn.Module:
 #
 # ```sh
 # fla-book train                    # on this book, or name your own text files
-# fla-book generate rwkv7-run/model.pth --prompt "The kernel"
+# fla-book generate rwkv7-run --prompt "The kernel"
 # torchrun --standalone --nproc-per-node 2 -m fla_book train --out two-cards
 # ```
 #
 # With no GPU, the command trains a smaller model in plain PyTorch. It can be stopped at any moment, and goes on from
-# there when it is run again. `fla-book train --help` lists its options.
+# there when it is run again. As a model can get worse by learning its text by heart, the command keeps the one with the
+# lowest held-out loss. `fla-book train --help` lists its options.
 #
 # ## Takeaways
 #

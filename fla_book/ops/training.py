@@ -30,9 +30,13 @@ def draw_windows(text: Tensor, B: int, T: int, seed: int, step: int) -> Tensor:
     return text.unfold(0, T + 1, 1)[torch.from_numpy(starts)]
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def loss_on(model: nn.Module, windows: Tensor) -> Tensor:
     windows = windows.to(next(model.parameters()).device).long()
-    with torch.autocast("cuda", torch.bfloat16, enabled=windows.is_cuda):
+    with torch.autocast("cuda", torch.bfloat16, enabled=has_bfloat16(windows.device)):
         return model(windows[:, :-1], targets=windows[:, 1:])[0]
 
 

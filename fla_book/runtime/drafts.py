@@ -1,6 +1,7 @@
 """Writing files so that a failure leaves the old ones whole: beside their place first, and then renamed into it."""
 
 import contextlib
+import glob
 import os
 import uuid
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,12 @@ StrPath = str | os.PathLike[str]
 def as_path(path: StrPath) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is of type {type(path).__name__}; expected a str or a Path")
-    return Path(path).expanduser()
+    # As a shell does. `Path.expanduser` would take `./~` for the home folder too, and raise for a name like `~notes`.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def _target(path: StrPath) -> Path:
+    return Path(os.path.realpath(as_path(path)))  # so that a link is written through, and not replaced
 
 
 def _draft_stem(path: Path) -> str:
@@ -22,12 +28,13 @@ def _draft_stem(path: Path) -> str:
 
 def drafts_of(path: Path) -> list[Path]:
     """Those that a killed process has left behind, unless one is still writing."""
-    return list(path.parent.glob(f"{_draft_stem(path)}.*.draft"))
+    target = _target(path)
+    return list(target.parent.glob(f"{glob.escape(_draft_stem(target))}.*.draft"))
 
 
 @contextlib.contextmanager
 def _draft_for(path: StrPath) -> Iterator[Path]:
-    target = as_path(path).resolve()  # so that a link is written through, and not replaced
+    target = _target(path)
     if os.fspath(path).endswith(os.sep) or (target.exists() and not target.is_file()):
         raise OSError(f"{path} is a folder or a device; expected the name of a file")
     target.parent.mkdir(parents=True, exist_ok=True)

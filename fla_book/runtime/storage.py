@@ -8,9 +8,12 @@ from typing import Any, BinaryIO
 import torch
 
 from fla_book.runtime.drafts import StrPath, as_path, drafted
+from fla_book.runtime.memory import is_out_of_memory
 
 ZIP_START = b"PK\x03\x04"
 FOLDER_ATTRIBUTE = 0x10
+LFS_POINTER_START = b"version https://git-lfs.github.com/spec/"
+LFS_POINTER = "a Git LFS pointer, which stands in for the real file; fetch that with `git lfs pull`"
 
 
 def save_atomically(contents: Any, path: StrPath) -> None:
@@ -32,17 +35,22 @@ def _fault_in(file: BinaryIO) -> str | None:
 
 
 def _require_whole(file: BinaryIO, path: StrPath) -> None:
-    start = file.read(24)
+    start = file.read(len(LFS_POINTER_START))
     if not start:
         raise ValueError(f"{path} is empty; expected a file written by torch.save")
+    if start == LFS_POINTER_START:
+        raise ValueError(f"{path} is {LFS_POINTER}")
     if start[8:10] == b'{"':
         raise ValueError(f"{path} is a safetensors file; expected a .pth file, as written by torch.save")
     if not start.startswith(ZIP_START):
-        raise ValueError(f"{path} begins with {start!r}; expected the zip format that torch.save writes by default")
+        expected = "the zip format that torch.save writes by default"
+        raise ValueError(f"{path} begins with {start[:24]!r}; expected {expected}")
     if not file.seekable():
         raise ValueError(f"{path} is a pipe; expected a file")
     try:
         fault = _fault_in(file)
+    except MemoryError:
+        raise
     except Exception as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     if fault:
@@ -56,9 +64,9 @@ def load_safely(path: StrPath) -> Any:
         file.seek(0)
         try:
             return torch.load(file, map_location="cpu", weights_only=True)  # mmap would misread a compressed file
-        except MemoryError:
-            raise
         except Exception as error:  # a foreign file can make the readers raise almost anything
+            if is_out_of_memory(error):
+                raise
             if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
                 raise ValueError(f"{path} holds Python objects, which are unsafe to load; expected tensors") from error
             raise ValueError(f"{path} is damaged, or was not written by torch.save") from error

@@ -14,14 +14,16 @@ from fla_book.lab.files import chapters_folder, checkout
 from fla_book.lab.front_plot import plot_front
 from fla_book.lab.records import MeasurementError
 from fla_book.runtime import write_files
+from fla_book.runtime.drafts import as_path
 from fla_book.tools import benchmarking, checking, extraction, jupyter, selection
 from fla_book.tools.chapters import all_chapters, find_chapters
 from fla_book.tools.console import console, progress_bars
-from fla_book.tools.errors import ToolError, require_checkout, require_packages
+from fla_book.tools.errors import ToolError, memory_explained, require_checkout, require_packages
 from fla_book.tools.execution import execute
 from fla_book.tools.faults.report import run_faults
 from fla_book.tools.faults.trial import Plan
 from fla_book.tools.language import commands as language
+from fla_book.tools.paths import path_to_write, svg_to_write
 from fla_book.tools.site import build as site_build
 
 app = typer.Typer(
@@ -43,7 +45,11 @@ Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on
 def lab(
     folder: Annotated[
         Path | None,
-        typer.Option(help="Work on copies here. Default: the chapters of a clone, or else ./fla-book-chapters."),
+        typer.Option(
+            metavar="DIR",
+            parser=path_to_write,
+            help="Work on copies here. Default: the chapters of a clone, or else ./fla-book-chapters.",
+        ),
     ] = None,
     port: Port = 8888,
     browser: Annotated[bool, typer.Option(help="Open a browser, as well as printing the address.")] = True,
@@ -53,10 +59,10 @@ def lab(
     Chapters that are copied out never overwrite your edits. Delete a copy to get a fresh one.
     """
     require_packages("jupyterlab", "jupytext", "ipykernel")
-    folder = folder or (chapters_folder() if checkout() else Path("fla-book-chapters"))
+    folder = folder or path_to_write(chapters_folder() if checkout() else "fla-book-chapters")
     if kept := jupyter.copy_chapters(folder):
         console.print(f"Kept your versions of {', '.join(kept)}")
-    console.print(f"The chapters are in {folder.resolve()}")
+    console.print(f"The chapters are in {folder}")
     jupyter.open_lab(folder, port=port, browser=browser)
 
 
@@ -69,7 +75,8 @@ def run(
 ) -> None:
     """Execute chapters as notebooks, without a browser."""
     require_packages("nbclient", "jupytext", "ipykernel")
-    chosen = dict.fromkeys(each for word in chapters for each in find_chapters(word)) if chapters else all_chapters()
+    words = [str(as_path(word)) for word in chapters or []]
+    chosen = dict.fromkeys(each for word in words for each in find_chapters(word)) if words else all_chapters()
     with progress_bars() as progress:
         bar = progress.add_task("")
         for chapter in chosen:
@@ -79,6 +86,14 @@ def run(
             console.print(f"ok {chapter.path.name} ({time.monotonic() - began:.0f} s)")
 
 
+def require_only_extracted(package: Path, modules: dict[str, str]) -> None:
+    """Extraction deletes the modules that no chapter accounts for, which is safe only for those that it wrote."""
+    mark = extraction.HEADER.partition("{}")[0].encode()
+    for name in extraction.differences(package, modules):
+        if name not in modules and not (package / name).read_bytes().startswith(mark):
+            raise ToolError(f"{package / name} is from no chapter; move it out of that folder, which is generated")
+
+
 @app.command()
 def extract(
     check: Annotated[bool, typer.Option("--check", help="Write nothing, and fail if the package is stale.")] = False,
@@ -86,6 +101,7 @@ def extract(
     """Regenerate the package's modules from the chapters."""
     root = require_checkout("jupytext", "ruff")
     modules = extraction.extract(root / "chapters")
+    require_only_extracted(root / "fla_book", modules)
     if check and (stale := extraction.differences(root / "fla_book", modules)):
         raise ToolError(f"stale or edited: {', '.join(stale)}; edit the chapters and run `fla-book extract`")
     changed = [] if check else extraction.update(root / "fla_book", modules)
@@ -153,7 +169,12 @@ def faults(
 def bench(
     names: Names = None,
     record: Annotated[bool, typer.Option("--record", help="Save the measurements, for the plots to show.")] = False,
-    plot: Annotated[Path | None, typer.Option(help="Then draw an overview of the records in this SVG file.")] = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", parser=svg_to_write, help="Then draw an overview of the records in this SVG file."
+        ),
+    ] = None,
 ) -> None:
     """Time the kernels against their peers and the floor.
 
@@ -164,6 +185,7 @@ def bench(
     benchmarking.run_benchmarks(benchmarks, record=record)
     if plot is not None:
         write_files({plot: plot_front().svg})
+        console.print(f"Drew the recorded figures in {plot}")
 
 
 app.command()(language.train)
@@ -172,6 +194,7 @@ app.command()(language.generate)
 
 def main() -> None:
     try:
-        app(prog_name="fla-book")
+        with memory_explained("close other programs that use the same device, and try again"):
+            app(prog_name="fla-book")
     except (ToolError, MeasurementError, OSError) as error:
         sys.exit(f"fla-book: {error}")

@@ -1,14 +1,27 @@
 """Failures that the command reports in one line, with no traceback."""
 
+import contextlib
 import importlib.util
+from collections.abc import Iterator
 from pathlib import Path
 
 from fla_book.lab.files import checkout
+from fla_book.runtime.memory import is_out_of_memory
 from fla_book.runtime.support import TRITON_OBSTACLE, triton_advice
 
 
 class ToolError(Exception):
     pass
+
+
+@contextlib.contextmanager
+def memory_explained(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ToolError(f"out of memory; {remedy}") from error
 
 
 def require_packages(*packages: str, remedy: str = "install fla_book with its `notebooks` extra") -> None:

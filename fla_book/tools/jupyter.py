@@ -5,6 +5,7 @@ import secrets
 import sys
 from pathlib import Path
 
+from fla_book.runtime.drafts import drafted
 from fla_book.tools.chapters import all_chapters, chapters_folder
 
 # Makes a double click open a chapter as a notebook, without touching the user's own settings.
@@ -18,7 +19,8 @@ def copy_chapters(destination: Path) -> list[str]:
     for source in [chapters_folder() / "jupytext.toml", *(chapter.path for chapter in all_chapters())]:
         target, content = destination / source.name, source.read_bytes()
         if not os.path.lexists(target):
-            target.write_bytes(content)
+            with drafted(target) as file:  # half a copy would pass for the reader's own version
+                file.write(content)
         elif not target.is_file() or target.read_bytes() != content:
             kept.append(source.name)
     return kept
@@ -35,7 +37,7 @@ def open_lab(folder: Path, *, port: int, browser: bool) -> None:
             "--ServerApp.ip=127.0.0.1",
             f"--IdentityProvider.token={secrets.token_hex(24)}",
             f"--ServerApp.port={port}",
-            f"--ServerApp.root_dir={folder.resolve()}",
+            f"--ServerApp.root_dir={folder}",
             f"--ServerApp.open_browser={browser}",
             f"--ServerApp.allow_root={sys.platform != 'win32' and os.geteuid() == 0}",
             f"--LabApp.default_url=/lab/tree/{all_chapters()[0].path.name}",

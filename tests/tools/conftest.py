@@ -16,3 +16,10 @@ def command(monkeypatch, capsys):
         return ending.value.code, capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture
+def beside_a_text(tmp_path, monkeypatch):
+    """Works in a folder that holds only text.txt."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text("a bad cab, a café; " * 100, encoding="utf-8")

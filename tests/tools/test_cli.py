@@ -1,5 +1,7 @@
 """The command line, as a user meets it."""
 
+import errno
+import resource
 import shutil
 import subprocess
 import sys
@@ -9,7 +11,7 @@ import pytest
 from fla_book.lab import timing
 from fla_book.lab.files import checkout
 from fla_book.ops import start_here
-from fla_book.tools import errors, jupyter
+from fla_book.tools import cli, errors, extraction, jupyter
 from fla_book.tools.chapters import Chapter, chapters_folder
 
 
@@ -78,6 +80,30 @@ def test_copying_chapters_never_overwrites(tmp_path):
     assert jupyter.copy_chapters(tmp_path) == ["01_start_here.py"]
     assert (tmp_path / "01_start_here.py").read_text() == "my notes"
     assert (tmp_path / "jupytext.toml").read_bytes() == (chapters_folder() / "jupytext.toml").read_bytes()
+
+
+def test_a_full_disk_leaves_no_half_chapter_to_pass_for_the_readers(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"Errno {errno.EFBIG}"):
+            jupyter.copy_chapters(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert jupyter.copy_chapters(tmp_path) == []
+
+
+def test_extract_deletes_only_modules_that_it_wrote(command, monkeypatch, tmp_path):
+    monkeypatch.setattr(cli, "require_checkout", lambda *packages: tmp_path)
+    monkeypatch.setattr(extraction, "extract", lambda folder: {})
+    ops = tmp_path / "fla_book/ops"
+    ops.mkdir(parents=True)
+    (ops / "mine.py").write_text("my_kernel = 1")
+    (ops / "renamed.py").write_text(extraction.HEADER.format("99_renamed.py"))
+    assert "mine.py is from no chapter" in str(command("extract")[0])
+    (ops / "mine.py").rename(tmp_path / "mine.py")
+    assert command("extract")[0] == 0
+    assert not list(ops.iterdir())
 
 
 def test_extract_mends_a_broken_package_but_not_from_a_broken_chapter(tmp_path):

@@ -11,28 +11,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from training_runs import are_equal, contents_of, interrupt_at, weights_in
 
 from fla_book import RWKV7, lab
 from fla_book.tools.language import run_folder, trainer
 
+pytestmark = pytest.mark.usefixtures("beside_a_text")
+
 TINY = shlex.split("text.txt --width 32 --head-size 16 --layers 2 --batch 4 --length 16 --lr 0.02")
 TINY += ["--steps", "30", "--save-every", "10"]
 FORMAT_1 = Path(__file__).with_name("training_format_1.pt")
-
-
-@pytest.fixture(autouse=True)
-def text(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("text.txt").write_text("a bad cab, a café; " * 100, encoding="utf-8")
-
-
-def weights_in(folder):
-    return list(RWKV7.load(f"{folder}/model.pth").parameters())
-
-
-def interrupt_at(monkeypatch, chosen, interruption):
-    real = trainer.draw_windows
-    monkeypatch.setattr(trainer, "draw_windows", lambda *args: (args[-1] == chosen and interruption()) or real(*args))
 
 
 def test_it_learns_and_then_writes(command):
@@ -68,7 +56,7 @@ def test_a_broken_run_ends_as_an_unbroken_one(command, monkeypatch, request, num
     code, output = command("train", "text.txt", "--save-every", "10")
     assert code == 0
     assert re.search(r"has taken [123]\d of its 30 steps", output)
-    assert all(map(torch.equal, weights_in("rwkv7-run"), weights_in("unbroken")))
+    assert are_equal(weights_in("rwkv7-run"), weights_in("unbroken"))
     assert Path("rwkv7-run/loss.csv").read_text() == Path("unbroken/loss.csv").read_text()
     assert not list(Path("rwkv7-run").glob(".*.draft"))
 
@@ -88,20 +76,33 @@ def test_a_run_stored_in_format_1_goes_on(command):
     assert {each["step"].item() for each in progress.optimiser["state"].values()} == {22}
 
 
+def in_two_processes(*words):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    words = [*torchrun, "--nproc-per-node", "2", *words]
+    return subprocess.run(words, capture_output=True, text=True, env=environment, timeout=300)
+
+
+def test_a_bad_slice_on_one_rank_spares_the_checkpoint(command):
+    command("train", *TINY, "--steps", "2", "--no-kernels")
+    before = contents_of("rwkv7-run")
+    result = in_two_processes(Path(__file__).with_name("one_bad_rank.py"), "train", *TINY, "--shard")
+    assert contents_of("rwkv7-run") == before
+    assert "hold NaN or infinity at step 3" in result.stderr
+
+
 def test_a_run_moves_between_torchrun_and_one_process(command, monkeypatch):
     assert command("train", *TINY, "--steps", "6", "--out", "alone", "--no-kernels")[0] == 0
     for folder, options in {"sharded": ["--shard"], "replicated": []}.items():
         with monkeypatch.context() as patch:
             interrupt_at(patch, 2, lambda: os.kill(os.getpid(), signal.SIGINT))
             assert command("train", *TINY, "--steps", "6", "--out", folder, "--no-kernels")[0] == 130
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-        arguments = ["--nproc-per-node", "2", "-m", "fla_book", "train", "text.txt", "--out", folder, *options]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-        result = subprocess.run([*torchrun, *arguments], capture_output=True, text=True, env=environment, timeout=300)
+        result = in_two_processes("-m", "fla_book", "train", "text.txt", "--out", folder, *options)
         assert result.returncode == 0, result.stderr
         assert result.stdout.count("Step 6 of 6") == 1
         losses = [torch.tensor(run_folder.read_progress(Path(each)).training) for each in (folder, "alone")]
         lab.assert_close(*losses, tolerance=1e-4 if lab.DEVICE.type == "cpu" else 1e-2)
+        assert are_equal(weights_in(folder), run_folder.read_progress(Path(folder)).best_weights)
         assert command("train", "text.txt", "--out", folder, "--steps", "7")[0] == 0
 
 
@@ -109,7 +110,7 @@ def test_a_run_moves_between_torchrun_and_one_process(command, monkeypatch):
     ("words", "message"),
     [
         (["empty.txt"], "empty.txt is empty"),
-        (["missing.txt"], "No such file or directory: 'missing.txt'"),
+        (["/missing.txt"], "No such file or directory: '/missing.txt'"),
         (
             ["text.txt", "--length", "500"],
             "too short, at 2,000 bytes: a tenth is held out, so --length 500 needs 5,010",
@@ -146,18 +147,11 @@ def test_a_run_is_never_resumed_as_another(command):
     assert "training.pt is truncated" in command("train", *TINY)[0]
 
 
-def test_a_finished_run_leaves_an_edited_model_alone(command):
-    command("train", *TINY, "--steps", "2")
-    Path("rwkv7-run/model.pth").write_text("fine-tuned")
-    assert command("train", "text.txt")[0] == 0
-    assert Path("rwkv7-run/model.pth").read_text() == "fine-tuned"
-
-
 def test_a_loss_that_is_not_finite_stops_the_run_and_spares_its_checkpoint(command, monkeypatch):
     monkeypatch.setattr(trainer, "share_of_peak", lambda step, steps: 1 if step < 12 else torch.inf)
     assert "try a lower --lr" in command("train", *TINY)[0]
     assert run_folder.read_progress(Path("rwkv7-run")).done == 10
-    assert all(each.isfinite().all() for each in weights_in("rwkv7-run"))
+    assert all(each.isfinite().all() for each in weights_in("rwkv7-run").values())
 
 
 def test_a_closed_pipe_costs_no_work(command, monkeypatch):

@@ -6,29 +6,34 @@ Each imports its work late, because `fla-book extract` has to start even when th
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 
-from fla_book.tools.errors import ToolError
-from fla_book.tools.language.settings import ON_A_CPU, ON_A_GPU
+from fla_book.tools.errors import memory_explained
+from fla_book.tools.language.settings import SAVE_EVERY, WITH_KERNELS, WITHOUT_KERNELS
+from fla_book.tools.paths import path_to_read, path_to_write
 
 INTERRUPTED, LARGEST_SEED = 130, 2**63 - 1
 
 
 def setting(name: str, meaning: str, **limits: Any) -> Any:
-    on_gpu, on_cpu = getattr(ON_A_GPU, name), getattr(ON_A_CPU, name)
-    default = on_gpu if on_gpu == on_cpu else f"{on_gpu}, or {on_cpu} with no GPU"
+    large, small = getattr(WITH_KERNELS, name), getattr(WITHOUT_KERNELS, name)
+    default = large if large == small else f"{large}, or {small} with no GPU for the kernels"
     return typer.Option(help=f"{meaning}. Default: {default}.", **limits)
 
 
 def train(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[TEXT_FILE]...", help="Read as bytes, end to end. Default: the book's chapters."),
+        typer.Argument(
+            metavar="[TEXT_FILE]...",
+            parser=path_to_read,
+            help="UTF-8 text, read end to end. Default: the book's chapters.",
+        ),
     ] = None,
-    out: Annotated[Path, typer.Option(help="The run's folder. If it holds a run, that is resumed.")] = Path(
-        "rwkv7-run"
-    ),
+    out: Annotated[
+        Path,
+        typer.Option(metavar="DIR", parser=path_to_write, help="The run's folder. If it holds a run, that is resumed."),
+    ] = Path("rwkv7-run"),
     steps: Annotated[
         int | None,
         setting("steps", "Steps in all. Raising it extends a run, whose learning rate then jumps back up", min=1),
@@ -40,11 +45,16 @@ def train(
     length: Annotated[int | None, setting("length", "Tokens in a window", min=1)] = None,
     lr: Annotated[float | None, setting("lr", "The peak learning rate")] = None,
     seed: Annotated[int | None, setting("seed", "For the weights and the batches", min=0, max=LARGEST_SEED)] = None,
-    save_every: Annotated[int, typer.Option(min=1, help="Steps between held-out losses and checkpoints.")] = 50,
-    kernels: Annotated[bool | None, typer.Option(help="Use the Triton kernels. Default: if there is a GPU.")] = None,
+    save_every: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help=f"Steps between held-out losses and checkpoints. Default: the run's own, or {SAVE_EVERY}."
+        ),
+    ] = None,
+    kernels: Annotated[bool | None, typer.Option(help="Use the Triton kernels. Default: on a GPU that can.")] = None,
     shard: Annotated[bool, typer.Option("--shard", help="Under torchrun, use FSDP2 in place of DDP.")] = False,
 ) -> None:
-    """Train a byte-level RWKV-7 model.
+    """Train a byte-level RWKV-7 model, and keep the one with the lowest held-out loss.
 
     After Ctrl-C or a kill, run the same command to resume.
     """
@@ -54,17 +64,18 @@ def train(
     asked = {
         name: each for name, each in (sizes | {"steps": steps, "lr": lr, "seed": seed}).items() if each is not None
     }
-    try:
+    with memory_explained("lower --batch, --length or --width, with another --out if the run has begun"):
         is_finished = trainer.train(files or [], out, asked, save_every=save_every, kernels=kernels, shard=shard)
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise ToolError("out of memory; lower --batch, --length or --width") from error
     if not is_finished:
         raise typer.Exit(INTERRUPTED)
 
 
 def generate(
     checkpoint: Annotated[
-        Path, typer.Argument(help="A .pth file, for bytes or for RWKV's World vocabulary, or a run's folder.")
+        Path,
+        typer.Argument(
+            parser=path_to_read, help="A .pth file, for bytes or for RWKV's World vocabulary, or a run's folder."
+        ),
     ],
     prompt: Annotated[str, typer.Option(help="The text to go on from. Default: the start of a line.")] = "",
     max_new_tokens: Annotated[int, typer.Option(min=0, help="The most tokens to write.")] = 400,
@@ -75,4 +86,5 @@ def generate(
     """Write text with an RWKV-7 checkpoint."""
     from fla_book.tools.language import writer
 
-    writer.write(checkpoint, prompt, max_new_tokens, temperature=temperature, top_p=top_p, seed=seed)
+    with memory_explained("use a smaller model, or a machine with more"):
+        writer.write(checkpoint, prompt, max_new_tokens, temperature=temperature, top_p=top_p, seed=seed)

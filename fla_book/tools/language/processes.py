@@ -26,6 +26,10 @@ class Ranks:
         dist.all_reduce(total)
         return (total / self.count).tolist()
 
+    def any(self, is_so: bool) -> bool:
+        (share,) = self.mean(is_so)
+        return share > 0
+
 
 @contextlib.contextmanager
 def joined_ranks() -> Iterator[Ranks]:
@@ -49,14 +53,17 @@ def joined_ranks() -> Iterator[Ranks]:
 def noted_signals() -> Iterator[list[int]]:
     """Ctrl-C, SIGTERM and a hang-up are only noted, so that no step is left half done. A second one acts at once."""
     noted: list[int] = []
+    requests = signal.SIGINT, signal.SIGTERM
 
     def note(number: int, frame: Any) -> None:
         noted.append(number)
-        if number != signal.SIGHUP:  # a closing terminal can send several
+        if number in requests:  # whereas a closing terminal can send several hang-ups
             signal.signal(number, before[number])
 
-    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
-    numbers += [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []  # nohup ignores it
+    numbers: list[int] = list(requests)
+    # Windows has no hang-up, and nohup ignores it.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
     before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield noted

@@ -1,18 +1,18 @@
-"""A training run's folder: the model, its losses, and all that is needed to resume."""
+"""A training run's folder: the claim on it, and the file with all that is needed to resume."""
 
 import contextlib
 import dataclasses
-import fcntl
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fla_book.lab.charts import plot_losses
-from fla_book.runtime import drafts_of, load_safely, save_atomically, write_files
-from fla_book.tools.errors import ToolError
-from fla_book.tools.language.settings import Settings
+import filelock
 
-FORMAT = 1
+from fla_book.runtime import drafts_of, load_safely, save_atomically
+from fla_book.tools.errors import ToolError
+from fla_book.tools.language.settings import SAVE_EVERY, Settings
+
+FORMAT = 2
 MODEL, PROGRESS, TABLE, PLOT = "model.pth", "training.pt", "loss.csv", "loss.svg"
 
 
@@ -20,14 +20,41 @@ MODEL, PROGRESS, TABLE, PLOT = "model.pth", "training.pt", "loss.csv", "loss.svg
 class Progress:
     settings: Settings
     text_sha256: str
+    book: bytes | None = None  # the text itself, if it is the book's
+    save_every: int = SAVE_EVERY
     training: list[float] = dataclasses.field(default_factory=list)  # the loss of each step, before its update
     held_out: dict[int, float] = dataclasses.field(default_factory=dict)  # by the number of steps taken
     weights: dict[str, Any] = dataclasses.field(default_factory=dict)
     optimiser: dict[str, Any] = dataclasses.field(default_factory=dict)
+    best_step: int | None = None
+    best_weights: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def done(self) -> int:
         return len(self.training)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.done == self.settings.steps
+
+    @property
+    def is_at_its_best(self) -> bool:
+        """Whether the latest weights have a held-out loss, and it is lower than that of `best_weights`."""
+        if self.done not in self.held_out:
+            return False
+        return self.best_step is None or self.held_out[self.done] < self.held_out[self.best_step]
+
+    @property
+    def awaits_evaluation(self) -> bool:
+        """Whether a resumed run needs the held-out loss of its latest weights before anything else."""
+        was_cut_short = self.is_finished and self.done not in self.held_out  # by lowering --steps
+        has_lost_its_best = bool(self.held_out) and self.best_step is None  # in format 1
+        return was_cut_short or has_lost_its_best
+
+    @property
+    def kept_weights(self) -> dict[str, Any]:
+        """Those of model.pth: the best, or the latest until there is a held-out loss to choose by."""
+        return self.weights if self.best_step is None else self.best_weights
 
 
 @contextlib.contextmanager
@@ -36,15 +63,23 @@ def claimed(folder: Path) -> Iterator[None]:
     if folder.exists() and not folder.is_dir():
         raise ToolError(f"{folder} is a file; expected a folder for --out")
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ToolError(f"another run is training in {folder}; wait for it, or choose another --out") from None
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise ToolError(f"another run is training in {folder}; wait for it, or choose another --out") from None
+    with lock:
         for name in (MODEL, PROGRESS, TABLE, PLOT):
             for left_by_a_kill in drafts_of(folder / name):
                 left_by_a_kill.unlink()
         yield
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """It has only the latest weights, so those are the best that there are."""
+    done = len(fields["training"])
+    if done not in fields["held_out"]:
+        return fields
+    return fields | {"best_step": done, "best_weights": fields["weights"]}
 
 
 def read_progress(folder: Path) -> Progress | None:
@@ -58,8 +93,11 @@ def read_progress(folder: Path) -> Progress | None:
     except ValueError as error:
         raise ToolError(f"cannot resume: {error}") from error
     try:
-        if (version := fields.pop("format")) != FORMAT:
-            raise ToolError(f"{path} has format {version}; this version of fla_book reads format {FORMAT}")
+        version = fields.pop("format")
+        if version == 1:
+            fields = _from_format_1(fields)
+        elif version != FORMAT:
+            raise ToolError(f"{path} has format {version}; this version of fla_book reads formats 1 to {FORMAT}")
         return Progress(**fields | {"settings": Settings(**fields["settings"])})
     except (KeyError, TypeError, AttributeError) as error:
         raise ToolError(f"cannot resume: {path} was not written by `fla-book train`") from error
@@ -67,12 +105,3 @@ def read_progress(folder: Path) -> Progress | None:
 
 def write_progress(folder: Path, progress: Progress) -> None:
     save_atomically(vars(progress) | {"format": FORMAT, "settings": vars(progress.settings)}, folder / PROGRESS)
-
-
-def write_results(folder: Path, progress: Progress, bigram_entropy: float) -> None:
-    save_atomically(progress.weights, folder / MODEL)
-    curves = {"training": dict(enumerate(progress.training)), "held out": progress.held_out}
-    rows = [[step, *(curve.get(step, "") for curve in curves.values())] for step in range(progress.done + 1)]
-    table = "step,training,held_out\n" + "".join(",".join(map(str, row)) + "\n" for row in rows)
-    plot = plot_losses("Loss", {"RWKV-7": {name: list(each.items()) for name, each in curves.items()}}, bigram_entropy)
-    write_files({folder / TABLE: table, folder / PLOT: plot.svg})

@@ -10,12 +10,15 @@ from pathlib import Path
 
 import torch
 
-from fla_book.lab.checks import DEVICE
 from fla_book.ops.generating import RWKV7
+from fla_book.ops.training import has_bfloat16
+from fla_book.runtime import kernel_obstacle
 from fla_book.tools.errors import ToolError, require_packages
-from fla_book.tools.language.run_folder import MODEL
+from fla_book.tools.language import hardware
+from fla_book.tools.language.run_folder import MODEL, PROGRESS
+from fla_book.tools.language.settings import BYTE_VOCABULARY
 
-BYTE_VOCABULARY, WORLD_VOCABULARY = 256, 65536
+WORLD_VOCABULARY = 65536
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,20 +40,39 @@ def tokenizer_for(vocab_size: int) -> Tokenizer:
     return Tokenizer(world.encodeBytes, world.idx2token)
 
 
-def write(path: Path, prompt: str, count: int, *, temperature: float, top_p: float, seed: int | None) -> None:
-    on_gpu, generator = DEVICE.type == "cuda", torch.Generator(DEVICE)
-    generator.manual_seed(generator.seed() if seed is None else seed)
-    start, path = os.fsencode(prompt), path / MODEL if path.is_dir() else path
+def load_model(path: Path, device: torch.device) -> RWKV7:
+    """From a checkpoint, or from a run's folder."""
+    if path.name == PROGRESS and path.with_name(MODEL).exists():
+        raise ToolError(f"{path} is for resuming; to generate, name {path.parent} or its {MODEL}")
+    remedy = ""
+    if path.is_dir():
+        if (path / PROGRESS).exists():
+            remedy = f". Run the same `fla-book train` again, which writes it from {PROGRESS}"
+        path = path / MODEL
+    dtype = torch.bfloat16 if has_bfloat16(device) else None
     try:
-        model = RWKV7.load(path, kernels=on_gpu, device=DEVICE, dtype=torch.bfloat16 if on_gpu else None)
+        model = RWKV7.load(path, kernels=hardware.suits_kernels(device), device=device, dtype=dtype)
+    except (ValueError, FileNotFoundError) as error:
+        raise ToolError(f"{error}{remedy}") from error
+    for name, weight in model.named_parameters():
+        if not weight.isfinite().all():
+            raise ToolError(f"{path} cannot write anything: its {name} holds NaN or infinity{remedy}")
+    return model
+
+
+def write(path: Path, prompt: str, count: int, *, temperature: float, top_p: float, seed: int | None) -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    generator = torch.Generator(device)
+    generator.manual_seed(generator.seed() if seed is None else seed)
+    start, model = os.fsencode(prompt), load_model(path, device)
+    if kernel_obstacle(device):
+        print(hardware.way_taken(model.kernels, device), file=sys.stderr)
+    try:
         tokenizer = tokenizer_for(model.vocab_size)
         tokens = tokenizer.encode(start or b"\n")
         steps = model.stream(tokens, count, temperature=temperature, top_p=top_p, generator=generator)
     except ValueError as error:
         raise ToolError(str(error)) from error
-    for name, weight in model.named_parameters():
-        if not weight.isfinite().all():
-            raise ToolError(f"{path} cannot write anything: its {name} holds NaN or infinity")
 
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a character can span several tokens
 
