@@ -54,9 +54,10 @@ for example in everything(Example):
 found["fingerprints"] = [fingerprint(each.workload) for each in catalogue(Benchmark)["cross_entropy"]]
 
 sys.modules["ruff"] = None  # or `check` and `bench` would first spend seconds on extraction
+sys.modules["jupyterlab.labapp"] = None  # so that a `lab` which is not refused fails, and does not serve for ever
 for command in COMMANDS:
     sys.argv = ["fla-book", *command.split()]
-    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")):
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")):  # as a pipe is on Windows
         try:
             main()
         except SystemExit as end:
@@ -65,11 +66,12 @@ for command in COMMANDS:
 
 WORKING = [
     "--help",
+    "train --help",
     "train --steps 1 --width 16 --layers 1 --head-size 8 --batch 64 --length 64",
     "generate rwkv7-run --max-new-tokens 2",
     "bench mean_pooling",
 ]
-REFUSED = ["check mean_pooling", "faults mean_pooling", "run 1"]
+REFUSED = ["check mean_pooling", "faults mean_pooling", "run 1", "lab --no-browser"]
 
 
 def findings(folder, *parts):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fla_book.runtime.drafts import drafted
 from fla_book.tools.chapters import all_chapters, chapters_folder
+from fla_book.tools.errors import require_kernels
 
 # Makes a double click open a chapter as a notebook, without touching the user's own settings.
 CONFIG = Path(__file__).parent / "jupyter_config"
@@ -27,6 +28,7 @@ def copy_chapters(destination: Path) -> list[str]:
 
 
 def open_lab(folder: Path, *, port: int, browser: bool) -> None:
+    require_kernels()
     os.environ["JUPYTER_CONFIG_PATH"] = os.pathsep.join(filter(None, [str(CONFIG), os.getenv("JUPYTER_CONFIG_PATH")]))
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # so that the kernel is this environment's
     from jupyterlab.labapp import LabApp
