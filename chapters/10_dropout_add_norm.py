@@ -49,6 +49,7 @@ from fla_book.runtime import (
     allocate,
     cdiv,
     contiguous,
+    hides_overwriting,
     is_traced,
     jit,
     operator,
@@ -111,13 +112,16 @@ lab.assert_close(dgamma, (rho * x0 * e).sum(0))
 # |---|---|---|
 # | The mask $k$ | Made again from the seed | 8 bytes |
 # | The norm's mean and $s$ | Stored, as `statistics` | 8 bytes a token |
-# | The normalised $n$ | Made again from $r$, the mean and $s$ | None |
-# | The residual $r$ | Stored. A prenorm model has written it anyway. | One tensor, in the residual's dtype |
+# | The normalised $n$ | Stored, or made again from $r$, the mean and $s$ | One tensor: $n$ or $r$ |
 # | $x_0$ | Kept only if $\rho$ or $\gamma$ needs a gradient | Usually none |
 #
-# So usually only **one tensor** is held for the backward. With nothing to drop, scale or add, $r$ is $x_0$ itself, so
-# we keep that, and write $r$ only if the caller asks for it. The forward normalised $r$ before rounding it, but the
-# backward sees only what was stored. So with a 16-bit residual the gradients carry its rounding, as PyTorch's own do.
+# So usually only **one tensor** is held for the backward. A prenorm model has written $r$ anyway, so we hold that, and
+# the gradients carry its rounding, as PyTorch's own do. With nothing to drop, scale or add, $r$ is $x_0$, and we hold
+# that. Otherwise the forward writes $n$, whose numbers are near 1 whatever the row holds.
+#
+# In two cases a prenorm model cannot rely on $r$, and pays for writing $n$ as well. In `float16`, $r$ can overflow
+# while $y$ and the gradients are finite. And $r$ is the caller's to overwrite. Autograd notices that and raises an
+# error, but under activation checkpointing it cannot.
 #
 # In a prenorm model the forward makes [four passes](09_add_norm_forward.py#the-cost). The backward makes five: it reads
 # $dy$, $r$ and the residual's upstream gradient, and writes $dx_0$ and $dx_1$. That is nine in all. For 32,768 tokens
@@ -131,9 +135,9 @@ print(f"The floor is {least_bytes / lab.recorded('squared_relu_speed').machine.b
 # ## The kernel
 #
 # The backward kernel has the shape of the [simple norm's](08_normalisation.py#a-simple-norm): a few programs, each
-# looping over its share of the tiles. For each tile it makes $n$ again, finds $dr$, and then goes back through the
-# dropout and the scales. It has up to three partial sums, for $w$, $b$ and $\gamma$. A gradient that nobody wants has
-# `None` for its pointer, and costs nothing.
+# looping over its share of the tiles. For each tile it gets $n$ from what was `held`, finds $dr$, and then goes back
+# through the dropout and the scales. It has up to three partial sums, for $w$, $b$ and $\gamma$. A gradient that nobody
+# wants has `None` for its pointer, and costs nothing.
 #
 # The `tl.where` around $dy$ repeats what `other=0` already does, but in a form that the compiler can see through, so
 # that it drops the padding's registers.
@@ -144,7 +148,7 @@ print(f"The floor is {least_bytes / lab.recorded('squared_relu_speed').machine.b
 def add_norm_backward_kernel(
     dy_ptr: tl.tensor,
     upstream_dr_ptr: tl.tensor,
-    r_ptr: tl.tensor,
+    held_ptr: tl.tensor,
     x0_ptr: tl.tensor,
     w_ptr: tl.tensor,
     rho_ptr: tl.tensor,
@@ -164,6 +168,7 @@ def add_norm_backward_kernel(
     BT: tl.constexpr,
     BD: tl.constexpr,
     STAGES: tl.constexpr,
+    NORMALISED: tl.constexpr,
     RMS: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
@@ -173,13 +178,13 @@ def add_norm_backward_kernel(
     for start in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
         t = start + tl.arange(0, BT)[:, None]
         at, inside = t * D + d, (t < T) & (d < D)
-        r = tl.load(r_ptr + at, mask=inside, other=0).to(ACC)
+        held = tl.load(held_ptr + at, mask=inside, other=0).to(ACC)
         dy = tl.where(d < D, tl.load(dy_ptr + at, mask=inside, other=0).to(ACC), 0)
         dr = 0 if upstream_dr_ptr is None else tl.load(upstream_dr_ptr + at, mask=inside, other=0).to(ACC)
         mean = tl.load(statistics_ptr + 2 * t, mask=t < T, other=0)
         s = tl.load(statistics_ptr + 2 * t + 1, mask=t < T, other=0)
 
-        n = tl.where(d < D, s * (r - mean), 0)
+        n = tl.where(d < D, held if NORMALISED else s * (held - mean), 0)
         dw += n * dy
         db += dy
         dr += normalise_backward(n, tl.where(d < D, w.to(ACC) * dy, 0), s, D, RMS)
@@ -221,7 +226,7 @@ class GradientDtypes(NamedTuple):
 def add_norm_backward(
     dy: Tensor,
     upstream_dr: Tensor | None,
-    r: Tensor,
+    held: Tensor,
     x0: Tensor | None,
     w: Tensor,
     rho: Tensor | None,
@@ -229,20 +234,25 @@ def add_norm_backward(
     seed: Tensor | None,
     statistics: Tensor,
     p: float,
+    normalised: bool,
     rms: bool,
     dtypes: GradientDtypes,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    T, D = statistics.shape[0], r.shape[-1]
-    dx0, dx1, drho = map(allocate, [r] * 3, [r.shape, r.shape, r.shape[:-1]], dtypes[:3])
-    dw, db, dgamma = (allocate(r, (D,), dtype) for dtype in dtypes[3:])
-    if not is_traced(r):
-        tile = choose_tile(D, sum(each.itemsize for each in (dy, upstream_dr, r, x0) if each is not None))
-        P = count_programs(r, cdiv(T, tile.BT), tile.per_multiprocessor)
+    T, D = statistics.shape[0], held.shape[-1]
+    dx0, dx1, drho = map(allocate, [held] * 3, [held.shape, held.shape, held.shape[:-1]], dtypes[:3])
+    dw, db, dgamma = (allocate(held, (D,), dtype) for dtype in dtypes[3:])
+    if not is_traced(held):
+        tile = choose_tile(D, sum(each.itemsize for each in (dy, upstream_dr, held, x0) if each is not None))
+        P = count_programs(held, cdiv(T, tile.BT), tile.per_multiprocessor)
         partials = [statistics.new_empty(P, total.numel()) for total in (dw, db, dgamma)]
-        inputs = map(contiguous, (dy, upstream_dr, r, x0, w, rho, gamma, seed, statistics))
-        numbers = *threshold_and_gain(p), T, D, tile.BT, tile.BD, tile.stages, rms, accumulator(statistics.dtype)
+        inputs = map(contiguous, (dy, upstream_dr, held, x0, w, rho, gamma, seed, statistics))
+        numbers = *threshold_and_gain(p), T, D, tile.BT, tile.BD, tile.stages, normalised, rms
         add_norm_backward_kernel[(P,)](
-            *inputs, *unless_empty(dx0, dx1, drho, *partials), *numbers, num_warps=tile.backward_warps
+            *inputs,
+            *unless_empty(dx0, dx1, drho, *partials),
+            *numbers,
+            accumulator(statistics.dtype),
+            num_warps=tile.backward_warps,
         )
         for partial, total in zip(partials, (dw, db, dgamma), strict=True):
             sum_partials(partial, total)
@@ -254,13 +264,13 @@ def add_norm_backward(
 # run the cell below, your edits to it also apply to the package's functions in this notebook.)
 #
 # An operator with several results names them. *Outputs*, here $y$ and $r$, get an upstream gradient, which is `None` if
-# they were never used. *By-products*, here the mask and the statistics, get none. What to save now depends on the call,
-# as in the table above, so `saving` is a function. It looks at `call.wanted`, the names of the arguments that need a
-# gradient. If $r$ was not written, its `r_dtype` is `None`, and $x_0$ is saved in its place.
+# they were never used. *By-products*, here the mask, $n$ and the statistics, get none. What to save now depends on the
+# call, as in the table above, so `saving` is a function. It looks at `call.wanted`, the names of the arguments that
+# need a gradient. A result that was not written has `None` for its dtype.
 #
 # When nothing is dropped or scaled, $dx_0$ and $dx_1$ are equal. If their dtypes agree too, one tensor serves as both,
-# and saves a pass. Last, a call that was traced while no gradient was wanted may not have written $r$ although it
-# differs from $x_0$. `require_prepared` then raises an error.
+# and saves a pass. Last, a call that was traced while no gradient was wanted may have written neither $n$ nor $r$,
+# although $r$ differs from $x_0$. `require_prepared` then raises an error.
 
 
 # %% tags=["ops"]
@@ -268,33 +278,42 @@ def trains_a_scale(call: Call) -> bool:
     return "rho" in call.wanted or "gamma" in call.wanted
 
 
+def name_of_held(options: NormOptions) -> str:
+    if options.n_dtype is not None:
+        return "n"
+    return "x0" if options.r_dtype is None else "r"
+
+
 def needed_for_backward(call: Call) -> list[str]:
-    needs_x0 = trains_a_scale(call) or call.options.r_dtype is None
-    return ["r", "statistics", "w", "rho", "gamma", "seed", *(["x0"] if needs_x0 else [])]
+    held = name_of_held(call.options)
+    also_x0 = ["x0"] if trains_a_scale(call) and held != "x0" else []
+    return [held, "statistics", "w", "rho", "gamma", "seed", *also_x0]
 
 
-@add_norm.backward(saving=needed_for_backward, outputs=["y", "r"], by_products=["mask", "statistics"])
+@add_norm.backward(saving=needed_for_backward, outputs=["y", "r"], by_products=["mask", "n", "statistics"])
 def add_norm_gradients(call: Call, dy: Tensor | None, upstream_dr: Tensor | None) -> dict[str, Tensor]:
     dtypes = {name: getattr(call, name).dtype for name in call.wanted}
     unscaled = call.seed is None and call.rho is None and call.gamma is None
     shared = unscaled and "x0" in dtypes and dtypes["x0"] == dtypes.get("x1")
     if shared:
         del dtypes["x1"]
-    require_prepared(call.options.r_dtype is not None or (unscaled and call.x1 is None))
-    r = call.x0 if call.options.r_dtype is None else call.r
+    kind = name_of_held(call.options)
+    require_prepared(kind != "x0" or (unscaled and call.x1 is None))
+    held = getattr(call, kind)
     x0 = call.x0 if trains_a_scale(call) else None
-    dy = r.new_zeros(r.shape, dtype=call.y.dtype) if dy is None else dy
+    dy = held.new_zeros(held.shape, dtype=call.y.dtype) if dy is None else dy
     names = "x0", "x1", "rho", "w", "b", "gamma"
-    saved = r, x0, call.w, call.rho, call.gamma, call.seed, call.statistics, call.options.p, call.options.rms
-    results = add_norm_backward(dy, upstream_dr, *saved, GradientDtypes(*map(dtypes.get, names)))
+    saved = held, x0, call.w, call.rho, call.gamma, call.seed, call.statistics
+    settings = call.options.p, kind == "n", call.options.rms
+    results = add_norm_backward(dy, upstream_dr, *saved, *settings, GradientDtypes(*map(dtypes.get, names)))
     return dict(zip(names, results, strict=True)) | ({"x1": results[0]} if shared else {})
 
 
 # %% [markdown]
 # ## Functions and modules
 #
-# Both norms go through one function, which checks every argument. It has $r$ written only if the caller or the backward
-# pass will read it.
+# Both norms go through one function, which checks every argument. It has $r$ written only if the caller asks for it,
+# and $n$ only if the backward pass will have nothing else to go by.
 
 
 # %% tags=["ops"]
@@ -315,10 +334,21 @@ def dropout_add_norm(
         require_flag(name, flag)
 
     seed = draw_seed(x0.device) if p > 0 else None
-    r_is_x0 = all(each is None for each in (x1, rho, gamma, seed))
-    write_r = prenorm or (not r_is_x0 and any(wants_gradient(each) for each in tensors))
-    dtypes = residual_dtype(x0, x1, in_fp32) if write_r else None, torch.uint8 if return_mask else None
-    y, r, mask, _ = add_norm(x0, x1, w, b, rho, gamma, seed, NormOptions(p, eps, rms, *dtypes))
+    r_dtype = residual_dtype(x0, x1, in_fp32)
+    if prenorm:
+        can_remake_n = r_dtype != torch.float16 and not hides_overwriting()
+    else:
+        can_remake_n = all(each is None for each in (x1, rho, gamma, seed))
+    write_n = not can_remake_n and any(wants_gradient(each) for each in tensors)
+    options = NormOptions(
+        p,
+        eps,
+        rms,
+        r_dtype=r_dtype if prenorm else None,
+        mask_dtype=torch.uint8 if return_mask else None,
+        n_dtype=torch.promote_types(x0.dtype, r_dtype) if write_n else None,
+    )
+    y, r, mask, _, _ = add_norm(x0, x1, w, b, rho, gamma, seed, options)
     return asked_for(y, r, mask, prenorm, return_mask)
 
 
@@ -344,8 +374,7 @@ def dropout_add_layer_norm(
 ) -> Any:
     """The layer norm of `dropout(x0 · rowscale · layerscale) + x1`. The tensors' dtypes may all differ.
 
-    The backward pass reads the residual, so do not modify that in place. It reads it as rounded to its dtype, so use
-    float32 if a row's mean is far larger than its spread, or if float16 could overflow.
+    The backward pass may read the residual that `prenorm` returns, and then raises if that was modified in place.
 
     Args:
         x0: `[..., D]`, with D at most 16,384.
@@ -440,8 +469,8 @@ class DropoutAddRMSNorm(DropoutAddLayerNorm):
 #
 # These cases go through the public functions, and compare every gradient as well as the results. The inputs come from
 # the last chapter's `norm_inputs`, where `has` lists the optional tensors. They cover mixed dtypes, both norms, and
-# widths from tiny to the limit. A gradient is made from the rounded $r$, and is then rounded itself, so `roundings=2`
-# widens the tolerance.
+# widths from tiny to the limit. A gradient is made from the rounded $r$ or $n$, and is then rounded itself, so
+# `roundings=2` widens the tolerance.
 
 
 # %% tags=["checks"]
@@ -502,8 +531,29 @@ def add_norm_really_drops() -> None:
     assert_really_drops(dropout_add_layer_norm)
 
 
+# %% [markdown]
+# Last come two sums that 16 bits cannot hold: one overflows `float16`, and in the other a large mean leaves `bfloat16`
+# no digits for the spread. The norm and its gradients fit all the same.
+
+
+# %% tags=["checks"]
+@lab.check(lab.case(dtype=FP16, prenorm=False), lab.case(dtype=FP16, prenorm=True), lab.case(dtype=BF16, prenorm=False))
+def add_norm_outlasts_its_sum(dtype: torch.dtype, prenorm: bool) -> None:
+    inputs = norm_inputs(3, 64, "x1", (dtype,) * 3) | {"dropout_p": 0.0, "epsilon": 1e-5, "prenorm": prenorm}
+    if dtype == FP16:
+        inputs["x0"][:, :32] = inputs["x1"][:, :32] = 40000
+    else:
+        inputs["x1"] += 500
+
+    def norm_alone(function: Any) -> Any:  # scaled, or the gradients would be too small for float16
+        return lambda **arguments: 1024 * function(**arguments)[0 if prenorm else ...]
+
+    pair = norm_alone(dropout_add_layer_norm), norm_alone(dropout_add_layer_norm_ref)
+    lab.assert_matches_reference(*pair, roundings=2, **inputs)
+
+
 # %%
-lab.run(add_norm_matches_reference, add_norm_passes_gradcheck, add_norm_really_drops)
+lab.run(add_norm_matches_reference, add_norm_passes_gradcheck, add_norm_really_drops, add_norm_outlasts_its_sum)
 
 # %% [markdown]
 # The usual test of a fused dropout takes the mask that the kernel returns, and gives it to a plain formula. Here is a

@@ -46,6 +46,7 @@ from fla_book.runtime import (
     require_number,
     require_sequences,
     require_shape,
+    require_tensor,
     unless_empty,
 )
 
@@ -206,7 +207,7 @@ def fused_mul_recurrent_rwkv7_ref(
 # | From the linear map's output $x$ | $w = -e^{-1/2}\, \text{sigmoid}(x)$ | $w = -\text{softplus}(-x) - 1/2$ |
 # | The state | $K \times V$, read as $S^\top r$ | $V \times K$, read as $S\, r$, so pass us `state.mT` |
 # | The update's last two terms | $b\, a^\top S + k\, v^\top$ | $S\, a\, b^\top + v\, k^\top$ |
-# | The scale | $K^{-1/2}$ if it is `None` | There is no scale, so pass us `scale=1.0` |
+# | The scale | $K^{-1/2}$ if it is `None` | There is none, so our RWKV-7 functions default to `scale=1.0` |
 #
 # Since $K = V$ in the model, no shape check can catch a transposed state. Here is one step in their conventions, and in
 # ours.
@@ -447,7 +448,7 @@ def require_recurrence(
     require_sequences(query, q, cu_seqlens)
     for name, tensor in others:
         require_shape(name, tensor, q.shape, f"like {query}", q.device)
-    require_heads("v", v, "B T H V", q.device)
+    require_tensor("v", v, "B T H V", device=q.device)
     (B, T, H, K), V = q.shape, v.shape[3]
     if grouped and H > 0 and v.shape[2] > 0:
         if v.shape[2] % H:

@@ -14,6 +14,7 @@
 # far too many to keep. This chapter keeps a few, and makes the rest again.
 
 # %%
+import functools
 import math
 from typing import Any
 
@@ -49,6 +50,7 @@ from fla_book.runtime import (
     accumulator_dtype,
     all_contiguous,
     allocate_gradients,
+    by_narrow_heads,
     cdiv,
     contiguous,
     is_traced,
@@ -432,19 +434,25 @@ def walk_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict
 
 def recur(keys: dict[str, Tensor], v: Tensor, initial: Tensor | None, cu_seqlens: Tensor | None, *asked: Any) -> Any:
     options = checked_walk(keys, v, initial, cu_seqlens, Walk(*asked))
-    q, k, a, b, w = keys.values()
-    o, final = walk(q, k, a, b, w, v, initial, cu_seqlens, options)
+    recurrence = functools.partial(walk, cu_seqlens=cu_seqlens, options=options)
+    o, final = by_narrow_heads(recurrence, list(keys.values()), v, initial)
     return o, final if options.keep_final else None
 
 
 # %% [markdown]
-# There are three public functions, whose names, arguments and defaults are fla's.
+# A kernel that holds whole rows of a state can take values of at most 256 features. But the columns of a state never
+# meet. So `by_narrow_heads` passes a wider head as several narrow ones, each with a copy of the keys, and autograd adds
+# up the copies' gradients.
+#
+# There are three public functions, whose names, arguments and defaults are fla's, with one exception. RWKV-7 has no
+# scale, so every function that is named after it defaults to 1. A model can then read its prompt with one of them, and
+# go on with another.
 #
 # | `fused_…` | Erases with | Default scale | By default returns the state | Has `reverse` |
 # |---|---|---|---|---|
 # | `recurrent_dplr_delta_rule` | $a$, $b$ | $K^{-1/2}$ | No | Yes |
 # | `mul_recurrent_rwkv7` | $\kappa$, $\alpha$ | 1 | No | Yes |
-# | `recurrent_rwkv7` | $a$, $b$ | $K^{-1/2}$ | Yes | No |
+# | `recurrent_rwkv7` | $a$, $b$ | 1 | Yes | No |
 
 
 # %% tags=["api"]
@@ -465,7 +473,7 @@ def fused_recurrent_dplr_delta_rule(
 
     Args:
         q: `[B, T, H, K]`, with K at most 256. So are `k`, `a`, `b` and `gk`, each in any floating dtype.
-        v: `[B, T, H, V]`, with V at most 256.
+        v: `[B, T, H, V]`.
         gk: The natural logarithm of the decay factor, from 0 to −inf.
         scale: None means `K ** -0.5`.
         initial_state: `[N, H, K, V]`. None stands for zeros.
@@ -508,14 +516,14 @@ def fused_recurrent_rwkv7(
     v: Tensor,
     a: Tensor,
     b: Tensor,
-    scale: float | None = None,
+    scale: float | None = 1.0,
     initial_state: Tensor | None = None,
     output_final_state: bool = True,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`fused_recurrent_dplr_delta_rule(r, k, v, a, b, w, ...)`, which by default returns the final state.
+    """`fused_recurrent_dplr_delta_rule(r, k, v, a, b, w, ...)`, with a default scale of 1.
 
-    An RWKV-7 model needs `scale=1.0`. `w` is the logarithm of the decay factor.
+    By default it returns the final state. `w` is the logarithm of the decay factor.
     """
     keys = {"r": r, "k": k, "a": a, "b": b, "w": w}
     return recur(keys, v, initial_state, cu_seqlens, scale, False, False, output_final_state)
@@ -528,7 +536,7 @@ def fused_recurrent_rwkv7_ref(
     v: Tensor,
     a: Tensor,
     b: Tensor,
-    scale: float | None = None,
+    scale: float | None = 1.0,
     initial_state: Tensor | None = None,
     output_final_state: bool = True,
     cu_seqlens: Tensor | None = None,

@@ -260,13 +260,39 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
     return ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
 
 
+# %% [markdown]
+# `float16` has the opposite trouble: 11 bits are all that it promises, but it ends at 65,504. Inputs and outputs can
+# fit in that while a state, or a product such as $q \cdot k$, does not. Rounding it would give infinity, and then NaN.
+# But tf32 has the same 11 bits, with the range of `float32`. So for `float16` inputs, whatever we compute is rounded to
+# tf32, and is kept in memory as `float32`. Its products run at half the speed. `DOT` stands for the inputs' type.
+
+
+# %% tags=["ops"]
+@jit
+def as_operand(x: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
+    """`x`, rounded to the precision of `DOT` for a product."""
+    if DOT == tl.float16 and x.dtype != tl.float16:
+        wide = x.to(tl.float32)
+        operand = tl.where(wide == wide, round_to_tf32(wide), wide)  # the bits of a NaN could wrap around to zero
+    else:
+        operand = x.to(DOT)
+    return operand
+
+
+def operand_dtype(v: Tensor) -> torch.dtype:
+    """The dtype in which one kernel leaves an operand for another."""
+    return torch.float32 if v.dtype == torch.float16 else v.dtype
+
+
 @jit
 def product(a: tl.tensor, b: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
-    """`a @ b`, with both rounded to the type `DOT`, and summed in float32 or better."""
-    a, b = a.to(DOT), b.to(DOT)
+    """`a @ b`, with both rounded to the precision of `DOT`, and summed in float32 or better."""
+    a, b = as_operand(a, DOT), as_operand(b, DOT)
     if DOT == tl.float32:
         a_high, b_high = round_to_tf32(a), round_to_tf32(b)
         result = tl.dot(a_high, b_high, tl.dot(a - a_high, b_high, tl.dot(a_high, b - b_high)))
+    elif a.dtype != DOT or b.dtype != DOT:
+        result = tl.dot(a.to(tl.float32), b.to(tl.float32))
     else:
         result = tl.dot(a, b, input_precision="ieee")  # or AMD's compiler would try tf32 on float64
     return result

@@ -217,7 +217,7 @@ def overlaps_kernel(
     k_ptr, G_ptr, beta_ptr = input_ptrs
     rows, _, _ = own_chunk(cu_seqlens, N, T, H, C)
     beta, E, below = pair_weights(G_ptr, beta_ptr, rows, C, ACC)
-    A = beta * E * row_products(k_ptr, k_ptr, rows, K, BK, ACC)
+    A = beta * E * row_products(k_ptr, k_ptr, rows, K, BK, k_ptr.dtype.element_ty, ACC)
     store_rows(A_ptr, rows, tl.arange(0, C), C, tl.where(below, A, 0))
 
 
@@ -264,7 +264,7 @@ def overlaps_backward_kernel(
     rows, _, _ = own_chunk(cu_seqlens, N, T, H, C)
     beta, E, below = pair_weights(G_ptr, beta_ptr, rows, C, ACC)
     faded = E * load_rows(dA_ptr, rows, tl.arange(0, C), C).to(ACC)
-    overlaps = row_products(k_ptr, k_ptr, rows, K, BK, ACC)
+    overlaps = row_products(k_ptr, k_ptr, rows, K, BK, k_ptr.dtype.element_ty, ACC)
     store_scalars(dbeta_ptr, rows, tl.sum(tl.where(below, faded * overlaps, 0), axis=1))
     pairs = tl.where(below, beta * faded * overlaps, 0)
     store_scalars(dG_ptr, rows, tl.sum(pairs, axis=1) - tl.sum(pairs, axis=0))

@@ -43,12 +43,14 @@ from fla_book.ops.finding_chunks import count_sequences, count_slots
 from fla_book.ops.keys_and_gates import launch_l2norm
 from fla_book.ops.linear_attention import (
     Tiles,
+    as_operand,
     carrying_tiles,
     chunk_factors,
     chunk_rows,
     is_tuned,
     load_rows,
     load_scalars,
+    operand_dtype,
     product,
     store_rows,
     store_scalars,
@@ -58,6 +60,7 @@ from fla_book.ops.linear_attention_backward import (
     block_tiles,
     crossing_ends,
     crossing_pairs,
+    load_operand,
     own_chunk,
     require_scalars,
     row_products,
@@ -71,6 +74,7 @@ from fla_book.ops.recurrence_backward import upstream_of
 from fla_book.runtime import (
     Call,
     allocate_gradients,
+    by_narrow_heads,
     contiguous,
     is_traced,
     jit,
@@ -276,7 +280,7 @@ def through_states(
     for block in tl.range(0, V, BV, num_stages=STAGES):
         j = block + tl.arange(0, BV)
         state, inside = state_tile(number, j, i, V, K)
-        St, dSt = load(state_ptrs[0], state, inside, DOT), load(state_ptrs[1], state, inside, DOT)
+        St, dSt = load_operand(state_ptrs[0], state, inside), load_operand(state_ptrs[1], state, inside)
         do_S += product(load_rows(do_ptr, rows, j, V), St, DOT)
         dy_S += product(load_rows(dy_ptr, rows, j, V), St, DOT)
         u_dS += product(load_rows(u_ptr, rows, j, V), dSt, DOT)
@@ -322,13 +326,13 @@ def delta_gradients_kernel(
     beta = load_scalars(beta_ptr, rows, ACC)
     f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
 
-    Z = scale.to(ACC) * E * row_products(do_ptr, u_ptr, rows, V, BV, ACC)
-    faded = tl.where(t[:, None] > t[None, :], -E * row_products(dy_ptr, u_ptr, rows, V, BV, ACC), 0)
-    by_rate = faded * row_products(k_ptr, k_ptr, keys, K, BK, ACC)
+    Z = scale.to(ACC) * E * row_products(do_ptr, u_ptr, rows, V, BV, DOT, ACC)
+    faded = tl.where(t[:, None] > t[None, :], -E * row_products(dy_ptr, u_ptr, rows, V, BV, DOT, ACC), 0)
+    by_rate = faded * row_products(k_ptr, k_ptr, keys, K, BK, DOT, ACC)
     dbeta = tl.sum(by_rate, axis=1)
-    pairs = beta[:, None] * by_rate + Z * row_products(q_ptr, k_ptr, keys, K, BK, ACC)
+    pairs = beta[:, None] * by_rate + Z * row_products(q_ptr, k_ptr, keys, K, BK, DOT, ACC)
     dg = crossing_pairs(pairs, DOT)
-    Z, Y = Z.to(DOT), (beta[:, None] * faded).to(DOT)
+    Z, Y = as_operand(Z, DOT), as_operand(beta[:, None] * faded, DOT)
     for block in tl.static_range((V + BV - 1) // BV):
         j = block * BV + tl.arange(0, BV)
         dbeta += tl.sum(load_rows(dy_ptr, rows, j, V).to(ACC) * load_rows(v_ptr, rows, j, V), axis=1)
@@ -377,7 +381,7 @@ def key_gradient(x: Tensor, by_value_head: Tensor, options: Delta) -> Tensor:
     B, T, H, K = x.shape
     is_shared = by_value_head.shape != x.shape
     dx = by_value_head.view(B, T, H, group_size(x, by_value_head), K).sum(3) if is_shared else by_value_head
-    return launch_l2norm(x, dx, NORM_EPS) if options.normalise else dx
+    return launch_l2norm(x, dx, NORM_EPS) if options.normalise else dx.to(x.dtype)
 
 
 @operator
@@ -397,12 +401,12 @@ def delta_backward(
     (wants_q, wants_k, _, wants_g, wants_beta, _), scale = wanted, options.scale
     needs_states = wants_q or wants_k or wants_g or wants_beta
     dv, dg, dbeta, dinitial = allocate_gradients([v, g, beta, initial], [wanted[2], wants_g, needs_states, wanted[5]])
-    dq, dk = (v.new_empty((*v.shape[:3], k.shape[3]) if needs_states else 0) for _ in range(2))
+    dq, dk = (v.new_empty((*v.shape[:3], k.shape[3]) if needs_states else 0, dtype=operand_dtype(v)) for _ in range(2))
     if not is_traced(v):
         keys, bounds = queries_and_keys(q, k, options), contiguous(cu_seqlens)
         v, g, beta, do = v.contiguous(), contiguous(g), beta.contiguous(), do.contiguous()
         N, prepared = count_sequences(v, bounds), prepare(*keys, v, g, beta, bounds, scale)
-        u, dy = (torch.empty_like(v) if needs_states else None for _ in range(2))
+        u, dy = (torch.empty_like(v, dtype=operand_dtype(v)) if needs_states else None for _ in range(2))
         states, dstates = (allocate_states(k, v, N) if needs_states else None for _ in range(2))
         back = delta_reverse_kernel, (*keys, do), prepared, dfinal, (*unless_empty(dv, dinitial), dy, dstates)
         forth = delta_kernel, (*keys, v), prepared, initial, (None, None, u, states)
@@ -466,7 +470,11 @@ def checked_delta(
     require_flag("use_qk_l2norm_in_kernel", normalise)
     require_flag("output_final_state", keep_final)
     options = Delta(default_scale(scale, q.shape[3]), normalise, keep_final)
-    o, final = forward(q.to(v.dtype), k.to(v.dtype), v, g, beta, initial, cu_seqlens, options)
+
+    def recurrence(g: Tensor | None, beta: Tensor, v: Tensor, initial: Tensor | None) -> Any:
+        return forward(q.to(v.dtype), k.to(v.dtype), v, g, beta, initial, cu_seqlens, options)
+
+    o, final = by_narrow_heads(recurrence, (g, beta), v, initial)  # the kernels share q and k by themselves
     return o, final if keep_final else None
 
 
@@ -489,7 +497,7 @@ def chunk_gated_delta_rule(
     Args:
         q: `[B, T, H / group, K]`, with K at most 256. So is `k`. Both are rounded to the dtype of `v`.
             Each head serves a group of neighbouring heads of `v`, which is often just one.
-        v: `[B, T, H, V]`, with V at most 256.
+        v: `[B, T, H, V]`.
         g: `[B, T, H]`, the natural logarithm of the decay factor, from 0 to −inf. None means no decay.
         beta: `[B, T, H]`. The rule is stable if `beta · ‖k‖²` is from 0 to 2. Near 2, prefer float16 to bfloat16.
         scale: None means `K ** -0.5`.

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.checks.add_norm_forward import BF16, FP32
-from fla_book.ops.linear_attention import bounded, chunk_rows, load_rows, product, store_rows
+from fla_book.ops.linear_attention import as_operand, bounded, chunk_rows, load_rows, product, store_rows
 from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.ops.recurrence import fused_recurrent_dplr_delta_rule_ref
 from fla_book.runtime import jit
@@ -344,7 +344,8 @@ for strength in (1, 10, 1000):
 # ### Loading a stack
 #
 # The two halves of a stack come from two tensors. A tile of pointers may point anywhere, so we choose the tensor row by
-# row, and one load brings in both halves. If a pointer is `None`, its half loads as zeros and is not stored.
+# row, and one load brings in both halves. If a pointer is `None`, its half loads as zeros and is not stored. Pointers
+# to different dtypes cannot share a tile, so then each half goes alone.
 
 
 # %% tags=["ops"]
@@ -377,15 +378,22 @@ def choose_halves(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple) -> 
 
 @jit
 def load_stack(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple, i: tl.tensor, WIDTH: tl.constexpr) -> Any:
-    ptr, rows = choose_halves(top_ptr, bottom_ptr, rows)
-    return load_rows(ptr, rows, i, WIDTH)
+    if top_ptr is not None and bottom_ptr is not None and top_ptr.dtype != bottom_ptr.dtype:
+        tile = load_stack(top_ptr, None, rows, i, WIDTH) + load_stack(None, bottom_ptr, rows, i, WIDTH)
+    else:
+        ptr, rows = choose_halves(top_ptr, bottom_ptr, rows)
+        tile = load_rows(ptr, rows, i, WIDTH)
+    return tile
 
 
 @jit
 def store_stack(
     top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple, i: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor
 ) -> None:
-    if top_ptr is not None or bottom_ptr is not None:
+    if top_ptr is not None and bottom_ptr is not None and top_ptr.dtype != bottom_ptr.dtype:
+        store_stack(top_ptr, None, rows, i, WIDTH, tile)
+        store_stack(None, bottom_ptr, rows, i, WIDTH, tile)
+    elif top_ptr is not None or bottom_ptr is not None:
         ptr, rows = choose_halves(top_ptr, bottom_ptr, rows)
         store_rows(ptr, rows, i, WIDTH, tile)
 
@@ -457,9 +465,9 @@ def pairs(fq: tl.tensor, zk: tl.tensor, REVERSE: tl.constexpr, DOT: tl.constexpr
     """`M * (fq @ zk.T)`, or its transpose."""
     t, top = stack_index(fq.shape[0] // 2)
     if REVERSE:
-        W = tl.where(t[:, None] <= (t - top)[None, :], product(zk, fq.to(DOT).T, DOT), 0)
+        W = tl.where(t[:, None] <= (t - top)[None, :], product(zk, as_operand(fq, DOT).T, DOT), 0)
     else:
-        W = tl.where(t[None, :] <= (t - top)[:, None], product(fq, zk.to(DOT).T, DOT), 0)
+        W = tl.where(t[None, :] <= (t - top)[:, None], product(fq, as_operand(zk, DOT).T, DOT), 0)
     return W
 
 
@@ -467,7 +475,7 @@ def pairs(fq: tl.tensor, zk: tl.tensor, REVERSE: tl.constexpr, DOT: tl.constexpr
 def mild_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl.constexpr, DOT: tl.constexpr) -> Any:
     """W, and the stacks times f / √τ and z / √τ."""
     f, z = stack_factors(w, w.shape[0], DOT, 0.5)
-    fq, zk = (f * q_hat).to(DOT), (z * k_hat).to(DOT)
+    fq, zk = as_operand(f * q_hat, DOT), as_operand(z * k_hat, DOT)
     return pairs(fq, zk, REVERSE, DOT), fq, zk
 
 
@@ -480,7 +488,7 @@ def strong_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl
         f, z = stack_factors(w, 1 << level, DOT)
         W = tl.where((t[:, None] ^ t[None, :]) >> level == 1, pairs(f * q_hat, z * k_hat, REVERSE, DOT), W)
     f, z = stack_factors(w, w.shape[0], DOT)
-    return W, (f * q_hat).to(DOT), (z * k_hat).to(DOT)
+    return W, as_operand(f * q_hat, DOT), as_operand(z * k_hat, DOT)
 
 
 # %% [markdown]

@@ -22,8 +22,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.dplr_weights import chunk_example
 from fla_book.checks.add_norm_forward import BF16, FP16, FP32
+from fla_book.checks.dplr_weights import chunk_example
 from fla_book.checks.linear_attention import DECAYS, assert_outputs_match, with_decays
 from fla_book.checks.recurrence import rwkv7_inputs
 from fla_book.ops.delta_rule import dither_to_bfloat16
@@ -42,15 +42,24 @@ from fla_book.ops.dplr_weights import (
     weights_by_one_split,
 )
 from fla_book.ops.finding_chunks import count_sequences
-from fla_book.ops.linear_attention import Tiles, bounded, chunk_rows, is_tuned, load_rows, product, tile_side
+from fla_book.ops.linear_attention import (
+    Tiles,
+    as_operand,
+    bounded,
+    chunk_rows,
+    is_tuned,
+    load_rows,
+    product,
+    tile_side,
+)
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
 from fla_book.ops.recurrence import allocate_outputs, fused_recurrent_dplr_delta_rule_ref, state_tile, states_or_none
+from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7
 from fla_book.ops.triangular_inverse import invert
 from fla_book.runtime import cdiv, jit, unless_empty
-from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7
 
 
 # %% [markdown]
@@ -171,8 +180,8 @@ print(f"Exponentials: {2 * chunks * 64**2 / (132 * 16 * 1.98e6):.2f} ms")
 #
 # One split works if no feature decays too far within the chunk. We call a chunk *mild* if, for every feature, the mean
 # of its decays is at least −1.25. Over 32 tokens the factors then stay within $e^{\pm 20}$, which leaves plenty of
-# range for the inputs. `float16` ends at $e^{11}$, so for it the limit is −0.125. RWKV-7's usual decays are beyond
-# that, so in `float16` they go by halves.
+# range for the inputs. `float16` itself ends at $e^{11}$, but [its operands](20_linear_attention.py#a-product-of-tiles)
+# are tf32.
 #
 # The host cannot know whether a chunk is mild without waiting for the card. So the kernel decides, for each chunk, with
 # an `if`. A model may *reset* its state at the start of each document, with a decay of $-\infty$ and $a = 0$. It then
@@ -198,8 +207,8 @@ class Dplr(NamedTuple):
     stretch: int | None = None
 
 
-def limit_and_hint(v: Tensor, lower_bound: float | None) -> tuple[float, bool]:
-    limit = -0.125 if v.dtype == torch.float16 else -1.25
+def limit_and_hint(lower_bound: float | None) -> tuple[float, bool]:
+    limit = -1.25
     return limit, lower_bound is not None and lower_bound >= 0.8 * limit
 
 
@@ -339,11 +348,11 @@ def dplr_kernel(
             X = invert_corner(W, DOT)
             store_stack(X_ptr, None, rows, tl.arange(0, 2 * C), C, X)
 
-        Wt = W.to(DOT).T
+        Wt = as_operand(W, DOT).T
         ot = product(root[None, :] * St, fq.T, DOT) + product(v.T, Wt, DOT)
-        ut = product(ot, X.T, DOT).to(DOT)
+        ut = as_operand(product(ot, X.T, DOT), DOT)
         ot += product(ut, Wt, DOT)
-        store_stack(u_ptr, o_ptr, rows, j, V, tl.where(top[None, :], ut, ot.to(DOT)).T)
+        store_stack(u_ptr, o_ptr, rows, j, V, tl.where(top[None, :], ut, as_operand(ot, DOT)).T)
         St = quick_exp(total)[None, :] * St + root[None, :] * product(ut + v.T, zk, DOT)
     if REVERSE:
         keep_state(states_ptr, boundary(first, n, h, H, C), St, j, K, V)
@@ -416,7 +425,7 @@ def dplr_forward(
     r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, carry: Any = carry_dplr, **others: Any
 ) -> Any:
     """`chunk_rwkv7`, so far without a backward pass."""
-    cu_seqlens, limits = others.get("cu_seqlens"), limit_and_hint(v, others.get("lower_bound"))
+    cu_seqlens, limits = others.get("cu_seqlens"), limit_and_hint(others.get("lower_bound"))
     options = Dplr(others.get("scale", 1.0), *limits, stretch=others.get("stretch"))
     o, final = allocate_outputs(k, v, cu_seqlens, others.get("output_final_state", False))
     outputs = o, *unless_empty(final), None, None

@@ -59,10 +59,19 @@ from fla_book.ops.dplr_weights import (
     weights_by_definition,
 )
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk
-from fla_book.ops.linear_attention import Tiles, bounded, chunk_rows, load_rows, product, tile_side
+from fla_book.ops.linear_attention import (
+    Tiles,
+    as_operand,
+    bounded,
+    chunk_rows,
+    load_rows,
+    operand_dtype,
+    product,
+    tile_side,
+)
+from fla_book.ops.linear_attention_backward import load_operand
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.log_sum_exp import quick_exp
-from fla_book.ops.mixing import load
 from fla_book.ops.packed_sequences import clear_tail
 from fla_book.ops.recurrence import allocate_outputs, state_tile
 from fla_book.ops.recurrence_backward import upstream_of
@@ -283,10 +292,11 @@ def count_boundaries(k: Tensor, v: Tensor, N: Any) -> int:
 
 def allocate_saved(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, options: Dplr) -> tuple[Tensor, Tensor, Tensor]:
     """X, u and the transposed states, which are empty unless a backward pass will follow."""
-    (B, T, H, V), C, dtype = v.shape, dplr_tiles(k, v).C, v.dtype if options.saving else None
+    (B, T, H, V), C = v.shape, dplr_tiles(k, v).C
+    narrow, wide = (v.dtype, operand_dtype(v)) if options.saving else (None, None)
     cuts = B * T // options.stretch if options.stretch else torch.sym_min(PROGRAMS // max(H, 1), B * T // SHORTEST)
     states = count_boundaries(k, v, count_sequences(v, cu_seqlens) + cuts), H, V, k.shape[3]
-    return allocate(v, (B, T, H, C), dtype), allocate(v, v.shape, dtype), allocate(v, states, dtype)
+    return allocate(v, (B, T, H, C), narrow), allocate(v, v.shape, wide), allocate(v, states, wide)
 
 
 # %% [markdown]
@@ -307,7 +317,7 @@ def mild_gradients(chunk: tl.tuple, root: tl.tensor, DOT: tl.constexpr) -> Any:
     q_hat, k_hat, w, v_hat, do_hat, dW, St, dSt, dSt_next = chunk
     entering = tl.sum(St.to(root.dtype) * dSt, axis=0)
     f, z = stack_factors(w, w.shape[0], DOT, 0.5)
-    fq, zk = (f * q_hat).to(DOT), (z * k_hat).to(DOT)
+    fq, zk = as_operand(f * q_hat, DOT), as_operand(z * k_hat, DOT)
 
     dfq = root[None, :] * product(do_hat, St, DOT) + product(dW, zk, DOT)
     dq_hat, reads = f * dfq, fq * dfq
@@ -418,12 +428,12 @@ def dplr_gradients_kernel(
     q_hat, k_hat = load_stack(a_ptr, q_ptr, rows, i, K), load_stack(b_ptr, k_ptr, rows, i, K)
     w = load_rows(w_ptr, chunk_rows(start, end, h, H, C), i, K)
     at, inside = state_tile(0, j, i, V, K)
-    St, dSt = load(states_ptr + before, at, inside, DOT), load(dstates_ptr + before, at, inside, DOT)
-    dSt_next = load(dstates_ptr + before + H * K * V, at, inside, DOT)
+    St, dSt = load_operand(states_ptr + before, at, inside), load_operand(dstates_ptr + before, at, inside)
+    dSt_next = load_operand(dstates_ptr + before + H * K * V, at, inside)
     v_hat, do_hat = load_stack(u_ptr, v_ptr, rows, j, V), load_stack(du_ptr, do_ptr, rows, j, V)
 
     total = total_decay(w if HINTED else bounded(w), DOT, ACC)
-    mild, dW = is_mild(total, start, end, C, LIMIT), pairs(do_hat, v_hat, False, DOT).to(DOT)
+    mild, dW = is_mild(total, start, end, C, LIMIT), as_operand(pairs(do_hat, v_hat, False, DOT), DOT)
     chunk = scale_queries(q_hat, scale, ACC), k_hat, w, v_hat, do_hat, dW, St, dSt, dSt_next
     if HINTED or tl.min(mild):
         dq_hat, dk_hat, dw = mild_gradients(chunk, root_if_mild(total, mild), DOT)
@@ -569,7 +579,7 @@ def dplr_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict
 def with_options(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, **others: Any) -> Any:
     """`chunk_rwkv7`, which also takes the fields of `Dplr`."""
     keep_final = others.get("output_final_state", False)
-    options = Dplr(1.0, *limit_and_hint(v, others.get("lower_bound")), keep_final, saving=True)
+    options = Dplr(1.0, *limit_and_hint(others.get("lower_bound")), keep_final, saving=True)
     options = options._replace(**{name: others[name] for name in Dplr._fields if name in others})
     o, final, *_ = dplr(r, k, v, a, b, w, others.get("initial_state"), others.get("cu_seqlens"), options)
     return o, final if keep_final else None

@@ -23,9 +23,8 @@ from IPython.display import Markdown
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.lab.reports import table
+from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.dplr_backward import assert_wholes_match
-from fla_book.ops.dplr_backward import dplr
 from fla_book.checks.dplr_rule import (
     SPEED_LENGTHS,
     SPEED_VARIANTS,
@@ -34,14 +33,15 @@ from fla_book.checks.dplr_rule import (
     rwkv7_speed_inputs,
 )
 from fla_book.checks.linear_attention import with_decays
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.linear_attention_backward import assert_gradients_match, attention_example
 from fla_book.checks.token_shift import in_pieces
-from fla_book.ops.keys_and_gates import l2norm_ref
-from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7
+from fla_book.lab.reports import table
+from fla_book.ops.dplr_backward import dplr
 from fla_book.ops.dplr_rule import Dplr, chunk_dplr_delta_rule_ref, chunk_rwkv7_ref, limit_and_hint
+from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.recurrence import default_scale, require_recurrence
-from fla_book.runtime import require_flag, require_number, wants_gradient
+from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7
+from fla_book.runtime import by_narrow_heads, require_flag, require_number, wants_gradient
 
 
 # %% [markdown]
@@ -80,11 +80,15 @@ def checked_dplr(
     require_flag("output_final_state", keep_final)
     if lower_bound is not None and not (isinstance(lower_bound, float) and lower_bound == -math.inf):
         lower_bound = require_number("lower_bound", lower_bound, at_most=0)
-    *others, w = keys.values()
-    q, k, a, b = (each.to(v.dtype) for each in others)
-    tensors = q, k, v, a, b, w, initial
-    scale, saving = default_scale(scale, q.shape[3]), any(map(wants_gradient, tensors))
-    o, final, *_ = dplr(*tensors, cu_seqlens, Dplr(scale, *limit_and_hint(v, lower_bound), keep_final, saving))
+    shared = list(keys.values())
+    saving = any(map(wants_gradient, (*shared, v, initial)))
+    options = Dplr(default_scale(scale, shared[0].shape[3]), *limit_and_hint(lower_bound), keep_final, saving)
+
+    def recurrence(q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, v: Tensor, initial: Tensor | None) -> Any:
+        q, k, a, b = (each.to(v.dtype) for each in (q, k, a, b))
+        return dplr(q, k, v, a, b, w, initial, cu_seqlens, options)
+
+    o, final = by_narrow_heads(recurrence, shared, v, initial)
     return o, final if keep_final else None
 
 
@@ -107,14 +111,14 @@ def chunk_dplr_delta_rule(
 
     Args:
         q: `[B, T, H, K]`, with K at most 256. So are `k`, `a` and `b`. All four are rounded to the dtype of `v`.
-        v: `[B, T, H, V]`, with V at most 256.
+        v: `[B, T, H, V]`.
         gk: Shaped like `q`: the natural logarithm of the decay factor, from 0 to −inf. It keeps its own dtype.
         scale: None means `K ** -0.5`.
         initial_state: `[N, H, K, V]`. None stands for zeros.
         output_final_state: Return the state after each sequence. For an empty one, that is its initial state.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
-        lower_bound: A promise that no decay is below this. From −1 up it saves time, or in float16 from −0.1 up. If
-            the promise is broken, each result is still right, or else NaN.
+        lower_bound: A promise that no decay is below this. From −1 up it saves time. If the promise is broken, each
+            result is still right, or else NaN.
 
     Returns:
         The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
@@ -140,7 +144,7 @@ def chunk_rwkv7(
     """`chunk_dplr_delta_rule(r, k, v, a, b, w, ...)`, with a default scale of 1.
 
     In an RWKV-7 model, `a` is `-kk`, `b` is `kk` times the rate, and `w` is the logarithm of the decay factor. That
-    is never below −0.607, so pass `lower_bound=-0.61`. Prefer bfloat16: in float16 such decays take the slow way.
+    is never below −0.607, so pass `lower_bound=-0.61`.
     """
     keys = {"r": r, "k": k, "a": a, "b": b, "w": w}
     return checked_dplr(keys, v, initial_state, cu_seqlens, scale, output_final_state, lower_bound)
@@ -160,7 +164,7 @@ def chunk_rwkv7(
 def assert_rwkv7_matches(hinted: bool = False, **options: Any) -> None:
     inputs = dplr_inputs(**options)
     if hinted:
-        inputs |= {"w": inputs["w"] / 8, "lower_bound": -0.1}  # which even float16 can use
+        inputs |= {"w": inputs["w"] / 8, "lower_bound": -0.1}
     else:
         inputs["w"][:, :64] /= 8
         inputs["w"][:, 70:71, :, ::2], inputs["w"][:, 140:150, :, ::4] = -math.inf, -9
@@ -231,7 +235,7 @@ def prompt_then_steps(initial_state: Tensor, **inputs: Any) -> Any:
     prompt, reply = ({name: inputs[name][:, part] for name in tokens} for part in (slice(20), slice(20, None)))
     read = in_pieces(chunk_rwkv7, [17, 0, 3], tokens, "initial_state")
     first, S = read(**inputs | prompt, initial_state=initial_state)
-    rest, S = fused_recurrent_rwkv7(**inputs | reply, scale=1.0, initial_state=S)
+    rest, S = fused_recurrent_rwkv7(**inputs | reply, initial_state=S)
     return torch.cat([first, rest], dim=1), S
 
 

@@ -421,26 +421,27 @@ def blend_values_ref(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tenso
 
 
 # %% [markdown]
-# The two values get $dv^\text{first} = m\, dy$ and $dv = (1 - m)\, dy$. The logit's gradient is
-# $m\, (1 - m)\, (v^\text{first} - v)\, dy$, which would make us hold $v$. But $(1 - m)\, (v^\text{first} - v)$ is just
-# $v^\text{first} - y$, and the recurrence saves $y$ already, as its value. A tensor that two operators save is stored
-# only once, so this form is free:
+# The two values get $dv^\text{first} = m\, dy$ and $dv = (1 - m)\, dy$. The logit and its bias get
 #
 # $$
-# dz = m\, (v^\text{first} - y)\, dy, \qquad dv_0 = \textstyle\sum_t dz_t .
+# dz = m\, (1 - m)\, (v^\text{first} - v)\, dy, \qquad dv_0 = \textstyle\sum_t dz_t .
 # $$
+#
+# It is tempting to write $v^\text{first} - y$ for $(1 - m)\, (v^\text{first} - v)$, and to save $y$ in place of $v$,
+# since the recurrence saves $y$ anyway. But a result is the caller's to overwrite, and under activation checkpointing
+# autograd would not notice.
 
 # %%
 v, v_first, z, v0 = inputs = [lab.randn(*s, dtype=torch.float64).requires_grad_() for s in 3 * [(5, 8)] + [(8,)]]
 y, dy, m = blend_values_ref(*inputs), torch.randn_like(v), (z + v0).sigmoid()
-dz = m * (v_first - y) * dy
+dz = m * (1 - m) * (v_first - v) * dy
 for ours, expected in zip([(1 - m) * dy, m * dy, dz, dz.sum(0)], torch.autograd.grad(y, inputs, dy), strict=True):
     lab.assert_close(ours, expected)
 
 # %% [markdown]
 # That is four passes forward and seven backward. The blend shares no tensor with the keys' preparation, so one kernel
 # for both would save nothing. It has no sum along a head either. But the tile of heads serves all the same, and then
-# the host's side is already written. `outputs=["y"]` names the result, so that `saving` can list it.
+# the host's side is already written.
 
 
 # %% tags=["ops"]
@@ -480,9 +481,9 @@ def blend_backward_kernel(
     row, inside = head_tile(0, tl.program_id(1).to(tl.int64) * BH + tl.arange(0, BH), H, K, BK)
     v0, dv0 = load(row_ptrs[0], row, inside, ACC), tl.zeros([BH, BK], ACC)
     for t in tl.range(tl.program_id(0).to(tl.int64), T, tl.num_programs(0), num_stages=STAGES):
-        y, v_first, z, dy = load_all(saved_ptrs + upstream_ptrs, t * H * K + row, inside, ACC)
+        v, v_first, z, dy = load_all(saved_ptrs + upstream_ptrs, t * H * K + row, inside, ACC)
         m = tl.sigmoid(z + v0)
-        dz = m * (v_first - y) * dy
+        dz = m * (1 - m) * (v_first - v) * dy
         store_all(gradient_ptrs, t * H * K + row, ((1 - m) * dy, m * dy, dz), inside)
         dv0 += dz
     store_partials(partials_ptr, row, (dv0,), inside, H * K)
@@ -497,29 +498,27 @@ def blend(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tensor:
 
 @operator
 def blend_backward(
-    y: Tensor, v_first: Tensor, z: Tensor, v0: Tensor, dy: Tensor, wanted: list[bool]
+    v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor, dy: Tensor, wanted: list[bool]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    dv, dv_first, dz = gradients = allocate_gradients([y, v_first, z], wanted[:3])
+    dv, dv_first, dz = gradients = allocate_gradients([v, v_first, z], wanted[:3])
     return (
         dv,
         dv_first,
         dz,
-        launch_back_by_heads(blend_backward_kernel, (y, v_first, z), (v0,), (dy,), gradients, wanted[3]),
+        launch_back_by_heads(blend_backward_kernel, (v, v_first, z), (v0,), (dy,), gradients, wanted[3]),
     )
 
 
-@blend.backward(saving=["y", "v_first", "z", "v0"], outputs=["y"])
+@blend.backward(saving=["v", "v_first", "z", "v0"])
 def blend_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
     names = "v", "v_first", "z", "v0"
-    *gradients, drows = blend_backward(call.y, call.v_first, call.z, call.v0, dy, call.wants(*names))
+    *gradients, drows = blend_backward(call.v, call.v_first, call.z, call.v0, dy, call.wants(*names))
     return dict(zip(names, [*gradients, *drows.unbind()], strict=False))
 
 
 # %% tags=["api"]
 def blend_values(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tensor:
     """RWKV-7's value residual: `v + sigmoid(z + v0) · (v_first − v)`.
-
-    The backward pass reads the result, so do not modify that in place.
 
     Args:
         v: `[..., H, K]`, with K at most 256.
@@ -664,7 +663,7 @@ lab.show(blend_speed)
 #
 # - Profile before you fuse. Steps that are too small to draw can together cost more than the one at the centre.
 # - Fusing pays where steps share tensors, or hand them to each other.
-# - A tensor that the next operator saves is free to save again. Look for a way to write the backward in terms of it.
+# - Save inputs for the backward pass, and not results, which the caller may overwrite.
 #
 # ## Exercises
 #
@@ -674,7 +673,7 @@ lab.show(blend_speed)
 # <summary>Solution</summary>
 #
 # Wherever a feature of $\kappa$ is zero, so are $a$ and $b$, and $\alpha$ is lost. But $dk$ needs it there all the
-# same. The blend's rewriting divides by nothing.
+# same.
 #
 # </details>
 #
@@ -684,8 +683,8 @@ lab.show(blend_speed)
 # <summary>Solution</summary>
 #
 # Since $\sigma = -w / \lambda$, it is $w\, (1 + w / \lambda)\, dw$. We would lose accuracy. For a large logit the
-# bracket cancels, and leaves mostly the rounding error of $w$. The blend does the same when $m$ is near 1, as does
-# PyTorch's own sigmoid. Either choice can be defended.
+# bracket cancels, and leaves mostly the rounding error of $w$. And $w$ is one of our results, which the caller may have
+# overwritten.
 #
 # </details>
 

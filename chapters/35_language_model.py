@@ -45,10 +45,10 @@ from fla_book.ops.block import (
     usual_inner_widths,
 )
 from fla_book.ops.finding_chunks import count_sequences
-from fla_book.ops.keys_and_gates import LARGEST_HEAD
 from fla_book.ops.normalisation import WIDEST
 from fla_book.runtime import (
     INDICES,
+    LARGEST_HEAD,
     check_bounds,
     compile_ahead,
     may_read,

@@ -22,7 +22,7 @@ from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7
 def assert_rwkv7_matches(hinted: bool = False, **options: Any) -> None:
     inputs = dplr_inputs(**options)
     if hinted:
-        inputs |= {"w": inputs["w"] / 8, "lower_bound": -0.1}  # which even float16 can use
+        inputs |= {"w": inputs["w"] / 8, "lower_bound": -0.1}
     else:
         inputs["w"][:, :64] /= 8
         inputs["w"][:, 70:71, :, ::2], inputs["w"][:, 140:150, :, ::4] = -math.inf, -9
@@ -79,7 +79,7 @@ def prompt_then_steps(initial_state: Tensor, **inputs: Any) -> Any:
     prompt, reply = ({name: inputs[name][:, part] for name in tokens} for part in (slice(20), slice(20, None)))
     read = in_pieces(chunk_rwkv7, [17, 0, 3], tokens, "initial_state")
     first, S = read(**inputs | prompt, initial_state=initial_state)
-    rest, S = fused_recurrent_rwkv7(**inputs | reply, scale=1.0, initial_state=S)
+    rest, S = fused_recurrent_rwkv7(**inputs | reply, initial_state=S)
     return torch.cat([first, rest], dim=1), S
 
 

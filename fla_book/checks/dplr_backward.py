@@ -25,7 +25,7 @@ from fla_book.ops.dplr_rule import (
 def with_options(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, **others: Any) -> Any:
     """`chunk_rwkv7`, which also takes the fields of `Dplr`."""
     keep_final = others.get("output_final_state", False)
-    options = Dplr(1.0, *limit_and_hint(v, others.get("lower_bound")), keep_final, saving=True)
+    options = Dplr(1.0, *limit_and_hint(others.get("lower_bound")), keep_final, saving=True)
     options = options._replace(**{name: others[name] for name in Dplr._fields if name in others})
     o, final, *_ = dplr(r, k, v, a, b, w, others.get("initial_state"), others.get("cu_seqlens"), options)
     return o, final if keep_final else None

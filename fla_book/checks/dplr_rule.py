@@ -44,7 +44,7 @@ def dplr_forward(
     r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, carry: Any = carry_dplr, **others: Any
 ) -> Any:
     """`chunk_rwkv7`, so far without a backward pass."""
-    cu_seqlens, limits = others.get("cu_seqlens"), limit_and_hint(v, others.get("lower_bound"))
+    cu_seqlens, limits = others.get("cu_seqlens"), limit_and_hint(others.get("lower_bound"))
     options = Dplr(others.get("scale", 1.0), *limits, stretch=others.get("stretch"))
     o, final = allocate_outputs(k, v, cu_seqlens, others.get("output_final_state", False))
     outputs = o, *unless_empty(final), None, None

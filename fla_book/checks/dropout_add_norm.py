@@ -70,6 +70,21 @@ def add_norm_really_drops() -> None:
     assert_really_drops(dropout_add_layer_norm)
 
 
+@lab.check(lab.case(dtype=FP16, prenorm=False), lab.case(dtype=FP16, prenorm=True), lab.case(dtype=BF16, prenorm=False))
+def add_norm_outlasts_its_sum(dtype: torch.dtype, prenorm: bool) -> None:
+    inputs = norm_inputs(3, 64, "x1", (dtype,) * 3) | {"dropout_p": 0.0, "epsilon": 1e-5, "prenorm": prenorm}
+    if dtype == FP16:
+        inputs["x0"][:, :32] = inputs["x1"][:, :32] = 40000
+    else:
+        inputs["x1"] += 500
+
+    def norm_alone(function: Any) -> Any:  # scaled, or the gradients would be too small for float16
+        return lambda **arguments: 1024 * function(**arguments)[0 if prenorm else ...]
+
+    pair = norm_alone(dropout_add_layer_norm), norm_alone(dropout_add_layer_norm_ref)
+    lab.assert_matches_reference(*pair, roundings=2, **inputs)
+
+
 @lab.example(dropout_add_layer_norm, dropout_add_layer_norm_ref, roundings=3)
 def layer_norm_example(sample: lab.Sample) -> dict[str, Any]:
     D = max(sample.H * sample.D, 40)  # in a narrower row, dr can nearly cancel, which magnifies the rounding of r

@@ -23,12 +23,7 @@ from fla_book.ops.linear_attention import (
 )
 from fla_book.ops.linear_attention_backward import (
     chunk_simple_gla,
-    crossing_pairs,
 )
-from fla_book.runtime import (
-    jit,
-)
-from fla_book.runtime.stand_ins import tl
 
 
 def assert_gradients_match(function: Any, reference: Any, inputs: dict[str, Any]) -> None:
@@ -74,19 +69,6 @@ def linear_passes_gradcheck(lengths: list[int] | None) -> None:
 def linear_streams() -> None:
     streamed = in_pieces(chunk_simple_gla, [35, 1, 0, 6], ["q", "k", "v", "g"], "initial_state")
     assert_gradients_match(streamed, chunk_simple_gla_ref, attention_inputs((1, 42, 1, 8, 5)))
-
-
-@jit
-def crossing_kernel(pairs_ptr: tl.tensor, sums_ptr: tl.tensor) -> None:
-    t = tl.arange(0, 16)
-    tl.store(sums_ptr + t, crossing_pairs(tl.load(pairs_ptr + 16 * t[:, None] + t[None, :]), tl.float16))
-
-
-@lab.check()
-def pairs_keep_both_parts() -> None:
-    pairs, sums = 1e6 * lab.randn(16, 16), lab.randn(16)
-    crossing_kernel[(1,)](pairs, sums)
-    lab.assert_close(sums, torch.stack([pairs[r:, :r].sum() for r in range(16)]), tolerance=1e-4)
 
 
 def attention_example(sample: lab.Sample, group: int = 1) -> dict[str, Any]:

@@ -82,6 +82,7 @@ def add_norm_kernel(
     seed_ptr: tl.tensor,
     y_ptr: tl.tensor,
     r_ptr: tl.tensor,
+    n_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
     threshold: tl.int32,
@@ -110,6 +111,8 @@ def add_norm_kernel(
         tl.store(mask_ptr + at, k, mask=inside)
 
     n, mean, s = normalise(r, d < D, eps, D, RMS)
+    if n_ptr is not None:
+        tl.store(n_ptr + at, n, mask=inside)
     y = n * tl.load(w_ptr + d, mask=d < D).to(ACC)
     if b_ptr is not None:
         y += tl.load(b_ptr + d, mask=d < D).to(ACC)
@@ -124,6 +127,7 @@ class NormOptions(NamedTuple):
     rms: bool
     r_dtype: torch.dtype | None
     mask_dtype: torch.dtype | None
+    n_dtype: torch.dtype | None
 
 
 @operator
@@ -136,15 +140,15 @@ def add_norm(
     gamma: Tensor | None,
     seed: Tensor | None,
     options: NormOptions,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     T, D = math.prod(x0.shape[:-1]), x0.shape[-1]
     y, statistics = x0.new_empty(x0.shape), x0.new_empty((T, 2), dtype=accumulator_dtype(x0.dtype))
-    r, mask = allocate(x0, x0.shape, options.r_dtype), allocate(x0, x0.shape, options.mask_dtype)
+    r, n, mask = (allocate(x0, x0.shape, dtype) for dtype in (options.r_dtype, options.n_dtype, options.mask_dtype))
     if not is_traced(x0):
         tile = choose_tile(D)
-        pointers = *map(contiguous, (x0, x1, w, b, rho, gamma)), seed, y, *unless_empty(r, mask), statistics
+        pointers = *map(contiguous, (x0, x1, w, b, rho, gamma)), seed, y, *unless_empty(r, n, mask), statistics
         numbers = *threshold_and_gain(options.p), options.eps, T, D, tile.BT, tile.BD, options.rms
         add_norm_kernel[(cdiv(T, tile.BT),)](
             *pointers, *numbers, accumulator(statistics.dtype), num_warps=tile.forward_warps
         )
-    return y, r, mask, statistics
+    return y, r, mask, n, statistics

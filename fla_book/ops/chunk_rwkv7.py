@@ -2,13 +2,14 @@
 """Chunked RWKV-7: references, kernels and operators."""
 
 import math
+from typing import Any
 
 from torch import Tensor
 
 from fla_book.ops.dplr_backward import dplr
 from fla_book.ops.dplr_rule import Dplr, limit_and_hint
 from fla_book.ops.recurrence import default_scale, require_recurrence
-from fla_book.runtime import require_flag, require_number, wants_gradient
+from fla_book.runtime import by_narrow_heads, require_flag, require_number, wants_gradient
 
 
 def checked_dplr(
@@ -25,11 +26,15 @@ def checked_dplr(
     require_flag("output_final_state", keep_final)
     if lower_bound is not None and not (isinstance(lower_bound, float) and lower_bound == -math.inf):
         lower_bound = require_number("lower_bound", lower_bound, at_most=0)
-    *others, w = keys.values()
-    q, k, a, b = (each.to(v.dtype) for each in others)
-    tensors = q, k, v, a, b, w, initial
-    scale, saving = default_scale(scale, q.shape[3]), any(map(wants_gradient, tensors))
-    o, final, *_ = dplr(*tensors, cu_seqlens, Dplr(scale, *limit_and_hint(v, lower_bound), keep_final, saving))
+    shared = list(keys.values())
+    saving = any(map(wants_gradient, (*shared, v, initial)))
+    options = Dplr(default_scale(scale, shared[0].shape[3]), *limit_and_hint(lower_bound), keep_final, saving)
+
+    def recurrence(q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, v: Tensor, initial: Tensor | None) -> Any:
+        q, k, a, b = (each.to(v.dtype) for each in (q, k, a, b))
+        return dplr(q, k, v, a, b, w, initial, cu_seqlens, options)
+
+    o, final = by_narrow_heads(recurrence, shared, v, initial)
     return o, final if keep_final else None
 
 
@@ -51,14 +56,14 @@ def chunk_dplr_delta_rule(
 
     Args:
         q: `[B, T, H, K]`, with K at most 256. So are `k`, `a` and `b`. All four are rounded to the dtype of `v`.
-        v: `[B, T, H, V]`, with V at most 256.
+        v: `[B, T, H, V]`.
         gk: Shaped like `q`: the natural logarithm of the decay factor, from 0 to −inf. It keeps its own dtype.
         scale: None means `K ** -0.5`.
         initial_state: `[N, H, K, V]`. None stands for zeros.
         output_final_state: Return the state after each sequence. For an empty one, that is its initial state.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
-        lower_bound: A promise that no decay is below this. From −1 up it saves time, or in float16 from −0.1 up. If
-            the promise is broken, each result is still right, or else NaN.
+        lower_bound: A promise that no decay is below this. From −1 up it saves time. If the promise is broken, each
+            result is still right, or else NaN.
 
     Returns:
         The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
@@ -84,7 +89,7 @@ def chunk_rwkv7(
     """`chunk_dplr_delta_rule(r, k, v, a, b, w, ...)`, with a default scale of 1.
 
     In an RWKV-7 model, `a` is `-kk`, `b` is `kk` times the rate, and `w` is the logarithm of the decay factor. That
-    is never below −0.607, so pass `lower_bound=-0.61`. Prefer bfloat16: in float16 such decays take the slow way.
+    is never below −0.607, so pass `lower_bound=-0.61`.
     """
     keys = {"r": r, "k": k, "a": a, "b": b, "w": w}
     return checked_dplr(keys, v, initial_state, cu_seqlens, scale, output_final_state, lower_bound)

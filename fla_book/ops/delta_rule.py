@@ -17,6 +17,7 @@ from fla_book.ops.linear_attention import (
     is_tuned,
     load_rows,
     load_scalars,
+    operand_dtype,
     product,
     store_rows,
     store_scalars,
@@ -118,8 +119,8 @@ def prepare_kernel(
     if is_empty:
         return
     s, beta = tl.arange(0, C), load_scalars(beta_ptr, rows, ACC)
-    W = row_products(q_ptr, k_ptr, key_rows(rows, GROUP), K, BK, ACC)
-    A = row_products(k_ptr, k_ptr, key_rows(rows, GROUP), K, BK, ACC)
+    W = row_products(q_ptr, k_ptr, key_rows(rows, GROUP), K, BK, DOT, ACC)
+    A = row_products(k_ptr, k_ptr, key_rows(rows, GROUP), K, BK, DOT, ACC)
     f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
     store_rows(W_ptr, rows, s, C, scale.to(ACC) * E * W)
     scalars, spread = (beta, f, z, tau), (4 * rows[0], 4 * rows[1], rows[2])
@@ -191,7 +192,7 @@ def prepare(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor, cu_seqlens: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     N, (B, T, H, _), K, C = count_sequences(v, cu_seqlens), v.shape, k.shape[3], chunk_length(k, v)
-    X, W = v.new_empty(B, T, H, C), v.new_empty(B, T, H, C)
+    X, W = v.new_empty(B, T, H, C), v.new_empty(B, T, H, C, dtype=operand_dtype(v))
     prepared = X, W, v.new_empty(B, T, H, 4, dtype=accumulator_dtype(v.dtype))
     sizes = N, T, H, group_size(k, v), K, C, tile_side(K, 256 // v.itemsize), accumulator(v.dtype)
     options = {"num_warps": 4, "maxnreg": 168} if is_tuned(k, v) else {"num_warps": 2}

@@ -3,7 +3,6 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fla_book.ops.delta_rule import dither_to_bfloat16
@@ -17,7 +16,16 @@ from fla_book.ops.dplr_weights import (
     total_decay,
 )
 from fla_book.ops.finding_chunks import count_sequences
-from fla_book.ops.linear_attention import Tiles, bounded, chunk_rows, is_tuned, load_rows, product, tile_side
+from fla_book.ops.linear_attention import (
+    Tiles,
+    as_operand,
+    bounded,
+    chunk_rows,
+    is_tuned,
+    load_rows,
+    product,
+    tile_side,
+)
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.ops.mixing import load, store_if_wanted
@@ -71,8 +79,8 @@ class Dplr(NamedTuple):
     stretch: int | None = None
 
 
-def limit_and_hint(v: Tensor, lower_bound: float | None) -> tuple[float, bool]:
-    limit = -0.125 if v.dtype == torch.float16 else -1.25
+def limit_and_hint(lower_bound: float | None) -> tuple[float, bool]:
+    limit = -1.25
     return limit, lower_bound is not None and lower_bound >= 0.8 * limit
 
 
@@ -178,11 +186,11 @@ def dplr_kernel(
             X = invert_corner(W, DOT)
             store_stack(X_ptr, None, rows, tl.arange(0, 2 * C), C, X)
 
-        Wt = W.to(DOT).T
+        Wt = as_operand(W, DOT).T
         ot = product(root[None, :] * St, fq.T, DOT) + product(v.T, Wt, DOT)
-        ut = product(ot, X.T, DOT).to(DOT)
+        ut = as_operand(product(ot, X.T, DOT), DOT)
         ot += product(ut, Wt, DOT)
-        store_stack(u_ptr, o_ptr, rows, j, V, tl.where(top[None, :], ut, ot.to(DOT)).T)
+        store_stack(u_ptr, o_ptr, rows, j, V, tl.where(top[None, :], ut, as_operand(ot, DOT)).T)
         St = quick_exp(total)[None, :] * St + root[None, :] * product(ut + v.T, zk, DOT)
     if REVERSE:
         keep_state(states_ptr, boundary(first, n, h, H, C), St, j, K, V)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_book.ops.linear_attention import bounded, load_rows, product, store_rows
+from fla_book.ops.linear_attention import as_operand, bounded, load_rows, product, store_rows
 from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.runtime import jit
 from fla_book.runtime.stand_ins import tl
@@ -76,15 +76,22 @@ def choose_halves(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple) -> 
 
 @jit
 def load_stack(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple, i: tl.tensor, WIDTH: tl.constexpr) -> Any:
-    ptr, rows = choose_halves(top_ptr, bottom_ptr, rows)
-    return load_rows(ptr, rows, i, WIDTH)
+    if top_ptr is not None and bottom_ptr is not None and top_ptr.dtype != bottom_ptr.dtype:
+        tile = load_stack(top_ptr, None, rows, i, WIDTH) + load_stack(None, bottom_ptr, rows, i, WIDTH)
+    else:
+        ptr, rows = choose_halves(top_ptr, bottom_ptr, rows)
+        tile = load_rows(ptr, rows, i, WIDTH)
+    return tile
 
 
 @jit
 def store_stack(
     top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple, i: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor
 ) -> None:
-    if top_ptr is not None or bottom_ptr is not None:
+    if top_ptr is not None and bottom_ptr is not None and top_ptr.dtype != bottom_ptr.dtype:
+        store_stack(top_ptr, None, rows, i, WIDTH, tile)
+        store_stack(None, bottom_ptr, rows, i, WIDTH, tile)
+    elif top_ptr is not None or bottom_ptr is not None:
         ptr, rows = choose_halves(top_ptr, bottom_ptr, rows)
         store_rows(ptr, rows, i, WIDTH, tile)
 
@@ -131,9 +138,9 @@ def pairs(fq: tl.tensor, zk: tl.tensor, REVERSE: tl.constexpr, DOT: tl.constexpr
     """`M * (fq @ zk.T)`, or its transpose."""
     t, top = stack_index(fq.shape[0] // 2)
     if REVERSE:
-        W = tl.where(t[:, None] <= (t - top)[None, :], product(zk, fq.to(DOT).T, DOT), 0)
+        W = tl.where(t[:, None] <= (t - top)[None, :], product(zk, as_operand(fq, DOT).T, DOT), 0)
     else:
-        W = tl.where(t[None, :] <= (t - top)[:, None], product(fq, zk.to(DOT).T, DOT), 0)
+        W = tl.where(t[None, :] <= (t - top)[:, None], product(fq, as_operand(zk, DOT).T, DOT), 0)
     return W
 
 
@@ -141,7 +148,7 @@ def pairs(fq: tl.tensor, zk: tl.tensor, REVERSE: tl.constexpr, DOT: tl.constexpr
 def mild_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl.constexpr, DOT: tl.constexpr) -> Any:
     """W, and the stacks times f / √τ and z / √τ."""
     f, z = stack_factors(w, w.shape[0], DOT, 0.5)
-    fq, zk = (f * q_hat).to(DOT), (z * k_hat).to(DOT)
+    fq, zk = as_operand(f * q_hat, DOT), as_operand(z * k_hat, DOT)
     return pairs(fq, zk, REVERSE, DOT), fq, zk
 
 
@@ -154,4 +161,4 @@ def strong_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl
         f, z = stack_factors(w, 1 << level, DOT)
         W = tl.where((t[:, None] ^ t[None, :]) >> level == 1, pairs(f * q_hat, z * k_hat, REVERSE, DOT), W)
     f, z = stack_factors(w, w.shape[0], DOT)
-    return W, (f * q_hat).to(DOT), (z * k_hat).to(DOT)
+    return W, as_operand(f * q_hat, DOT), as_operand(z * k_hat, DOT)

@@ -28,6 +28,7 @@ from fla_book.runtime import (
     allocate,
     cdiv,
     contiguous,
+    hides_overwriting,
     is_traced,
     jit,
     operator,
@@ -47,7 +48,7 @@ from fla_book.runtime.stand_ins import tl
 def add_norm_backward_kernel(
     dy_ptr: tl.tensor,
     upstream_dr_ptr: tl.tensor,
-    r_ptr: tl.tensor,
+    held_ptr: tl.tensor,
     x0_ptr: tl.tensor,
     w_ptr: tl.tensor,
     rho_ptr: tl.tensor,
@@ -67,6 +68,7 @@ def add_norm_backward_kernel(
     BT: tl.constexpr,
     BD: tl.constexpr,
     STAGES: tl.constexpr,
+    NORMALISED: tl.constexpr,
     RMS: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
@@ -76,13 +78,13 @@ def add_norm_backward_kernel(
     for start in tl.range(tl.program_id(0).to(tl.int64) * BT, T, tl.num_programs(0) * BT, num_stages=STAGES):
         t = start + tl.arange(0, BT)[:, None]
         at, inside = t * D + d, (t < T) & (d < D)
-        r = tl.load(r_ptr + at, mask=inside, other=0).to(ACC)
+        held = tl.load(held_ptr + at, mask=inside, other=0).to(ACC)
         dy = tl.where(d < D, tl.load(dy_ptr + at, mask=inside, other=0).to(ACC), 0)
         dr = 0 if upstream_dr_ptr is None else tl.load(upstream_dr_ptr + at, mask=inside, other=0).to(ACC)
         mean = tl.load(statistics_ptr + 2 * t, mask=t < T, other=0)
         s = tl.load(statistics_ptr + 2 * t + 1, mask=t < T, other=0)
 
-        n = tl.where(d < D, s * (r - mean), 0)
+        n = tl.where(d < D, held if NORMALISED else s * (held - mean), 0)
         dw += n * dy
         db += dy
         dr += normalise_backward(n, tl.where(d < D, w.to(ACC) * dy, 0), s, D, RMS)
@@ -116,7 +118,7 @@ class GradientDtypes(NamedTuple):
 def add_norm_backward(
     dy: Tensor,
     upstream_dr: Tensor | None,
-    r: Tensor,
+    held: Tensor,
     x0: Tensor | None,
     w: Tensor,
     rho: Tensor | None,
@@ -124,20 +126,25 @@ def add_norm_backward(
     seed: Tensor | None,
     statistics: Tensor,
     p: float,
+    normalised: bool,
     rms: bool,
     dtypes: GradientDtypes,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    T, D = statistics.shape[0], r.shape[-1]
-    dx0, dx1, drho = map(allocate, [r] * 3, [r.shape, r.shape, r.shape[:-1]], dtypes[:3])
-    dw, db, dgamma = (allocate(r, (D,), dtype) for dtype in dtypes[3:])
-    if not is_traced(r):
-        tile = choose_tile(D, sum(each.itemsize for each in (dy, upstream_dr, r, x0) if each is not None))
-        P = count_programs(r, cdiv(T, tile.BT), tile.per_multiprocessor)
+    T, D = statistics.shape[0], held.shape[-1]
+    dx0, dx1, drho = map(allocate, [held] * 3, [held.shape, held.shape, held.shape[:-1]], dtypes[:3])
+    dw, db, dgamma = (allocate(held, (D,), dtype) for dtype in dtypes[3:])
+    if not is_traced(held):
+        tile = choose_tile(D, sum(each.itemsize for each in (dy, upstream_dr, held, x0) if each is not None))
+        P = count_programs(held, cdiv(T, tile.BT), tile.per_multiprocessor)
         partials = [statistics.new_empty(P, total.numel()) for total in (dw, db, dgamma)]
-        inputs = map(contiguous, (dy, upstream_dr, r, x0, w, rho, gamma, seed, statistics))
-        numbers = *threshold_and_gain(p), T, D, tile.BT, tile.BD, tile.stages, rms, accumulator(statistics.dtype)
+        inputs = map(contiguous, (dy, upstream_dr, held, x0, w, rho, gamma, seed, statistics))
+        numbers = *threshold_and_gain(p), T, D, tile.BT, tile.BD, tile.stages, normalised, rms
         add_norm_backward_kernel[(P,)](
-            *inputs, *unless_empty(dx0, dx1, drho, *partials), *numbers, num_warps=tile.backward_warps
+            *inputs,
+            *unless_empty(dx0, dx1, drho, *partials),
+            *numbers,
+            accumulator(statistics.dtype),
+            num_warps=tile.backward_warps,
         )
         for partial, total in zip(partials, (dw, db, dgamma), strict=True):
             sum_partials(partial, total)
@@ -148,25 +155,34 @@ def trains_a_scale(call: Call) -> bool:
     return "rho" in call.wanted or "gamma" in call.wanted
 
 
+def name_of_held(options: NormOptions) -> str:
+    if options.n_dtype is not None:
+        return "n"
+    return "x0" if options.r_dtype is None else "r"
+
+
 def needed_for_backward(call: Call) -> list[str]:
-    needs_x0 = trains_a_scale(call) or call.options.r_dtype is None
-    return ["r", "statistics", "w", "rho", "gamma", "seed", *(["x0"] if needs_x0 else [])]
+    held = name_of_held(call.options)
+    also_x0 = ["x0"] if trains_a_scale(call) and held != "x0" else []
+    return [held, "statistics", "w", "rho", "gamma", "seed", *also_x0]
 
 
-@add_norm.backward(saving=needed_for_backward, outputs=["y", "r"], by_products=["mask", "statistics"])
+@add_norm.backward(saving=needed_for_backward, outputs=["y", "r"], by_products=["mask", "n", "statistics"])
 def add_norm_gradients(call: Call, dy: Tensor | None, upstream_dr: Tensor | None) -> dict[str, Tensor]:
     dtypes = {name: getattr(call, name).dtype for name in call.wanted}
     unscaled = call.seed is None and call.rho is None and call.gamma is None
     shared = unscaled and "x0" in dtypes and dtypes["x0"] == dtypes.get("x1")
     if shared:
         del dtypes["x1"]
-    require_prepared(call.options.r_dtype is not None or (unscaled and call.x1 is None))
-    r = call.x0 if call.options.r_dtype is None else call.r
+    kind = name_of_held(call.options)
+    require_prepared(kind != "x0" or (unscaled and call.x1 is None))
+    held = getattr(call, kind)
     x0 = call.x0 if trains_a_scale(call) else None
-    dy = r.new_zeros(r.shape, dtype=call.y.dtype) if dy is None else dy
+    dy = held.new_zeros(held.shape, dtype=call.y.dtype) if dy is None else dy
     names = "x0", "x1", "rho", "w", "b", "gamma"
-    saved = r, x0, call.w, call.rho, call.gamma, call.seed, call.statistics, call.options.p, call.options.rms
-    results = add_norm_backward(dy, upstream_dr, *saved, GradientDtypes(*map(dtypes.get, names)))
+    saved = held, x0, call.w, call.rho, call.gamma, call.seed, call.statistics
+    settings = call.options.p, kind == "n", call.options.rms
+    results = add_norm_backward(dy, upstream_dr, *saved, *settings, GradientDtypes(*map(dtypes.get, names)))
     return dict(zip(names, results, strict=True)) | ({"x1": results[0]} if shared else {})
 
 
@@ -187,10 +203,21 @@ def dropout_add_norm(
         require_flag(name, flag)
 
     seed = draw_seed(x0.device) if p > 0 else None
-    r_is_x0 = all(each is None for each in (x1, rho, gamma, seed))
-    write_r = prenorm or (not r_is_x0 and any(wants_gradient(each) for each in tensors))
-    dtypes = residual_dtype(x0, x1, in_fp32) if write_r else None, torch.uint8 if return_mask else None
-    y, r, mask, _ = add_norm(x0, x1, w, b, rho, gamma, seed, NormOptions(p, eps, rms, *dtypes))
+    r_dtype = residual_dtype(x0, x1, in_fp32)
+    if prenorm:
+        can_remake_n = r_dtype != torch.float16 and not hides_overwriting()
+    else:
+        can_remake_n = all(each is None for each in (x1, rho, gamma, seed))
+    write_n = not can_remake_n and any(wants_gradient(each) for each in tensors)
+    options = NormOptions(
+        p,
+        eps,
+        rms,
+        r_dtype=r_dtype if prenorm else None,
+        mask_dtype=torch.uint8 if return_mask else None,
+        n_dtype=torch.promote_types(x0.dtype, r_dtype) if write_n else None,
+    )
+    y, r, mask, _, _ = add_norm(x0, x1, w, b, rho, gamma, seed, options)
     return asked_for(y, r, mask, prenorm, return_mask)
 
 
@@ -210,8 +237,7 @@ def dropout_add_layer_norm(
 ) -> Any:
     """The layer norm of `dropout(x0 · rowscale · layerscale) + x1`. The tensors' dtypes may all differ.
 
-    The backward pass reads the residual, so do not modify that in place. It reads it as rounded to its dtype, so use
-    float32 if a row's mean is far larger than its spread, or if float16 could overflow.
+    The backward pass may read the residual that `prenorm` returns, and then raises if that was modified in place.
 
     Args:
         x0: `[..., D]`, with D at most 16,384.

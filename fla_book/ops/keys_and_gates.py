@@ -20,6 +20,7 @@ from fla_book.ops.mixing import (
 )
 from fla_book.ops.normalisation import WIDEST, choose_tile, normalise, normalise_backward, store_partial, sum_partials
 from fla_book.runtime import (
+    LARGEST_HEAD,
     Call,
     accumulator,
     accumulator_dtype,
@@ -27,13 +28,16 @@ from fla_book.runtime import (
     allocate_gradients,
     cdiv,
     contiguous,
+    count_parts,
     is_traced,
     jit,
+    join_heads,
     next_power_of_2,
     operator,
     require_number,
     require_shape,
     require_tensor,
+    split_heads,
     unless_empty,
 )
 from fla_book.runtime.stand_ins import tl
@@ -280,9 +284,6 @@ def gate_backward_kernel(
     store_partial(drho_ptr, drho[None, :, :], tl.where(in_weight, weight, H * K)[None, :, :], H * K)
 
 
-LARGEST_HEAD = 256
-
-
 def require_heads(name: str, value: Tensor, layout: str, device: torch.device | None = None) -> None:
     require_tensor(name, value, layout, device=device)
     if value.shape[-1] > LARGEST_HEAD:
@@ -339,7 +340,7 @@ def gate_output_correction(o: Tensor, r: Tensor, k: Tensor, r_k: Tensor, v: Tens
         r: `[B, T, H, K]`, with K at most 256.
         k: Shaped like `r`.
         r_k: `[H, K]`.
-        v: `[B, T, H, V]`, with V at most 256.
+        v: `[B, T, H, V]`.
         g: `[B, T, H · V]` or `[B, T, H, V]`.
 
     Returns:
@@ -347,10 +348,15 @@ def gate_output_correction(o: Tensor, r: Tensor, k: Tensor, r_k: Tensor, v: Tens
     """
     require_tensor("o", o)
     require_heads("r", r, "B T H K", o.device)
-    require_heads("v", v, "B T H V", o.device)
+    require_tensor("v", v, "B T H V", device=o.device)
     (B, T, H, K), V = r.shape, v.shape[-1]
     for name, tensor, shape in [("k", k, (B, T, H, K)), ("r_k", r_k, (H, K)), ("v", v, (B, T, H, V))]:
         require_shape(name, tensor, shape, "to match r", o.device)
     for name, tensor in [("o", o), ("g", g)]:
         require_shape(name, tensor, (B, T, H * V), "to match v", o.device, also=(B, T, H, V))
-    return gate(o, r, k, r_k, v, g)
+    if V <= LARGEST_HEAD:
+        return gate(o, r, k, r_k, v, g)
+    parts = count_parts(v)  # a wider value goes as several heads, which share their r and k
+    r, k, r_k = (each.repeat_interleave(parts, dim=-2) for each in (r, k, r_k))
+    narrow_o, v, g = (split_heads(each.reshape(B, T, H, V), parts) for each in (o, v, g))
+    return join_heads(gate(narrow_o, r, k, r_k, v, g), parts, V).view(o.shape)

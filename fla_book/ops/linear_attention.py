@@ -39,12 +39,30 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @jit
+def as_operand(x: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
+    """`x`, rounded to the precision of `DOT` for a product."""
+    if DOT == tl.float16 and x.dtype != tl.float16:
+        wide = x.to(tl.float32)
+        operand = tl.where(wide == wide, round_to_tf32(wide), wide)  # the bits of a NaN could wrap around to zero
+    else:
+        operand = x.to(DOT)
+    return operand
+
+
+def operand_dtype(v: Tensor) -> torch.dtype:
+    """The dtype in which one kernel leaves an operand for another."""
+    return torch.float32 if v.dtype == torch.float16 else v.dtype
+
+
+@jit
 def product(a: tl.tensor, b: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
-    """`a @ b`, with both rounded to the type `DOT`, and summed in float32 or better."""
-    a, b = a.to(DOT), b.to(DOT)
+    """`a @ b`, with both rounded to the precision of `DOT`, and summed in float32 or better."""
+    a, b = as_operand(a, DOT), as_operand(b, DOT)
     if DOT == tl.float32:
         a_high, b_high = round_to_tf32(a), round_to_tf32(b)
         result = tl.dot(a_high, b_high, tl.dot(a - a_high, b_high, tl.dot(a_high, b - b_high)))
+    elif a.dtype != DOT or b.dtype != DOT:
+        result = tl.dot(a.to(tl.float32), b.to(tl.float32))
     else:
         result = tl.dot(a, b, input_precision="ieee")  # or AMD's compiler would try tf32 on float64
     return result

@@ -14,6 +14,7 @@ from fla_book.ops.linear_attention import (
     chunk_rows,
     is_tuned,
     load_rows,
+    operand_dtype,
     product,
     store_scalars,
     tile_side,
@@ -26,6 +27,7 @@ from fla_book.runtime import (
     Call,
     all_contiguous,
     allocate_gradients,
+    by_narrow_heads,
     check_bounds,
     contiguous,
     is_traced,
@@ -43,12 +45,7 @@ def crossing_pairs(pairs: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
     """For each token, the sum of the pairs whose writer is before it, and whose reader is not."""
     t, s = tl.arange(0, pairs.shape[0])[:, None], tl.arange(0, pairs.shape[0])[None, :]
     ones = (s >= t).to(pairs.dtype)
-    if DOT == tl.float16:  # pairs can outgrow its range, so we take them as two parts in bfloat16
-        high = pairs.to(tl.bfloat16)
-        below = product(ones, high, tl.bfloat16) + product(ones, pairs - high, tl.bfloat16)
-    else:
-        below = product(ones, pairs, DOT)
-    return tl.sum(tl.where(s < t, below, 0), axis=1)
+    return tl.sum(tl.where(s < t, product(ones, pairs, DOT), 0), axis=1)
 
 
 @jit
@@ -74,6 +71,7 @@ def row_products(
     rows: tl.tuple,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    DOT: tl.constexpr,
     ACC: tl.constexpr,
 ) -> tl.tensor:
     """`a @ b.T` for a chunk's rows of two tensors."""
@@ -81,8 +79,13 @@ def row_products(
     for block in tl.static_range((WIDTH + BLOCK - 1) // BLOCK):
         i = block * BLOCK + tl.arange(0, BLOCK)
         a, b = load_rows(a_ptr, rows, i, WIDTH), load_rows(b_ptr, rows, i, WIDTH)
-        total += product(a, b.T, b.dtype)
+        total += product(a, b.T, DOT)
     return total
+
+
+@jit
+def load_operand(ptr: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(ptr + at, mask=inside, other=0)
 
 
 @jit
@@ -121,14 +124,14 @@ def decay_gradient_kernel(
         return
     through = state_product((states_ptr, dstates_ptr), number, K * V, ACC)
     f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
-    W = scale.to(ACC) * E * row_products(q_ptr, k_ptr, rows, K, BK, ACC)
-    dg = tau * through + crossing_pairs(W * row_products(do_ptr, v_ptr, rows, V, BV, ACC), DOT)
+    W = scale.to(ACC) * E * row_products(q_ptr, k_ptr, rows, K, BK, DOT, ACC)
+    dg = tau * through + crossing_pairs(W * row_products(do_ptr, v_ptr, rows, V, BV, DOT, ACC), DOT)
     reads, writes = tl.zeros([C], ACC), tl.zeros([C], ACC)
     for block in tl.range(0, tl.cdiv(K, BK) * tl.cdiv(V, BV), num_stages=STAGES):
         i = block // tl.cdiv(V, BV) * BK + tl.arange(0, BK)
         j = block % tl.cdiv(V, BV) * BV + tl.arange(0, BV)
         state, inside = state_tile(number, j, i, V, K)
-        S, dS = load(states_ptr, state, inside, DOT), load(dstates_ptr, state, inside, DOT)
+        S, dS = load_operand(states_ptr, state, inside), load_operand(dstates_ptr, state, inside)
         do, v = load_rows(do_ptr, rows, j, V), load_rows(v_ptr, rows, j, V)
         reads += tl.sum(product(do, S, DOT) * load_rows(q_ptr, rows, i, K), axis=1)
         writes += tl.sum(product(v, dS, DOT) * load_rows(k_ptr, rows, i, K), axis=1)
@@ -142,9 +145,9 @@ def block_tiles(k: Tensor, v: Tensor) -> Tiles:
 
 
 def allocate_states(k: Tensor, v: Tensor, N: int) -> Tensor:
-    """A transposed state for each slot and head. They only enter products, so the dtype of `v` will do."""
+    """A transposed state for each slot and head. They only enter products, so they can be rounded."""
     B, T, H, V = v.shape
-    return v.new_empty(B * T // chunk_length(k, v) + N, H, V, k.shape[3])
+    return v.new_empty(B * T // chunk_length(k, v) + N, H, V, k.shape[3], dtype=operand_dtype(v))
 
 
 @operator
@@ -233,7 +236,7 @@ def chunk_simple_gla(
 
     Args:
         q: `[B, T, H, K]`, with K at most 256. So is `k`. Both are rounded to the dtype of `v`.
-        v: `[B, T, H, V]`, with V at most 256.
+        v: `[B, T, H, V]`.
         g: `[B, T, H]`, the natural logarithm of the decay factor, from 0 to −inf. None means no decay.
         scale: None means `K ** -0.5`.
         initial_state: `[N, H, K, V]`. None stands for zeros.
@@ -248,5 +251,9 @@ def chunk_simple_gla(
         require_scalars(v, g=g)
     require_flag("output_final_state", output_final_state)
     options = default_scale(scale, q.shape[3]), output_final_state
-    o, final = linear(q.to(v.dtype), k.to(v.dtype), v, g, initial_state, cu_seqlens, *options)
+
+    def recurrence(q: Tensor, k: Tensor, g: Tensor | None, v: Tensor, initial: Tensor | None) -> Any:
+        return linear(q.to(v.dtype), k.to(v.dtype), v, g, initial, cu_seqlens, *options)
+
+    o, final = by_narrow_heads(recurrence, (q, k, g), v, initial_state)
     return o, final if output_final_state else None

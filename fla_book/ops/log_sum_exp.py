@@ -130,6 +130,8 @@ def merge_summaries(summaries: Tensor) -> Tensor:
 def summarise(x: Tensor, target: Tensor, options: LossOptions) -> Tensor:
     """The summary of each whole row, on every rank."""
     (rank, ranks), V = rank_and_count(options.group), x.shape[1]
+    if V >= 2**31:  # the kernels number a rank's classes in 32 bits
+        raise ValueError(f"the logits have {V} classes; expected fewer than 2³¹")
     summary = summarise_slice(x, target, rank, ranks, options)
     if options.group is not None:
         gathered = gather_ranks(torch.cat([summary, summary.new_full((1, 4), V)]), options.group)

@@ -275,9 +275,9 @@ def blend_backward_kernel(
     row, inside = head_tile(0, tl.program_id(1).to(tl.int64) * BH + tl.arange(0, BH), H, K, BK)
     v0, dv0 = load(row_ptrs[0], row, inside, ACC), tl.zeros([BH, BK], ACC)
     for t in tl.range(tl.program_id(0).to(tl.int64), T, tl.num_programs(0), num_stages=STAGES):
-        y, v_first, z, dy = load_all(saved_ptrs + upstream_ptrs, t * H * K + row, inside, ACC)
+        v, v_first, z, dy = load_all(saved_ptrs + upstream_ptrs, t * H * K + row, inside, ACC)
         m = tl.sigmoid(z + v0)
-        dz = m * (v_first - y) * dy
+        dz = m * (1 - m) * (v_first - v) * dy
         store_all(gradient_ptrs, t * H * K + row, ((1 - m) * dy, m * dy, dz), inside)
         dv0 += dz
     store_partials(partials_ptr, row, (dv0,), inside, H * K)
@@ -292,28 +292,26 @@ def blend(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tensor:
 
 @operator
 def blend_backward(
-    y: Tensor, v_first: Tensor, z: Tensor, v0: Tensor, dy: Tensor, wanted: list[bool]
+    v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor, dy: Tensor, wanted: list[bool]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    dv, dv_first, dz = gradients = allocate_gradients([y, v_first, z], wanted[:3])
+    dv, dv_first, dz = gradients = allocate_gradients([v, v_first, z], wanted[:3])
     return (
         dv,
         dv_first,
         dz,
-        launch_back_by_heads(blend_backward_kernel, (y, v_first, z), (v0,), (dy,), gradients, wanted[3]),
+        launch_back_by_heads(blend_backward_kernel, (v, v_first, z), (v0,), (dy,), gradients, wanted[3]),
     )
 
 
-@blend.backward(saving=["y", "v_first", "z", "v0"], outputs=["y"])
+@blend.backward(saving=["v", "v_first", "z", "v0"])
 def blend_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
     names = "v", "v_first", "z", "v0"
-    *gradients, drows = blend_backward(call.y, call.v_first, call.z, call.v0, dy, call.wants(*names))
+    *gradients, drows = blend_backward(call.v, call.v_first, call.z, call.v0, dy, call.wants(*names))
     return dict(zip(names, [*gradients, *drows.unbind()], strict=False))
 
 
 def blend_values(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tensor:
     """RWKV-7's value residual: `v + sigmoid(z + v0) · (v_first − v)`.
-
-    The backward pass reads the result, so do not modify that in place.
 
     Args:
         v: `[..., H, K]`, with K at most 256.

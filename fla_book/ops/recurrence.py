@@ -29,6 +29,7 @@ from fla_book.runtime import (
     require_number,
     require_sequences,
     require_shape,
+    require_tensor,
     unless_empty,
 )
 from fla_book.runtime.stand_ins import tl
@@ -228,7 +229,7 @@ def require_recurrence(
     require_sequences(query, q, cu_seqlens)
     for name, tensor in others:
         require_shape(name, tensor, q.shape, f"like {query}", q.device)
-    require_heads("v", v, "B T H V", q.device)
+    require_tensor("v", v, "B T H V", device=q.device)
     (B, T, H, K), V = q.shape, v.shape[3]
     if grouped and H > 0 and v.shape[2] > 0:
         if v.shape[2] % H:

@@ -1,6 +1,7 @@
 # Extracted from chapters/19_recurrence_backward.py. Edit there, and run `fla-book extract`.
 """Back through the recurrence: references, kernels and operators."""
 
+import functools
 import math
 from typing import Any
 
@@ -29,6 +30,7 @@ from fla_book.runtime import (
     accumulator_dtype,
     all_contiguous,
     allocate_gradients,
+    by_narrow_heads,
     cdiv,
     contiguous,
     is_traced,
@@ -245,8 +247,8 @@ def walk_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict
 
 def recur(keys: dict[str, Tensor], v: Tensor, initial: Tensor | None, cu_seqlens: Tensor | None, *asked: Any) -> Any:
     options = checked_walk(keys, v, initial, cu_seqlens, Walk(*asked))
-    q, k, a, b, w = keys.values()
-    o, final = walk(q, k, a, b, w, v, initial, cu_seqlens, options)
+    recurrence = functools.partial(walk, cu_seqlens=cu_seqlens, options=options)
+    o, final = by_narrow_heads(recurrence, list(keys.values()), v, initial)
     return o, final if options.keep_final else None
 
 
@@ -267,7 +269,7 @@ def fused_recurrent_dplr_delta_rule(
 
     Args:
         q: `[B, T, H, K]`, with K at most 256. So are `k`, `a`, `b` and `gk`, each in any floating dtype.
-        v: `[B, T, H, V]`, with V at most 256.
+        v: `[B, T, H, V]`.
         gk: The natural logarithm of the decay factor, from 0 to −inf.
         scale: None means `K ** -0.5`.
         initial_state: `[N, H, K, V]`. None stands for zeros.
@@ -310,14 +312,14 @@ def fused_recurrent_rwkv7(
     v: Tensor,
     a: Tensor,
     b: Tensor,
-    scale: float | None = None,
+    scale: float | None = 1.0,
     initial_state: Tensor | None = None,
     output_final_state: bool = True,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`fused_recurrent_dplr_delta_rule(r, k, v, a, b, w, ...)`, which by default returns the final state.
+    """`fused_recurrent_dplr_delta_rule(r, k, v, a, b, w, ...)`, with a default scale of 1.
 
-    An RWKV-7 model needs `scale=1.0`. `w` is the logarithm of the decay factor.
+    By default it returns the final state. `w` is the logarithm of the decay factor.
     """
     keys = {"r": r, "k": k, "a": a, "b": b, "w": w}
     return recur(keys, v, initial_state, cu_seqlens, scale, False, False, output_final_state)
@@ -330,7 +332,7 @@ def fused_recurrent_rwkv7_ref(
     v: Tensor,
     a: Tensor,
     b: Tensor,
-    scale: float | None = None,
+    scale: float | None = 1.0,
     initial_state: Tensor | None = None,
     output_final_state: bool = True,
     cu_seqlens: Tensor | None = None,

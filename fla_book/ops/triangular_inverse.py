@@ -48,7 +48,8 @@ def invert_by_masks(A: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
     for level in tl.static_range(1, 6):
         if 2**level < SIZE:
             corners = tl.where((t ^ s) >> level == 1, -A, 0)
-            X += product(product(X, corners, DOT), X, DOT)
+            narrow = X.to(DOT)  # even to float16, whose range is enough for an inverse
+            X += product(product(narrow, corners.to(DOT), DOT).to(DOT), narrow, DOT)
     return X
 
 

@@ -31,19 +31,28 @@ from fla_book.runtime.host import (
     unless_empty,
 )
 from fla_book.runtime.kernel import is_traced, jit, recorded_launches
-from fla_book.runtime.modes import is_eager, notices_overwriting, product_dtype, require_prepared, wants_gradient
+from fla_book.runtime.modes import (
+    hides_overwriting,
+    is_eager,
+    notices_overwriting,
+    product_dtype,
+    require_prepared,
+    wants_gradient,
+)
 from fla_book.runtime.products import multiply
 from fla_book.runtime.ranks import gather_ranks, group_name, rank_and_count, sum_over_ranks
 from fla_book.runtime.registration import Call, operator
 from fla_book.runtime.storage import load_safely, save_atomically
 from fla_book.runtime.streams import fetch, side_by_side
 from fla_book.runtime.support import kernel_obstacle
+from fla_book.runtime.wide_heads import LARGEST_HEAD, by_narrow_heads, count_parts, join_heads, split_heads
 
 __all__ = [
     "COPYABLE",
     "Call",
     "FLOATS",
     "INDICES",
+    "LARGEST_HEAD",
     "LARGEST_SIZE",
     "StrPath",
     "accumulator",
@@ -52,18 +61,22 @@ __all__ = [
     "allocate",
     "allocate_gradients",
     "architecture",
+    "by_narrow_heads",
     "cdiv",
     "check_bounds",
     "check_labels",
     "compile_ahead",
     "contiguous",
+    "count_parts",
     "drafts_of",
     "fetch",
     "gather_ranks",
     "group_name",
+    "hides_overwriting",
     "is_eager",
     "is_traced",
     "jit",
+    "join_heads",
     "kernel_obstacle",
     "load_safely",
     "may_read",
@@ -88,6 +101,7 @@ __all__ = [
     "save_atomically",
     "set_debug",
     "side_by_side",
+    "split_heads",
     "sum_over_ranks",
     "unknown_size",
     "unless_empty",

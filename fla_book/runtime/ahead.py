@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fla_book.runtime.kernel import CAN_COMPILE, Launch, Rehearsal, recorded_launches
-from fla_book.runtime.modes import is_eager
+from fla_book.runtime.modes import hides_overwriting, is_eager
 from fla_book.runtime.support import TRITON_OBSTACLE
 
 if TRITON_OBSTACLE is None:  # otherwise `compile_ahead` does nothing
@@ -40,9 +40,10 @@ def _emptied(values: Any, device: torch.device | str) -> Any:
 
 def rehearse(step: Step, sizes: Hashable, *tensors: Any) -> list[Launch]:
     """The launches of `step(sizes, *tensors)`, with meta tensors. Nothing is allocated or run."""
+    # The caller's hooks must not see these tensors: checkpointing's would count them.
+    own_hooks = torch.autograd.graph.saved_tensors_hooks(lambda each: each.detach(), lambda each: each)
     with (
-        # The caller's hooks must not see these tensors: checkpointing's would count them.
-        torch.autograd.graph.saved_tensors_hooks(lambda each: each.detach(), lambda each: each),
+        own_hooks if hides_overwriting() else contextlib.nullcontext(),
         torch.autograd.set_multithreading_enabled(False),
         Rehearsal(),
         recorded_launches() as launches,

@@ -23,9 +23,16 @@ def is_eager(*tensors: Tensor) -> bool:
     return not (is_observed() or is_transformed()) and all(map(is_plain, tensors))
 
 
+def hides_overwriting() -> bool:
+    """Whether hooks take the tensors saved now, as checkpointing's do. Autograd then cannot see them overwritten."""
+    if torch.compiler.is_compiling():  # a compiled graph overwrites nothing
+        return False
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def notices_overwriting() -> bool:
-    """Whether autograd will raise if a tensor saved now is overwritten. Checkpointing's hooks switch that off."""
-    return not is_observed() and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+    """Whether autograd will raise if a tensor saved now is overwritten."""
+    return not (is_observed() or hides_overwriting())
 
 
 def require_prepared(is_prepared: bool) -> None:

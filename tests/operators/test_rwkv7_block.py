@@ -94,9 +94,8 @@ def test_a_tensor_one_short_on_any_axis_is_refused(name):
                     getattr(fla_book, name)(**inputs | {key: tensor.narrow(axis, 0, tensor.shape[axis] - 1)})
 
 
-@pytest.mark.parametrize(("sizes", "name"), [((257, 4), "r"), ((4, 257), "v")])
-def test_heads_over_the_limit_are_refused(sizes, name):
-    message = f"{name} has heads of 257 features; expected at most 256"
+def test_keys_over_the_limit_are_refused():
+    sizes, message = (257, 4), "r has heads of 257 features; expected at most 256"
     with pytest.raises(ValueError, match=message):
         fla_book.fused_mul_recurrent_rwkv7(**rwkv7_inputs((1, 1, 1, *sizes)))
     with pytest.raises(ValueError, match=message):
