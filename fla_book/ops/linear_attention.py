@@ -181,7 +181,8 @@ def tile_side(size: int, at_most: int = 256) -> int:
 
 
 def is_tuned(k: Tensor, v: Tensor) -> bool:
-    usual_heads = all(size in (64, 128, 256) for size in (k.shape[3], v.shape[3]))
+    usual_sizes = (64, 128) if v.dtype == torch.float16 else (64, 128, 256)  # its operands take twice the room
+    usual_heads = all(size in usual_sizes for size in (k.shape[3], v.shape[3]))
     return usual_heads and v.itemsize == 2 and architecture(v) == "sm90"
 
 
