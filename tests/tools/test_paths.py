@@ -61,6 +61,7 @@ def test_a_tilde_that_a_shell_would_leave_is_left(name, home):
 
 def test_lab_and_run_find_the_home_folder(command, monkeypatch, home):
     opened = []
+    monkeypatch.setattr(cli, "require_packages", lambda *packages: None)
     monkeypatch.setattr(jupyter, "open_lab", lambda folder, **options: opened.append(folder))
     monkeypatch.setattr(cli, "execute", lambda chapter, on_progress: opened.append(chapter.path))
     assert command("lab", "--folder=~/book")[0] == 0
