@@ -370,9 +370,9 @@ lab.show(rwkv7_unhinted_speed)
 
 # %% [markdown]
 # Deciding on the card takes about 30% longer than with the hint, and rare resets add little to that. With strong decays
-# every chunk goes by halves, and we still need less time than fla does for the usual ones. `float16` is about as slow
-# as that, since for it even the usual decays are not mild. `float32` is not tuned, and takes about eight times as long
-# as `bfloat16`.
+# every chunk goes by halves, and we still need less time than fla does for the usual ones. `float16` is nearly as slow
+# as that, since its tf32 operands take twice the registers and twice the memory. `float32` is not tuned, and takes
+# about eight times as long as `bfloat16`.
 #
 # ### One long sequence
 #
