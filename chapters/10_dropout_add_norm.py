@@ -539,7 +539,8 @@ def add_norm_really_drops() -> None:
 # %% tags=["checks"]
 @lab.check(lab.case(dtype=FP16, prenorm=False), lab.case(dtype=FP16, prenorm=True), lab.case(dtype=BF16, prenorm=False))
 def add_norm_outlasts_its_sum(dtype: torch.dtype, prenorm: bool) -> None:
-    inputs = norm_inputs(3, 64, "x1", (dtype,) * 3) | {"dropout_p": 0.0, "epsilon": 1e-5, "prenorm": prenorm}
+    inputs = norm_inputs(3, 64, "x1", (dtype,) * 3)
+    inputs.update(dropout_p=0.0, epsilon=1e-5, prenorm=prenorm)
     if dtype == FP16:
         inputs["x0"][:, :32] = inputs["x1"][:, :32] = 40000
     else:

@@ -10,6 +10,7 @@ from typing import Any
 
 from fla_book.lab.files import PACKAGE, checkout
 from fla_book.runtime import write_files
+from fla_book.runtime.drafts import as_path
 
 FORMAT = 1
 SHIPPED = PACKAGE / "measurements"
@@ -35,7 +36,7 @@ def recording_folder() -> Path:
     """In a checkout, the package's own folder, to be committed. Elsewhere a folder of the user's."""
     if checkout() is not None:
         return SHIPPED
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "fla-book/measurements"
+    return as_path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "fla-book/measurements"
 
 
 def save(record: Any) -> Path:
