@@ -151,7 +151,8 @@ print(f"The floor is {4 * one_pass * 1e3:.2f} ms. Three separate steps need at l
 # A program takes one tile of whole rows, and builds $r$ by the formula. It zeroes the columns of padding, as
 # `normalise` requires, and hands over $r$ while that is still in registers, and not yet rounded. Last, it stores each
 # row's mean and its $s$, one over the standard deviation, as `statistics`. The backward pass can then make $n$ again
-# from $r$ without summing the row for them. Where it cannot rely on $r$, it will ask for $n$ itself to be stored.
+# from $r$ without summing the row for them. Where it cannot rely on $r$, it will ask for a tensor of its own to be
+# `held`: $n$ itself if `NORMALISED`, or else a copy of $r$.
 
 
 # %% tags=["ops"]
@@ -171,7 +172,7 @@ def add_norm_kernel(
     seed_ptr: tl.tensor,
     y_ptr: tl.tensor,
     r_ptr: tl.tensor,
-    n_ptr: tl.tensor,
+    held_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
     threshold: tl.int32,
@@ -181,6 +182,7 @@ def add_norm_kernel(
     D: tl.constexpr,
     BT: tl.constexpr,
     BD: tl.constexpr,
+    NORMALISED: tl.constexpr,
     RMS: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
@@ -200,8 +202,8 @@ def add_norm_kernel(
         tl.store(mask_ptr + at, k, mask=inside)
 
     n, mean, s = normalise(r, d < D, eps, D, RMS)
-    if n_ptr is not None:
-        tl.store(n_ptr + at, n, mask=inside)
+    if held_ptr is not None:
+        tl.store(held_ptr + at, n if NORMALISED else r, mask=inside)
     y = n * tl.load(w_ptr + d, mask=d < D).to(ACC)
     if b_ptr is not None:
         y += tl.load(b_ptr + d, mask=d < D).to(ACC)
@@ -214,9 +216,9 @@ def add_norm_kernel(
 # ### Joining PyTorch
 #
 # The options travel together as a `NamedTuple`, which an `operator` accepts as its last argument. Three of them are the
-# dtypes of $r$, the mask and $n$, with `None` for a result that nobody wants. An operator cannot return `None`, so
-# `allocate` then makes a tensor with no elements, and `unless_empty` turns that into `None` for the kernel. The tile is
-# the one that the last chapter [chose](08_normalisation.py#choosing-the-tile).
+# dtypes of $r$, the mask and what is held, with `None` for a result that nobody wants. An operator cannot return
+# `None`, so `allocate` then makes a tensor with no elements, and `unless_empty` turns that into `None` for the kernel.
+# The tile is the one that the last chapter [chose](08_normalisation.py#choosing-the-tile).
 
 
 # %% tags=["ops"]
@@ -226,7 +228,8 @@ class NormOptions(NamedTuple):
     rms: bool
     r_dtype: torch.dtype | None
     mask_dtype: torch.dtype | None
-    n_dtype: torch.dtype | None
+    held_dtype: torch.dtype | None
+    normalised: bool
 
 
 @operator
@@ -242,15 +245,16 @@ def add_norm(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     T, D = math.prod(x0.shape[:-1]), x0.shape[-1]
     y, statistics = x0.new_empty(x0.shape), x0.new_empty((T, 2), dtype=accumulator_dtype(x0.dtype))
-    r, n, mask = (allocate(x0, x0.shape, dtype) for dtype in (options.r_dtype, options.n_dtype, options.mask_dtype))
+    dtypes = options.r_dtype, options.held_dtype, options.mask_dtype
+    r, held, mask = (allocate(x0, x0.shape, dtype) for dtype in dtypes)
     if not is_traced(x0):
         tile = choose_tile(D)
-        pointers = *map(contiguous, (x0, x1, w, b, rho, gamma)), seed, y, *unless_empty(r, n, mask), statistics
-        numbers = *threshold_and_gain(options.p), options.eps, T, D, tile.BT, tile.BD, options.rms
+        pointers = *map(contiguous, (x0, x1, w, b, rho, gamma)), seed, y, *unless_empty(r, held, mask), statistics
+        numbers = *threshold_and_gain(options.p), options.eps, T, D, tile.BT, tile.BD, options.normalised, options.rms
         add_norm_kernel[(cdiv(T, tile.BT),)](
             *pointers, *numbers, accumulator(statistics.dtype), num_warps=tile.forward_warps
         )
-    return y, r, mask, n, statistics
+    return y, r, mask, held, statistics
 
 
 # %% [markdown]
@@ -278,7 +282,7 @@ def fused_forward(
 ) -> Any:
     seed = draw_seed(x0.device) if dropout_p > 0 else None
     r_dtype = residual_dtype(x0, x1, residual_in_fp32) if prenorm else None
-    options = NormOptions(dropout_p, epsilon, rms, r_dtype, torch.uint8 if return_dropout_mask else None, None)
+    options = NormOptions(dropout_p, epsilon, rms, r_dtype, torch.uint8 if return_dropout_mask else None, None, False)
     y, r, mask, _, _ = add_norm(x0, x1, weight, bias, rowscale, layerscale, seed, options)
     return asked_for(y, r, mask, prenorm, return_dropout_mask)
 

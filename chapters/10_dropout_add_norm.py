@@ -119,9 +119,10 @@ lab.assert_close(dgamma, (rho * x0 * e).sum(0))
 # the gradients carry its rounding, as PyTorch's own do. With nothing to drop, scale or add, $r$ is $x_0$, and we hold
 # that. Otherwise the forward writes $n$, whose numbers are near 1 whatever the row holds.
 #
-# In two cases a prenorm model cannot rely on $r$, and pays for writing $n$ as well. In `float16`, $r$ can overflow
-# while $y$ and the gradients are finite. And $r$ is the caller's to overwrite. Autograd notices that and raises an
-# error, but under activation checkpointing it cannot.
+# In two cases a prenorm model cannot rely on the $r$ that it returns, and pays for one more pass. In `float16`, $r$ can
+# overflow while $y$ and the gradients are finite, so we hold $n$. And $r$ is the caller's to overwrite. Autograd
+# notices that and raises an error, but under activation checkpointing it cannot. There, and in a compiled graph, which
+# might be checkpointed, we hold a copy.
 #
 # In a prenorm model the forward makes [four passes](09_add_norm_forward.py#the-cost). The backward makes five: it reads
 # $dy$, $r$ and the residual's upstream gradient, and writes $dx_0$ and $dx_1$. That is nine in all. For 32,768 tokens
@@ -264,8 +265,8 @@ def add_norm_backward(
 # run the cell below, your edits to it also apply to the package's functions in this notebook.)
 #
 # An operator with several results names them. *Outputs*, here $y$ and $r$, get an upstream gradient, which is `None` if
-# they were never used. *By-products*, here the mask, $n$ and the statistics, get none. What to save now depends on the
-# call, as in the table above, so `saving` is a function. It looks at `call.wanted`, the names of the arguments that
+# they were never used. *By-products*, here the mask, `held` and the statistics, get none. What to save now depends on
+# the call, as in the table above, so `saving` is a function. It looks at `call.wanted`, the names of the arguments that
 # need a gradient. A result that was not written has `None` for its dtype.
 #
 # When nothing is dropped or scaled, $dx_0$ and $dx_1$ are equal. If their dtypes agree too, one tensor serves as both,
@@ -279,8 +280,8 @@ def trains_a_scale(call: Call) -> bool:
 
 
 def name_of_held(options: NormOptions) -> str:
-    if options.n_dtype is not None:
-        return "n"
+    if options.held_dtype is not None:
+        return "held"
     return "x0" if options.r_dtype is None else "r"
 
 
@@ -290,7 +291,7 @@ def needed_for_backward(call: Call) -> list[str]:
     return [held, "statistics", "w", "rho", "gamma", "seed", *also_x0]
 
 
-@add_norm.backward(saving=needed_for_backward, outputs=["y", "r"], by_products=["mask", "n", "statistics"])
+@add_norm.backward(saving=needed_for_backward, outputs=["y", "r"], by_products=["mask", "held", "statistics"])
 def add_norm_gradients(call: Call, dy: Tensor | None, upstream_dr: Tensor | None) -> dict[str, Tensor]:
     dtypes = {name: getattr(call, name).dtype for name in call.wanted}
     unscaled = call.seed is None and call.rho is None and call.gamma is None
@@ -300,11 +301,12 @@ def add_norm_gradients(call: Call, dy: Tensor | None, upstream_dr: Tensor | None
     kind = name_of_held(call.options)
     require_prepared(kind != "x0" or (unscaled and call.x1 is None))
     held = getattr(call, kind)
+    upstream_dr = None if call.options.r_dtype is None else upstream_dr
     x0 = call.x0 if trains_a_scale(call) else None
     dy = held.new_zeros(held.shape, dtype=call.y.dtype) if dy is None else dy
     names = "x0", "x1", "rho", "w", "b", "gamma"
     saved = held, x0, call.w, call.rho, call.gamma, call.seed, call.statistics
-    settings = call.options.p, kind == "n", call.options.rms
+    settings = call.options.p, call.options.normalised, call.options.rms
     results = add_norm_backward(dy, upstream_dr, *saved, *settings, GradientDtypes(*map(dtypes.get, names)))
     return dict(zip(names, results, strict=True)) | ({"x1": results[0]} if shared else {})
 
@@ -313,7 +315,7 @@ def add_norm_gradients(call: Call, dy: Tensor | None, upstream_dr: Tensor | None
 # ## Functions and modules
 #
 # Both norms go through one function, which checks every argument. It has $r$ written only if the caller asks for it,
-# and $n$ only if the backward pass will have nothing else to go by.
+# and a tensor to hold only if the backward pass will have nothing else to go by.
 
 
 # %% tags=["ops"]
@@ -335,18 +337,23 @@ def dropout_add_norm(
 
     seed = draw_seed(x0.device) if p > 0 else None
     r_dtype = residual_dtype(x0, x1, in_fp32)
-    if prenorm:
-        can_remake_n = r_dtype != torch.float16 and not hides_overwriting()
+    has_backward = any(wants_gradient(each) for each in tensors)
+    r_is_x0 = all(each is None for each in (x1, rho, gamma, seed))
+    hold_n = has_backward and (r_dtype == torch.float16 if prenorm else not r_is_x0)
+    if hold_n:
+        held_dtype = torch.promote_types(x0.dtype, r_dtype)
+    elif has_backward and prenorm and hides_overwriting():
+        held_dtype = r_dtype
     else:
-        can_remake_n = all(each is None for each in (x1, rho, gamma, seed))
-    write_n = not can_remake_n and any(wants_gradient(each) for each in tensors)
+        held_dtype = None
     options = NormOptions(
         p,
         eps,
         rms,
         r_dtype=r_dtype if prenorm else None,
         mask_dtype=torch.uint8 if return_mask else None,
-        n_dtype=torch.promote_types(x0.dtype, r_dtype) if write_n else None,
+        held_dtype=held_dtype,
+        normalised=hold_n,
     )
     y, r, mask, _, _ = add_norm(x0, x1, w, b, rho, gamma, seed, options)
     return asked_for(y, r, mask, prenorm, return_mask)

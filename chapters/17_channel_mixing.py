@@ -154,7 +154,8 @@ print(f"One wide tensor takes {T * F * 2 / 1e6:.0f} MB.")
 #
 # The price is a little accuracy, since $z$ has been rounded. In `bfloat16` that is slight, as a square root halves a
 # relative error. In `float16`, whose range is small, $z$ loses digits once $h$ is below about 0.008, and vanishes below
-# 0.0002, while $dh$ is still far from zero. So in `float16` we hold both tensors, as `inplace=False` always does.
+# 0.0002. PyTorch's own $z$ does the same, but its $dh$ comes from $h$, and stays right. So in `float16` we hold both
+# tensors, as `inplace=False` always does.
 #
 # ## The kernels
 #

@@ -261,9 +261,9 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 # %% [markdown]
-# `float16` has the opposite trouble: 11 bits are all that it promises, but it ends at 65,504. Inputs and outputs can
+# With `float16` inputs, 11 bits are enough. Their trouble is the range, which ends at 65,504. Inputs and outputs can
 # fit in that while a state, or a product such as $q \cdot k$, does not. Rounding it would give infinity, and then NaN.
-# But tf32 has the same 11 bits, with the range of `float32`. So for `float16` inputs, whatever we compute is rounded to
+# But tf32 has the same 11 bits, with the range of `float32`. So for `float16` inputs, such an operand is rounded to
 # tf32, and is kept in memory as `float32`. Its products run at half the speed. `DOT` stands for the inputs' type.
 
 

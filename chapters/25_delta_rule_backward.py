@@ -288,7 +288,7 @@ def through_states(
 
 
 # %% [markdown]
-# The kernel first deals with the $C \times C$ matrices, and keeps only $Z$ and $Y$, in 16 bits if the inputs are. In
+# The kernel first deals with the $C \times C$ matrices, and keeps only $Z$ and $Y$, rounded as operands. In
 # that part, `faded` is $E \odot dA$, and `by_rate` is the matrix whose rows are summed in $d\beta$. Then it makes $dq$
 # and $dk$, a block at a time, and gathers the sums for $d\beta$ and $dg$ on the way. If no $dg$ is wanted, the compiler
 # drops all that leads to it.

@@ -61,7 +61,7 @@ lab.draw_flow(
 )
 
 # %% [markdown]
-# The arguments are checked as for [the recurrence](18_recurrence.py). The two halves of a stack must have one dtype, so
+# The arguments are checked as for [the recurrence](18_recurrence.py). The two halves of a stack are loaded together, so
 # the readers and writers take that of $v$. The decays keep theirs, since many models make them in `float32` on purpose.
 
 

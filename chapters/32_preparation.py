@@ -535,8 +535,7 @@ def blend_values(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tensor:
 # %% [markdown]
 # ## Checks
 #
-# The blend's backward reads an output that has been rounded, and subtracts it from a number that may be close. So we
-# allow it three roundings in place of one. The cases have ragged tiles, several strips, and the model's own shape. Some
+# The cases have ragged tiles, several strips, and the model's own shape. Some
 # have their rows in `float32`, as they are under autocast. A `spread` of 4 drives the sigmoids far towards 0 and 1.
 
 # %% tags=["checks"]
@@ -561,7 +560,7 @@ def head_inputs(
 @lab.check(*HEAD_CASES)
 def preparation_matches_reference(**case: Any) -> None:
     lab.assert_matches_reference(prepare_rwkv7, prepare_rwkv7_ref, **head_inputs(PREPARE_NAMES, **case))
-    lab.assert_matches_reference(blend_values, blend_values_ref, roundings=3, **head_inputs(BLEND_NAMES, **case))
+    lab.assert_matches_reference(blend_values, blend_values_ref, **head_inputs(BLEND_NAMES, **case))
 
 
 @lab.check()
@@ -609,7 +608,7 @@ def prepare_example(sample: lab.Sample) -> dict[str, Any]:
     return head_sample(PREPARE_NAMES, sample) | {"eps": 0.5}
 
 
-@lab.example(blend_values, blend_values_ref, roundings=3)
+@lab.example(blend_values, blend_values_ref)
 def blend_example(sample: lab.Sample) -> dict[str, Any]:
     return head_sample(BLEND_NAMES, sample)
 
@@ -657,13 +656,13 @@ lab.show(blend_speed)
 # %% [markdown]
 # With enough tokens, both run at nearly the speed of a copy. The preparation is about four times as fast as its steps,
 # much as the count of passes said. `torch.compile` gets part of the way. On the left, where we wait for the host, it
-# even passes our blend. The blend's error is twice that of `torch.compile`: the price of reading the rounded $y$.
+# even passes our blend.
 #
 # ## Takeaways
 #
 # - Profile before you fuse. Steps that are too small to draw can together cost more than the one at the centre.
 # - Fusing pays where steps share tensors, or hand them to each other.
-# - Save inputs for the backward pass, and not results, which the caller may overwrite.
+# - Prefer to save inputs for the backward pass. A result is the caller's to overwrite.
 #
 # ## Exercises
 #

@@ -34,7 +34,7 @@ def fused_forward(
 ) -> Any:
     seed = draw_seed(x0.device) if dropout_p > 0 else None
     r_dtype = residual_dtype(x0, x1, residual_in_fp32) if prenorm else None
-    options = NormOptions(dropout_p, epsilon, rms, r_dtype, torch.uint8 if return_dropout_mask else None, None)
+    options = NormOptions(dropout_p, epsilon, rms, r_dtype, torch.uint8 if return_dropout_mask else None, None, False)
     y, r, mask, _, _ = add_norm(x0, x1, weight, bias, rowscale, layerscale, seed, options)
     return asked_for(y, r, mask, prenorm, return_dropout_mask)
 

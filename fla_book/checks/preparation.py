@@ -41,7 +41,7 @@ def head_inputs(
 @lab.check(*HEAD_CASES)
 def preparation_matches_reference(**case: Any) -> None:
     lab.assert_matches_reference(prepare_rwkv7, prepare_rwkv7_ref, **head_inputs(PREPARE_NAMES, **case))
-    lab.assert_matches_reference(blend_values, blend_values_ref, roundings=3, **head_inputs(BLEND_NAMES, **case))
+    lab.assert_matches_reference(blend_values, blend_values_ref, **head_inputs(BLEND_NAMES, **case))
 
 
 @lab.check()
@@ -68,7 +68,7 @@ def prepare_example(sample: lab.Sample) -> dict[str, Any]:
     return head_sample(PREPARE_NAMES, sample) | {"eps": 0.5}
 
 
-@lab.example(blend_values, blend_values_ref, roundings=3)
+@lab.example(blend_values, blend_values_ref)
 def blend_example(sample: lab.Sample) -> dict[str, Any]:
     return head_sample(BLEND_NAMES, sample)
 

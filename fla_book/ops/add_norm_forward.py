@@ -82,7 +82,7 @@ def add_norm_kernel(
     seed_ptr: tl.tensor,
     y_ptr: tl.tensor,
     r_ptr: tl.tensor,
-    n_ptr: tl.tensor,
+    held_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
     threshold: tl.int32,
@@ -92,6 +92,7 @@ def add_norm_kernel(
     D: tl.constexpr,
     BT: tl.constexpr,
     BD: tl.constexpr,
+    NORMALISED: tl.constexpr,
     RMS: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
@@ -111,8 +112,8 @@ def add_norm_kernel(
         tl.store(mask_ptr + at, k, mask=inside)
 
     n, mean, s = normalise(r, d < D, eps, D, RMS)
-    if n_ptr is not None:
-        tl.store(n_ptr + at, n, mask=inside)
+    if held_ptr is not None:
+        tl.store(held_ptr + at, n if NORMALISED else r, mask=inside)
     y = n * tl.load(w_ptr + d, mask=d < D).to(ACC)
     if b_ptr is not None:
         y += tl.load(b_ptr + d, mask=d < D).to(ACC)
@@ -127,7 +128,8 @@ class NormOptions(NamedTuple):
     rms: bool
     r_dtype: torch.dtype | None
     mask_dtype: torch.dtype | None
-    n_dtype: torch.dtype | None
+    held_dtype: torch.dtype | None
+    normalised: bool
 
 
 @operator
@@ -143,12 +145,13 @@ def add_norm(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     T, D = math.prod(x0.shape[:-1]), x0.shape[-1]
     y, statistics = x0.new_empty(x0.shape), x0.new_empty((T, 2), dtype=accumulator_dtype(x0.dtype))
-    r, n, mask = (allocate(x0, x0.shape, dtype) for dtype in (options.r_dtype, options.n_dtype, options.mask_dtype))
+    dtypes = options.r_dtype, options.held_dtype, options.mask_dtype
+    r, held, mask = (allocate(x0, x0.shape, dtype) for dtype in dtypes)
     if not is_traced(x0):
         tile = choose_tile(D)
-        pointers = *map(contiguous, (x0, x1, w, b, rho, gamma)), seed, y, *unless_empty(r, n, mask), statistics
-        numbers = *threshold_and_gain(options.p), options.eps, T, D, tile.BT, tile.BD, options.rms
+        pointers = *map(contiguous, (x0, x1, w, b, rho, gamma)), seed, y, *unless_empty(r, held, mask), statistics
+        numbers = *threshold_and_gain(options.p), options.eps, T, D, tile.BT, tile.BD, options.normalised, options.rms
         add_norm_kernel[(cdiv(T, tile.BT),)](
             *pointers, *numbers, accumulator(statistics.dtype), num_warps=tile.forward_warps
         )
-    return y, r, mask, n, statistics
+    return y, r, mask, held, statistics

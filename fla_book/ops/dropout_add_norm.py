@@ -156,8 +156,8 @@ def trains_a_scale(call: Call) -> bool:
 
 
 def name_of_held(options: NormOptions) -> str:
-    if options.n_dtype is not None:
-        return "n"
+    if options.held_dtype is not None:
+        return "held"
     return "x0" if options.r_dtype is None else "r"
 
 
@@ -167,7 +167,7 @@ def needed_for_backward(call: Call) -> list[str]:
     return [held, "statistics", "w", "rho", "gamma", "seed", *also_x0]
 
 
-@add_norm.backward(saving=needed_for_backward, outputs=["y", "r"], by_products=["mask", "n", "statistics"])
+@add_norm.backward(saving=needed_for_backward, outputs=["y", "r"], by_products=["mask", "held", "statistics"])
 def add_norm_gradients(call: Call, dy: Tensor | None, upstream_dr: Tensor | None) -> dict[str, Tensor]:
     dtypes = {name: getattr(call, name).dtype for name in call.wanted}
     unscaled = call.seed is None and call.rho is None and call.gamma is None
@@ -177,11 +177,12 @@ def add_norm_gradients(call: Call, dy: Tensor | None, upstream_dr: Tensor | None
     kind = name_of_held(call.options)
     require_prepared(kind != "x0" or (unscaled and call.x1 is None))
     held = getattr(call, kind)
+    upstream_dr = None if call.options.r_dtype is None else upstream_dr
     x0 = call.x0 if trains_a_scale(call) else None
     dy = held.new_zeros(held.shape, dtype=call.y.dtype) if dy is None else dy
     names = "x0", "x1", "rho", "w", "b", "gamma"
     saved = held, x0, call.w, call.rho, call.gamma, call.seed, call.statistics
-    settings = call.options.p, kind == "n", call.options.rms
+    settings = call.options.p, call.options.normalised, call.options.rms
     results = add_norm_backward(dy, upstream_dr, *saved, *settings, GradientDtypes(*map(dtypes.get, names)))
     return dict(zip(names, results, strict=True)) | ({"x1": results[0]} if shared else {})
 
@@ -204,18 +205,23 @@ def dropout_add_norm(
 
     seed = draw_seed(x0.device) if p > 0 else None
     r_dtype = residual_dtype(x0, x1, in_fp32)
-    if prenorm:
-        can_remake_n = r_dtype != torch.float16 and not hides_overwriting()
+    has_backward = any(wants_gradient(each) for each in tensors)
+    r_is_x0 = all(each is None for each in (x1, rho, gamma, seed))
+    hold_n = has_backward and (r_dtype == torch.float16 if prenorm else not r_is_x0)
+    if hold_n:
+        held_dtype = torch.promote_types(x0.dtype, r_dtype)
+    elif has_backward and prenorm and hides_overwriting():
+        held_dtype = r_dtype
     else:
-        can_remake_n = all(each is None for each in (x1, rho, gamma, seed))
-    write_n = not can_remake_n and any(wants_gradient(each) for each in tensors)
+        held_dtype = None
     options = NormOptions(
         p,
         eps,
         rms,
         r_dtype=r_dtype if prenorm else None,
         mask_dtype=torch.uint8 if return_mask else None,
-        n_dtype=torch.promote_types(x0.dtype, r_dtype) if write_n else None,
+        held_dtype=held_dtype,
+        normalised=hold_n,
     )
     y, r, mask, _, _ = add_norm(x0, x1, w, b, rho, gamma, seed, options)
     return asked_for(y, r, mask, prenorm, return_mask)

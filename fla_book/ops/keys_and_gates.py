@@ -37,6 +37,7 @@ from fla_book.runtime import (
     require_number,
     require_shape,
     require_tensor,
+    share_among,
     split_heads,
     unless_empty,
 )
@@ -357,6 +358,6 @@ def gate_output_correction(o: Tensor, r: Tensor, k: Tensor, r_k: Tensor, v: Tens
     if V <= LARGEST_HEAD:
         return gate(o, r, k, r_k, v, g)
     parts = count_parts(v)  # a wider value goes as several heads, which share their r and k
-    r, k, r_k = (each.repeat_interleave(parts, dim=-2) for each in (r, k, r_k))
+    r, k, r_k = (share_among(parts, each, dim=-2) for each in (r, k, r_k))
     narrow_o, v, g = (split_heads(each.reshape(B, T, H, V), parts) for each in (o, v, g))
     return join_heads(gate(narrow_o, r, k, r_k, v, g), parts, V).view(o.shape)

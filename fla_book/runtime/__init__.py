@@ -45,7 +45,7 @@ from fla_book.runtime.registration import Call, operator
 from fla_book.runtime.storage import load_safely, save_atomically
 from fla_book.runtime.streams import fetch, side_by_side
 from fla_book.runtime.support import kernel_obstacle
-from fla_book.runtime.wide_heads import LARGEST_HEAD, by_narrow_heads, count_parts, join_heads, split_heads
+from fla_book.runtime.wide_heads import LARGEST_HEAD, by_narrow_heads, count_parts, join_heads, share_among, split_heads
 
 __all__ = [
     "COPYABLE",
@@ -100,6 +100,7 @@ __all__ = [
     "require_tensor",
     "save_atomically",
     "set_debug",
+    "share_among",
     "side_by_side",
     "split_heads",
     "sum_over_ranks",

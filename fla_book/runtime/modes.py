@@ -24,9 +24,9 @@ def is_eager(*tensors: Tensor) -> bool:
 
 
 def hides_overwriting() -> bool:
-    """Whether hooks take the tensors saved now, as checkpointing's do. Autograd then cannot see them overwritten."""
-    if torch.compiler.is_compiling():  # a compiled graph overwrites nothing
-        return False
+    """Whether hooks may take the tensors saved now, as checkpointing's do. Autograd cannot see those overwritten."""
+    if torch.compiler.is_compiling():  # the graph may later run under them
+        return True
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 

@@ -19,6 +19,11 @@ def count_parts(v: Tensor) -> int:
     return cdiv(v.shape[-1], LARGEST_HEAD)
 
 
+def share_among(parts: int, x: Tensor, dim: int) -> Tensor:
+    """A copy of each head for each of its parts. In float16 a part's gradient could overflow where their sum fits."""
+    return (x.float() if x.dtype == torch.float16 else x).repeat_interleave(parts, dim=dim)
+
+
 def split_heads(x: Tensor, parts: int) -> Tensor:
     """From `[..., H, V]` to `[..., H · parts, V / parts]`, with zeros added if `parts` does not divide V."""
     width = cdiv(x.shape[-1], parts)
@@ -53,8 +58,9 @@ def by_narrow_heads(
         o, final, *_ = recurrence(*keys, v, initial)
         return o, final
     parts = count_parts(v)
-    shared = [None if each is None else each.repeat_interleave(parts, dim=2) for each in keys]
+    shared = [None if each is None else share_among(parts, each, dim=2) for each in keys]
+    narrow_v = split_heads(v.float() if v.dtype == torch.float16 else v, parts)  # or the keys would be rounded back
     narrow_initial = None if initial is None else _split_states(initial, parts)
-    o, final, *_ = recurrence(*shared, split_heads(v, parts), narrow_initial)
+    o, final, *_ = recurrence(*shared, narrow_v, narrow_initial)
     is_kept = final.ndim == 4  # an operator returns an empty tensor for a state that nobody wants
-    return join_heads(o, parts, V), _join_states(final, parts, V) if is_kept else final
+    return join_heads(o, parts, V).to(v.dtype), _join_states(final, parts, V) if is_kept else final

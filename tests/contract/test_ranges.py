@@ -104,6 +104,16 @@ def test_wide_values(name, shape, dtype):
     assert_matches_reference(operator, reference, roundings=3, join_scalars=True, **inputs)
 
 
+@pytest.mark.parametrize("name", ["chunk_simple_gla", "gate_output_correction"])
+def test_parts_of_a_wide_value_beyond_float16(name):
+    """Each half of the value gives the query a gradient of a million, and the two nearly cancel."""
+    one = torch.ones(1, 1, 1, 1, dtype=FP16, device=DEVICE)
+    v = one.new_full((1, 1, 1, 512), 64)
+    do = torch.cat([v[..., :256], 0.5 - v[..., 256:]], dim=-1)
+    gate = {"o": v, "r": one, "k": one, "r_k": one[0, 0], "v": v, "g": torch.ones_like(v)}
+    assert_fits_and_is_right(name, gate if name.startswith("gate") else {"q": one, "k": one, "v": v}, [do])
+
+
 def test_wide_values_with_no_states_under_compile():
     q, k, v = randn(1, 3, 1, 4), randn(1, 3, 1, 4), randn(1, 3, 1, 512)
     compiled = torch.compile(fla_book.chunk_simple_gla, fullgraph=True, backend="aot_eager")

@@ -61,17 +61,18 @@ def test_a_constant_row_gives_the_bias():
 
 
 @pytest.mark.parametrize("D", [2, 3, 8, 16])
-def test_a_narrow_rows_gradient_is_exact_for_the_residual_as_stored(D):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_narrow_rows_gradient_is_exact_for_what_was_held(D, dtype):
     torch.manual_seed(0)
-    x0, x1, dy = (randn(520, D, dtype=torch.float16) for _ in range(3))
-    w = randn(D, dtype=torch.float16)
+    x0, x1, dy = (randn(520, D, dtype=dtype) for _ in range(3))
+    w = randn(D, dtype=dtype)
     y, stored = fla_book.dropout_add_layer_norm(x0.requires_grad_(), x1, w, None, 0.0, 0.01, prenorm=True)
 
     variance, mean = torch.var_mean(x0.double() + x1, -1, correction=0, keepdim=True)
     s, dn = (variance + 0.01).rsqrt(), w.double() * dy
-    n = s * (stored - mean)
+    n = (s * (x0.double() + x1 - mean)).half().double() if dtype == torch.float16 else s * (stored - mean)
     expected = s * (dn - dn.mean(-1, keepdim=True) - n * (n * dn).mean(-1, keepdim=True))
-    assert_close(torch.autograd.grad(y, x0, dy)[0], expected, dtype=torch.float16)
+    assert_close(torch.autograd.grad(y, x0, dy)[0], expected, dtype=dtype)
 
 
 def test_statistics_come_before_the_residual_is_rounded():
