@@ -1,6 +1,6 @@
 """Runs a kernel on the CPU through Triton's interpreter, with its faults mended.
 
-Every patch to Triton's private names lives here, holds only while a kernel runs, and has a test of its own.
+Every patch to Triton's private names is made here, holds only while a kernel runs, and has a test of its own.
 """
 
 import contextlib
@@ -19,6 +19,8 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction, KernelParam, mangle_type
 
+from fla_book.runtime import replay
+
 Handle = stock.TensorHandle
 
 # Interpreting rewires `triton.language` for the whole process, so nothing else may interpret or compile meanwhile.
@@ -29,7 +31,7 @@ OWNER_SHIFT = 56
 
 
 def _is_bfloat16(value: Any) -> bool:
-    return isinstance(value, Handle) and value.dtype.scalar == tl.bfloat16
+    return isinstance(value, Handle) and value.dtype.scalar.name == "bf16"
 
 
 def _widened(value: Any) -> Any:
@@ -49,10 +51,11 @@ def _to_bfloat16(values: Any) -> Any:
 
 def _mended_arithmetic(method: Callable[..., Any]) -> Callable[..., Any]:
     def mended(builder: Any, *operands: Any) -> Any:
-        result = method(builder, *map(_widened, operands))
+        has_bfloat16 = any(map(_is_bfloat16, operands))
+        result = method(builder, *(map(_widened, operands) if has_bfloat16 else operands))
         if result.data.dtype == np.bool_:  # a comparison, which Triton labels with its operands' type
             return Handle(result.data, tl.int1)
-        return _to_bfloat16(result.data) if any(map(_is_bfloat16, operands)) else result
+        return _to_bfloat16(result.data) if has_bfloat16 else result
 
     return mended
 
@@ -100,21 +103,28 @@ class _Builder(stock.InterpreterBuilder):
 
     def _checked(self, access: str, pointers: Any, mask: Any) -> Any:
         """The real addresses behind `pointers`, once each active one is known to lie in its own tensor."""
-        active = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
+        is_active = mask.data.astype(bool)
+        if is_active.shape != pointers.data.shape:
+            is_active = np.broadcast_to(is_active, pointers.data.shape)
+        active = pointers.data[is_active]
         owners = (active + np.uint64(1 << (OWNER_SHIFT - 1))) >> np.uint64(OWNER_SHIFT)
-        for owner in np.unique(owners).tolist():
+        for owner in _distinct(owners):
             where = f"in program {self.grid_idx}"
             if not 1 <= owner <= len(self.tensors):
                 raise IndexError(f"out-of-bounds {access} {where}: the pointer is far from every tensor")
             name, tensor = self.tensors[owner - 1]
-            owned = active[owners == owner]
+            owned, extent = active[owners == owner], _extent(tensor)
             for pointer in (int(owned.min()), int(owned.max())):
                 index = (pointer - (owner << OWNER_SHIFT) - tensor.data_ptr()) // tensor.element_size()
-                if not 0 <= index < _extent(tensor):
-                    raise IndexError(
-                        f"out-of-bounds {access} {where}: element {index} of `{name}`, which has {_extent(tensor)}"
-                    )
+                if not 0 <= index < extent:
+                    raise IndexError(f"out-of-bounds {access} {where}: element {index} of `{name}`, which has {extent}")
         return Handle(pointers.data & np.uint64((1 << OWNER_SHIFT) - 1), pointers.dtype)
+
+
+def _distinct(numbers: Any) -> list[int]:
+    """`np.unique`, which is slow, is seldom needed: nearly every access is to a single tensor."""
+    is_uniform = numbers.size > 0 and (numbers == numbers[0]).all()
+    return (numbers[:1] if is_uniform else np.unique(numbers)).tolist()
 
 
 def _extent(tensor: torch.Tensor) -> int:
@@ -148,7 +158,7 @@ def _truth(value: Any) -> bool:
     raise TypeError("a tile has no single truth value: combine masks with & and |, not with `and` and `or`")
 
 
-# Triton works out every value's type and shape afresh, which would be nearly half of the interpreter's time.
+# Triton works out every value's type and shape afresh, which is slow.
 _attributes: dict[Any, dict[str, Any]] = {}
 _numpy_dtype = functools.cache(stock._get_np_dtype)
 
@@ -172,12 +182,29 @@ def _get_np_dtype(dtype: Any) -> Any:
     return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _numpy_dtype(dtype.scalar)
 
 
+@functools.cache
+def _language_patches() -> list[tuple[Any, str, Any]]:
+    """The owner, name and value of each attribute that Triton sets for its interpreter, which it is slow to find."""
+    sharing = stock._LangPatchScope()
+    # Triton 3.6 would give each builtin a front end of its own, where a recording needs them to share one.
+    sharing.set_attr(stock, "TritonSemantic", lambda builder: stock.interpreter_semantic)
+    # Triton patches whichever language modules it finds among a function's globals.
+    scope = stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    sharing.restore()
+    patches = {(owner, name): vars(owner)[name] for owner, name, _ in scope._changes}
+    scope.restore()
+    for owner, name in replay.BUILTINS:
+        patches[owner, name] = replay.replaying(name, patches[owner, name])
+    return [(owner, name, value) for (owner, name), value in patches.items()]
+
+
 @contextlib.contextmanager
 def _interpreted_language(tensors: list[tuple[str, torch.Tensor]]) -> Iterator[None]:
     builder = stock.interpreter_builder
-    # Triton patches whichever language modules it finds among a function's globals.
-    scope = stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    scope = stock._LangPatchScope()
     try:
+        for owner, name, value in _language_patches():
+            scope.set_attr(owner, name, value)
         scope.set_attr(builder, "__class__", _Builder)
         scope.set_attr(builder, "tensors", tensors)
         scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
