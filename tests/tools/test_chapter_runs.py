@@ -6,6 +6,8 @@ from fla_book.lab.files import checkout
 from fla_book.tools.chapters import Chapter, chapters_folder
 from fla_book.tools.errors import ToolError
 from fla_book.tools.execution import execute
+from fla_book.tools.site.chapter_pages import chapter_files
+from fla_book.tools.site.executed import ExecutedChapters
 
 
 def edited_copy(folder, name, old, new):
@@ -30,10 +32,38 @@ def test_a_kernel_broken_only_in_the_chapter_fails_the_chapter(project):
 
 
 def test_a_check_that_the_notebook_leaves_out_fails_the_chapter(project):
-    edited_copy(project.path / "chapters", "03_finding_chunks.py", ", refilled_bounds_are_followed)", ")")
+    path = edited_copy(project.path / "chapters", "03_finding_chunks.py", ", refilled_bounds_are_followed)", ")")
     result = project.runpytest_subprocess("chapters")
     assert result.parseoutcomes()["failed"] == 1
     result.stdout.fnmatch_lines(["*only the notebook or only pytest ran*refilled_bounds_are_followed()*"])
+    assert ExecutedChapters(project.path).find(Chapter(path)) is None
+
+
+TOY = """\
+# %% [markdown]
+# # Toy
+
+# %%
+from fla_book import lab
+
+print("one")
+print("two")
+6 * 7
+
+# %% tags=["figure"]
+lab.draw_boxes("Two boxes", {"heading": [lab.Boxes("ab", 0)]})
+"""
+
+
+def test_the_site_gets_the_outputs_of_a_chapters_test_run(project):
+    chapter = Chapter(project.mkdir("chapters") / "01_toy.py")
+    chapter.path.write_text(TOY)
+    project.runpytest_subprocess("chapters").assert_outcomes(passed=3)
+    kept = chapter_files("01_toy", ExecutedChapters(project.path).find(chapter))
+    afresh = chapter_files("01_toy", execute(chapter))
+    assert "\none\ntwo\n" in kept["01_toy.md"]
+    assert kept.keys() == afresh.keys()
+    assert all(kept[name] == afresh[name] for name in kept if not name.endswith(".ipynb"))  # whose cell ids are random
 
 
 def test_a_failing_cell_is_named_in_one_line(tmp_path):

@@ -9,7 +9,8 @@ from nbformat import v4
 from fla_book import lab
 from fla_book.lab.figures import DARK_THEME, INK
 from fla_book.lab.files import checkout
-from fla_book.tools.site import inspection, katex
+from fla_book.tools.chapters import Chapter
+from fla_book.tools.site import executed, inspection, katex
 from fla_book.tools.site.chapter_pages import chapter_files
 
 
@@ -32,6 +33,19 @@ def test_a_chapter_becomes_a_page_figures_and_a_notebook():
     assert DARK_THEME[INK] in files["figures/01_toy-1-dark.svg"]
     assert INK not in files["figures/01_toy-1-dark.svg"]
     assert "(02_next.ipynb#part)" in json.loads(files["01_toy.ipynb"])["cells"][0]["source"][-1]
+
+
+@pytest.mark.parametrize("changed", ["chapters/01_a.py", "chapters/02_b.py", "package/ops.py", "package/speed.json"])
+def test_a_kept_chapter_is_dropped_when_anything_that_it_could_read_changes(tmp_path, monkeypatch, changed):
+    monkeypatch.setattr(executed, "PACKAGE", tmp_path / "package")
+    (tmp_path / "chapters").mkdir()
+    (tmp_path / "package").mkdir()
+    (tmp_path / changed).write_text("1")
+    chapter, notebook = Chapter(tmp_path / "chapters/01_a.py"), v4.new_notebook(cells=[v4.new_code_cell("1")])
+    executed.ExecutedChapters(tmp_path).keep(chapter, notebook)
+    assert executed.ExecutedChapters(tmp_path).find(chapter) == notebook
+    (tmp_path / changed).write_text("2")
+    assert executed.ExecutedChapters(tmp_path).find(chapter) is None
 
 
 def problems(site, body, installed_katex=None):

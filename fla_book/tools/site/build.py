@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fla_book.lab.front_plot import plot_front
 from fla_book.runtime import write_files
@@ -18,6 +19,7 @@ from fla_book.tools.errors import ToolError
 from fla_book.tools.execution import execute
 from fla_book.tools.site import inspection, katex
 from fla_book.tools.site.chapter_pages import chapter_files, themed_figure
+from fla_book.tools.site.executed import ExecutedChapters
 from fla_book.tools.site.generated_sections import fill_in
 
 # Where a page is read as plain Markdown it shows this saved copy. On the site, the figure follows the theme.
@@ -31,10 +33,17 @@ def _write_pages(chapters: Sequence[Chapter], folder: Path) -> None:
     write_files({folder / name: text.replace(FRONT_FIGURE, figure) for name, text in files.items()})
 
 
-def _write_chapters(chapters: Sequence[Chapter], folder: Path) -> None:
+def _write_chapters(chapters: Sequence[Chapter], folder: Path, executed: ExecutedChapters) -> None:
+    def with_outputs(chapter: Chapter) -> Any:
+        notebook = executed.find(chapter)
+        if notebook is None:
+            notebook = execute(chapter)
+            executed.keep(chapter, notebook)
+        return notebook
+
     workers = min(os.cpu_count() or 1, 4)
     with progress_bars() as progress, concurrent.futures.ThreadPoolExecutor(workers) as pool:
-        notebooks = progress.track(pool.map(execute, chapters), len(chapters), description="Running the chapters")
+        notebooks = progress.track(pool.map(with_outputs, chapters), len(chapters), description="Running the chapters")
         for chapter, notebook in zip(chapters, notebooks, strict=True):
             write_files({folder / name: text for name, text in chapter_files(chapter.path.stem, notebook).items()})
             console.print(f"ok {chapter.path.name}")
@@ -59,7 +68,7 @@ def build(root: Path) -> Path:
     shutil.copytree(root / "docs", pages)
     _write_pages(chapters, pages)
     write_files({work / "mkdocs.yml": _configuration(root, chapters, katex.provide(root, installed_katex, pages))})
-    _write_chapters(chapters, pages / "chapters")
+    _write_chapters(chapters, pages / "chapters", ExecutedChapters(root))
 
     command = [sys.executable, "-m", "zensical", "build", "--clean", "--config-file", "mkdocs.yml"]
     result = subprocess.run(command, cwd=work, capture_output=True, text=True)
