@@ -1,13 +1,41 @@
 UV := $(or $(shell command -v uv),.uv/uv)
 RUN := $(UV) run --frozen
+OLDEST := .venv-oldest
+# One thread for each worker, or their threads would fight over the cores.
+ONE_THREAD := OMP_NUM_THREADS=1
+WORKERS := --numprocesses logical --maxprocesses 4 --dist loadgroup
+# The targets that the oldest Triton compiles for.
+OLDEST_TARGETS := sm90 or sm100 or sm120
 
-.PHONY: lab test site
+# With it set, each of the many processes that the tests start would first compile torch's Python source.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: lab test test-slow test-oldest test-exhaustive oldest site
 
 lab: | $(UV)
 	$(RUN) fla-book lab
 
 test: | $(UV)
-	$(RUN) pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(ONE_THREAD) $(RUN) pytest $(WORKERS)
+
+# Offline compilation, and use outside the checkout.
+test-slow: | $(UV)
+	$(ONE_THREAD) $(RUN) pytest $(WORKERS) -m "(offline or installed) and not exhaustive"
+
+test-oldest: oldest
+	$(ONE_THREAD) $(OLDEST)/bin/pytest $(WORKERS) tests/runtime tests/contract tests/lab/test_offline.py \
+		-m "not exhaustive" -k "runtime or fullgraph or tensor_memory or $(OLDEST_TARGETS)"
+
+# All that .ci/run leaves out.
+test-exhaustive: oldest
+	$(ONE_THREAD) $(RUN) pytest $(WORKERS) -m exhaustive
+	$(ONE_THREAD) $(OLDEST)/bin/pytest $(WORKERS) -m exhaustive -k "$(OLDEST_TARGETS)" tests/contract
+
+# An environment with the oldest torch and Triton, and no notebook packages.
+oldest: | $(UV)
+	$(UV) sync --frozen --quiet
+	$(UV) venv --quiet --allow-existing --python .venv/bin/python $(OLDEST)
+	$(UV) pip install --quiet --python $(OLDEST) --editable . "torch==2.11.*" "triton==3.6.*" pytest pytest-xdist hypothesis
 
 site: | $(UV)
 	$(RUN) fla-book site

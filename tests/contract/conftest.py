@@ -3,8 +3,10 @@
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from wrappers import WRAPPERS
 
 from fla_book.lab.catalogue import everything
+from fla_book.lab.checks import DEVICE
 from fla_book.lab.examples import Example
 
 settings.register_profile(
@@ -17,3 +19,11 @@ settings.load_profile("contract")
 def example(request):
     torch.manual_seed(0)
     return request.param
+
+
+def pytest_itemcollected(item):
+    """Interpreting is slow, and test_wrappers.py shows that a wrapper runs the same kernels as its target."""
+    if item.get_closest_marker("of_kernels") and DEVICE.type == "cpu":
+        is_wrapper = item.callspec.params["example"].name in WRAPPERS
+        if is_wrapper:
+            item.add_marker("exhaustive")

@@ -119,9 +119,9 @@ def only_last_programs():
         yield
 
 
-def launches_of(example, lengths, **options):
+def launches_of(example, lengths, kind=Unfilled, **options):
     """The launches of a forward and backward pass, without running them."""
-    arguments = example.arguments(Unfilled(lengths, device=torch.device("cpu"), **options))
+    arguments = example.arguments(kind(lengths, device=torch.device("cpu"), **options))
     with mock.patch.object(kernel, "interpret"), without_products(), kernel.recorded_launches() as launches:
         forward_and_backward(example, arguments)
     return launches

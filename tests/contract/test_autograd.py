@@ -31,11 +31,13 @@ def graph(example, arguments):
     return outputs, list(filter(is_floating, leaves.values())), random_upstream(outputs)
 
 
+@pytest.mark.of_kernels
 def test_gradcheck(example, calls):
     for arguments in calls[:2]:
         assert_gradcheck(example.operator, **arguments)
 
 
+@pytest.mark.of_kernels
 def test_backward_may_run_twice(example, calls):
     for arguments in calls:
         outputs, inputs, upstream = graph(example, arguments)
@@ -43,6 +45,7 @@ def test_backward_may_run_twice(example, calls):
         assert all(map(torch.equal, first, second))
 
 
+@pytest.mark.of_kernels
 def test_each_gradient_alone(example, calls):
     """With every other input frozen, and with only one output used."""
     for arguments in calls[:4]:

@@ -76,6 +76,7 @@ def test_bad_bounds_raise_on_a_cpu(example, bounds, message):
             example.operator(**with_bounds(example, bounds, seed=seed, device=CPU))
 
 
+@pytest.mark.of_kernels
 @given(
     bounds=st.lists(st.integers(-30, 60) | st.sampled_from([-(2**31), 2**31 - 1]), min_size=4, max_size=4),
     seed=st.sampled_from(SEEDS),
@@ -104,6 +105,7 @@ def test_debug_switch_raises_on_a_gpu(example, seed):
         fla_book.set_debug(False)
 
 
+@pytest.mark.of_kernels
 @pytest.mark.parametrize("bounds", [[0, 1, 2, 23], [0, 2**30, -5, 23], [-99, 0, 0, 23]], ids=str)
 def test_bounds_refilled_behind_autograds_back_stay_in_bounds(example, bounds):
     for seed in SEEDS:

@@ -116,6 +116,7 @@ def test_activation_checkpointing(example):
         dataclasses.replace(example, operator=checkpointed).assert_matches_reference(arguments)
 
 
+@pytest.mark.of_kernels
 def test_opcheck(example):
     for arguments in list(small_calls(example))[:2]:
         with mock.patch.object(Operator, "__call__", autospec=True, side_effect=Operator.__call__) as spy:

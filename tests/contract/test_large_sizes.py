@@ -29,6 +29,7 @@ MANY = [
 ]
 
 
+@pytest.mark.of_kernels
 @pytest.mark.parametrize("packed", [False, True])
 def test_last_programs_of_a_huge_tensor_stay_in_bounds(example, packed):
     """An offset that overflowed would be negative, which the interpreter refuses."""

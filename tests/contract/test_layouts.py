@@ -1,5 +1,6 @@
 """Any strides and alignment work, and nothing that the caller owns is written to."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,6 +23,7 @@ def layouts(draw, tensor):
     return tensor.new_full((extent + offset,), 99).as_strided(tensor.shape, strides, offset).copy_(tensor)
 
 
+@pytest.mark.of_kernels
 @given(sample=samples(smallest=1), data=st.data())
 def test_any_strides_and_alignment(example, sample, data):
     arguments = affordable(example, sample)
@@ -34,6 +36,7 @@ def test_any_strides_and_alignment(example, sample, data):
         assert_close(actual[name], expected, tolerance=4 * twice_rounded, name=name)
 
 
+@pytest.mark.of_kernels
 def test_broadcast_upstream_gradient(example):
     for arguments in small_calls(example):
         upstream = [each.new_tensor(0.5).expand(each.shape) for each in upstream_for(example, arguments)]

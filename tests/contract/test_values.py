@@ -45,6 +45,7 @@ def test_dtypes(example, dtype):
         example.assert_matches_reference(arguments)
 
 
+@pytest.mark.of_kernels
 @given(sample=samples())
 def test_any_shape_and_bounds(example, sample):
     example.assert_matches_reference(affordable(example, sample))
@@ -66,6 +67,7 @@ def test_autocast(example):
             example.assert_matches_reference(arguments)
 
 
+@pytest.mark.of_kernels
 def test_repeats_are_bit_equal(example):
     arguments = affordable(example, Sample([300_000, 7, 50_000] if DEVICE.type == "cuda" else [300, 7], H=4, D=8))
     upstream = upstream_for(example, arguments)
@@ -83,6 +85,7 @@ class Poisoned(Sample):
         return values
 
 
+@pytest.mark.of_kernels
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("lengths", [[9, 5, 0, 70], [10, 10, 10], [1500, 1100, 1300]], ids=str)
 def test_sequences_never_affect_each_other(example, lengths, poison):

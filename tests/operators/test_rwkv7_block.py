@@ -18,7 +18,7 @@ from fla_book.lab.catalogue import everything
 from fla_book.lab.compare import TOLERANCES
 from fla_book.lab.examples import Example
 from fla_book.lab.gradients import as_leaves, is_floating, outputs_of, random_upstream
-from fla_book.lab.offline import ARCHITECTURES, compile_for, resources
+from fla_book.lab.offline import ARCHITECTURES, compile_for, exceeded_limits
 from fla_book.ops import channel_mixing
 from fla_book.runtime import contents, recorded_launches
 
@@ -224,15 +224,21 @@ def test_checkpoints_stay_in_bounds_whatever_the_bounds(bounds):
     on_cpu = {name: each.cpu() if torch.is_tensor(each) else each for name, each in inputs.items()}
     with mock.patch.object(contents, "read_lengths"):
         launches = backward_launches(fla_book.fused_mul_recurrent_rwkv7, on_cpu)
-    assert launches[-1].args[launches[-1].kernel.arg_names.index("C")] > 1
+    (rows,) = (each for each in launches if each.kernel.__name__ == "rows_backward_kernel")
+    assert rows.args[rows.kernel.arg_names.index("C")] > 1
+
+
+# The cards with the least shared memory, of each maker, stand for the others.
+TARGETS = [
+    pytest.param(each, marks=() if each in ("sm89", "gfx942") else pytest.mark.exhaustive) for each in ARCHITECTURES
+]
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", TARGETS)
 @pytest.mark.parametrize("dtype", [BF16, torch.float64], ids=str)
 def test_the_largest_heads_compile_within_shared_memory(architecture, dtype):
     shape = 2, 9, 3, 256, 256
     launches = backward_launches(fla_book.fused_mul_recurrent_rwkv7, on_meta(rwkv7_inputs(shape, dtype)))
     for launch in launches + backward_launches(fla_book.gate_output_correction, on_meta(gate_inputs(shape, dtype))):
-        needed = resources(compile_for(launch, architecture)).shared_bytes
-        assert needed <= ARCHITECTURES[architecture].shared_memory_limit, launch.kernel
+        assert exceeded_limits(compile_for(launch, architecture), architecture) == [], launch.kernel
