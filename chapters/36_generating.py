@@ -14,6 +14,7 @@
 # part is the host. The chapter ends with the finished class, `RWKV7`.
 
 # %%
+import argparse
 import contextlib
 import copy
 import re
@@ -28,6 +29,7 @@ from torch import Tensor, nn
 from fla_book import lab
 from fla_book.checks.add_norm_forward import BF16, FP32
 from fla_book.checks.language_model import random_model
+from fla_book.ops.block import usual_inner_widths
 from fla_book.ops.language_model import LanguageModel, State, require_in_vocabulary
 from fla_book.runtime import (
     FLOATS,
@@ -42,6 +44,8 @@ from fla_book.runtime import (
     require_tensor,
     save_atomically,
 )
+from fla_book.runtime.modules import hooks_ever_registered, runs_only_stock_code
+from fla_book.runtime.weights import is_sharded, without_wrappers
 
 # %% [markdown]
 # ## Choosing a token
@@ -157,18 +161,43 @@ class Decoder(nn.Module):
 # We take it in pieces, so that even a whole book needs little memory. Its last token is held back, to be the decoder's
 # first. To record a graph, the host must go through the model twice, which a short answer would not repay. So fewer
 # than eight tokens are made with no graph.
+#
+# Both shortcuts skip Python that may not be ours. A graph would run a hook once, while recording, and never again, and
+# `features` goes around the hooks of the model itself. So a model with a hook, a patch or an adapter anywhere in it is
+# simply called, for the prompt and for each token. A hook can also arrive between two tokens of a stream.
 
 # %% tags=["ops"]
 PROMPT_PIECE, FEWEST_FOR_A_GRAPH = 4096, 8
 
 
-def decode(model: LanguageModel, prompt: Tensor, state: Any, count: int, *draw: Any) -> Iterator[Tensor]:
+def logits_by_calls(model: LanguageModel, tokens: Tensor, state: Any) -> tuple[Tensor, State]:
+    """The `[B, V]` logits after the last token, and the state."""
+    with torch.no_grad():
+        for piece in tokens.split(max(PROMPT_PIECE // len(tokens), 1), dim=1):  # shorter, as they all get logits
+            logits, state = model(piece, state)
+    return logits[:, -1], state
+
+
+def start_decoder(model: LanguageModel, prompt: Tensor, state: Any, count: int) -> Decoder:
     with torch.no_grad():
         for piece in prompt[:, :-1].split(PROMPT_PIECE, dim=1):  # never none, and an empty piece gives a state too
             state = model.features(piece, state)[1]
-    decoder, tokens = Decoder(model, state, prompt.is_cuda and count >= FEWEST_FOR_A_GRAPH), prompt[:, -1:]
+    return Decoder(model, state, prompt.is_cuda and count >= FEWEST_FOR_A_GRAPH)
+
+
+def decode(model: LanguageModel, prompt: Tensor, state: Any, count: int, *draw: Any) -> Iterator[Tensor]:
+    decoder = start_decoder(model, prompt, state, count) if runs_only_stock_code(model) else None
+    tokens, hooks = prompt, hooks_ever_registered()
     for _ in range(count):
-        tokens = draw_tokens(decoder(tokens), *draw)
+        if decoder is not None and hooks != hooks_ever_registered():
+            hooks = hooks_ever_registered()
+            if not runs_only_stock_code(model):
+                state, decoder = decoder.state, None
+        if decoder is None:
+            logits, state = logits_by_calls(model, tokens, state)
+        else:
+            logits = decoder(tokens[:, -1:])
+        tokens = draw_tokens(logits, *draw)
         yield tokens.clone()  # the caller may change it
 
 
@@ -186,7 +215,7 @@ def checked_prompt(prompt: Any, model: LanguageModel) -> Tensor:
     if prompt.numel() == 0:
         raise ValueError(f"prompt has shape {list(prompt.shape)}; expected at least one token")
     require_in_vocabulary("prompt", prompt, model.vocab_size)
-    return prompt.to(model.emb.weight.device, torch.int64, copy=True)
+    return prompt.to(next(model.parameters()).device, torch.int64, copy=True)
 
 
 # %% [markdown]
@@ -196,28 +225,63 @@ def checked_prompt(prompt: Any, model: LanguageModel) -> Tensor:
 # weight's name to its tensor. Our names are already the official ones, so to save is to write out `state_dict()`. But
 # the file holds no sizes, and to load it we must read them off the shapes.
 #
-# Files in the wild differ a little. A wrapper may have left its prefix on every name. The official trainer gives the
-# first layer a value residual that it never uses, which some files keep. And a row may be `[D]` in place of
-# `[1, 1, D]`.
+# Files in the wild differ a little. A trainer such as Lightning keeps the weights in one entry, beside its own state.
+# Whatever held the model has left its prefix on every name, which we find by what stands before `emb.weight`. And a row
+# may be `[D]` in place of `[1, 1, D]`.
 
 
 # %% tags=["ops"]
-def without_wrappers(name: str) -> str:
-    return re.sub(r"\b(_forward_module|_orig_mod|module)\.", "", name)
+TRAINERS_ENTRIES = "state_dict", "model_state_dict", "model", "module"
+
+
+def entry_of_weights(contents: Any) -> Mapping[Any, Any]:
+    if not isinstance(contents, Mapping):
+        raise ValueError(f"it holds a {type(contents).__name__}; expected a dictionary of weights")
+    if {"text_sha256", "optimiser"} <= contents.keys():
+        raise ValueError("it is a run's training.pt, which is for resuming; expected the model.pth beside it")
+    entries = [contents[name] for name in TRAINERS_ENTRIES if isinstance(contents.get(name), Mapping)]
+    return entries[0] if entries else contents
+
+
+def without_prefix(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    prefixes = sorted(name.removesuffix("emb.weight") for name in weights if f".{name}".endswith(".emb.weight"))
+    if len(prefixes) > 1:
+        raise ValueError(f"it has both {prefixes[0]}emb.weight and {prefixes[1]}emb.weight; expected one model")
+    prefix = prefixes[0] if prefixes else ""
+    if strays := [name for name in weights if not name.startswith(prefix)]:
+        raise ValueError(f"it has {strays[0]}, which is outside the model {prefix.rstrip('.')!r}")
+    return {name.removeprefix(prefix): each for name, each in weights.items()}
 
 
 def named_tensors(contents: Any) -> dict[str, Tensor]:
-    if not isinstance(contents, Mapping):
-        raise ValueError(f"it holds a {type(contents).__name__}; expected a dictionary of weights")
-    for name, value in contents.items():
+    entries = entry_of_weights(contents)
+    for name, value in entries.items():
         if not isinstance(value, Tensor):
             raise ValueError(f"its entry {name!r} is of type {type(value).__name__}; expected only weights")
         if value.dtype not in FLOATS or value.layout != torch.strided or value.is_meta:
             raise ValueError(f"{name} is a {value.dtype} tensor, or has no plain data; expected dense floating weights")
-    weights = {without_wrappers(str(name)): contents[name] for name in contents}
-    if len(weights) < len(contents):
+    weights = {without_wrappers(str(name)): entries[name] for name in entries}
+    if len(weights) < len(entries):
         raise ValueError("it has some weights twice, with and without a wrapper's prefix")
+    return without_prefix(weights)
+
+
+# %% [markdown]
+# The official trainer gives the first layer a value residual too. It never uses those three weights, and many files
+# lack them, but it refuses such a file. So we drop them when we load, and add them, as zeros, when we save.
+
+
+# %% tags=["ops"]
+def without_unused(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: each for name, each in weights.items() if not re.fullmatch(r"blocks\.0\.att\.v[012]", name)}
+
+
+def with_unused(weights: Mapping[str, Tensor], rank: int) -> dict[str, Tensor]:
+    """A model's `state_dict()` as a `.pth` file holds it. `rank` is its `inner_widths.v`."""
+    like = weights["blocks.0.att.w0"]
+    D = like.shape[-1]
+    shapes = {"v0": (1, 1, D), "v1": (D, rank), "v2": (rank, D)}
+    return {**weights, **{f"blocks.0.att.{name}": like.new_zeros(shape) for name, shape in shapes.items()}}
 
 
 def sizes_of(weights: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -233,7 +297,11 @@ def sizes_of(weights: Mapping[str, Tensor]) -> dict[str, Any]:
     (V, D), (_, K) = shape("emb.weight"), shape("blocks.0.att.r_k")
     layers = len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
     w, a, g = (shape(f"blocks.0.att.{name}1")[1] for name in "wag")
-    inner = w, a, shape("blocks.1.att.v1")[1] if layers > 1 else 1, g, shape("blocks.0.ffn.key.weight")[0]
+    if layers > 1:
+        v = shape("blocks.1.att.v1")[1]
+    else:
+        v = shape("blocks.0.att.v1")[1] if "blocks.0.att.v1" in weights else usual_inner_widths(D).v
+    inner = w, a, v, g, shape("blocks.0.ffn.key.weight")[0]
     return {"vocab_size": V, "width": D, "layers": layers, "head_size": K, "inner_widths": inner}
 
 
@@ -260,7 +328,7 @@ def model_and_weights(kind: Any, contents: Any, refusal: str) -> tuple[Any, dict
         weights = named_tensors(contents)
         with torch.device("meta"):
             empty = kind(**sizes_of(weights))
-        return empty, fitted(weights, empty)
+        return empty, fitted(without_unused(weights), empty)
     except ValueError as error:
         raise ValueError(f"{refusal}: {error}") from error
 
@@ -270,6 +338,17 @@ def model_and_weights(kind: Any, contents: Any, refusal: str) -> tuple[Any, dict
 # so `load_safely` passes `weights_only=True`, which allows only data. And a save that is cut short would destroy the
 # last good checkpoint. So `save_atomically` writes a draft beside it, and renames that only when it is complete.
 #
+# Trainers often keep their settings in an `argparse.Namespace`. That only holds values, so we allow it too.
+
+
+# %% tags=["ops"]
+def read_checkpoint(path: StrPath) -> Any:
+    is_allowed = argparse.Namespace in torch.serialization.get_safe_globals()  # then it must stay so afterwards
+    with torch.serialization.safe_globals([] if is_allowed else [argparse.Namespace]):
+        return load_safely(path)
+
+
+# %% [markdown]
 # ## The finished class
 #
 # `save` also serves a model that is *sharded*, with a slice of each weight in each of several processes. We meet those
@@ -282,7 +361,8 @@ class RWKV7(LanguageModel):
 
     On a GPU, run it in bfloat16 or under bfloat16 autocast. The chunked kernel is several times slower in other dtypes.
 
-    The norms, `ffn.key`, `ffn.value`, and `head` in `loss` are read and not called, so hooks on them do not run.
+    Any submodule may be hooked, patched, wrapped or replaced. It is then called, where a plain one would be fused, and
+    `generate` uses no CUDA graph.
 
     Args:
         vocab_size (int): How many different tokens there are.
@@ -353,13 +433,13 @@ class RWKV7(LanguageModel):
             ValueError: If `load` would refuse the weights, as after pruning or adding some. Nothing is written then.
         """
         weights = self.state_dict()
-        is_sharded = any(hasattr(each, "full_tensor") for each in weights.values())
         whole = {
-            without_wrappers(name): getattr(each, "full_tensor", each.detach)().cpu() for name, each in weights.items()
+            without_wrappers(name): (each.full_tensor() if is_sharded(each) else each.detach()).cpu()
+            for name, each in weights.items()
         }
         model_and_weights(type(self), whole, "the model no longer has the official layout")
-        if not is_sharded or torch.distributed.get_rank() == 0:
-            save_atomically(whole, path)
+        if not any(map(is_sharded, weights.values())) or torch.distributed.get_rank() == 0:
+            save_atomically(with_unused(whole, self.inner_widths.v), path)
 
     @classmethod
     def load(
@@ -372,6 +452,8 @@ class RWKV7(LanguageModel):
     ) -> Self:
         """Open a `.pth` file in the official layout, taking every size from it.
 
+        The weights may have a prefix, and be in a trainer's `state_dict`, `model_state_dict`, `model` or `module`.
+
         Args:
             dtype: None means float32, or float64 for a file that has it. So no digit is lost.
 
@@ -380,7 +462,7 @@ class RWKV7(LanguageModel):
         """
         require_flag("kernels", kernels)
         require_choice("dtype", dtype, (None, *FLOATS))
-        model, weights = model_and_weights(cls, load_safely(path), f"{path} is not an RWKV-7 checkpoint")
+        model, weights = model_and_weights(cls, read_checkpoint(path), f"{path} is not an RWKV-7 checkpoint")
         model.kernels = kernels
         dtype = dtype or accumulator_dtype(*(each.dtype for each in weights.values()))
         copies = {

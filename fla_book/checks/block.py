@@ -80,7 +80,7 @@ def block_matches_reference(
     lab.assert_matches_reference(ours, plain, roundings=16, **inputs)
 
 
-@lab.check(lab.case(B=2, lengths=None), lab.case(B=1, lengths=[33, 0, 37]))
+@lab.check(lab.case(B=2, lengths=None), lab.case(B=1, lengths=[33, 0, 37]), lab.case(B=1, lengths=[0, 64, 1, 5, 0]))
 def plain_chunks_match_reference(B: int, lengths: list[int] | None) -> None:
     (r, cu_seqlens), N = lab.sequences((B, 70, 2, 8), FP32, lengths), len(lengths or range(B))
     w, k, a, b = prepare_rwkv7_ref(*lab.randn(3, *r.shape), *lab.randn(4, 2, 8))

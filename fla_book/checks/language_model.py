@@ -22,7 +22,9 @@ from fla_book.ops.block import (
     PLAIN,
     Parts,
 )
-from fla_book.ops.language_model import LanguageModel
+from fla_book.ops.language_model import (
+    LanguageModel,
+)
 
 
 def random_model(
@@ -32,9 +34,9 @@ def random_model(
         return randomised(kind(V, D, layers, K)).to(dtype)
 
 
-def loss_in_pieces(x: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
+def loss_in_pieces(x: Tensor, targets: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     pieces = zip(x.flatten(0, 1).split(4096), targets.flatten().split(4096), strict=True)
-    losses = [checkpoint(PLAIN.loss, *piece, weight, reduction="sum", use_reentrant=False) for piece in pieces]
+    losses = [checkpoint(PLAIN.loss, *piece, weight, bias, reduction="sum", use_reentrant=False) for piece in pieces]
     return torch.stack(losses).sum() / (targets != -100).sum()
 
 

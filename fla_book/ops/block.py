@@ -10,18 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from fla_book.ops.add_norm_forward import dropout_add_layer_norm_ref
-from fla_book.ops.channel_mixing import channel_mixing_rwkv7, channel_mixing_rwkv7_torch
+from fla_book.ops.channel_mixing import channel_mixing_rwkv7
 from fla_book.ops.chunk_rwkv7 import chunk_rwkv7
+from fla_book.ops.cross_entropy import cross_entropy, cross_entropy_ref
 from fla_book.ops.dplr_weights import dplr_chunk, weights_by_one_split
 from fla_book.ops.dropout_add_norm import dropout_add_layer_norm
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.finishing import finish_rwkv7, finish_rwkv7_ref
+from fla_book.ops.keys_and_gates import gate_output_correction, gate_output_correction_ref
 from fla_book.ops.linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_ref
 from fla_book.ops.mixing import fused_addcmul_rwkv7, torch_addcmul_rwkv7
 from fla_book.ops.preparation import blend_values, blend_values_ref, prepare_rwkv7, prepare_rwkv7_ref
 from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7, fused_recurrent_rwkv7_ref
-from fla_book.ops.token_shift import each_sequence, token_shift, token_shift_ref
+from fla_book.ops.token_shift import token_shift, token_shift_ref
 from fla_book.runtime import accumulator_dtype, product_dtype
+from fla_book.runtime.modules import is_plain_module
+from fla_book.runtime.weights import fill_from_whole, without_wrappers
 
 
 def recur(
@@ -32,12 +36,48 @@ def recur(
     return chunk_rwkv7(r, w, k, v, a, b, 1.0, S, True, cu_seqlens, lower_bound=-0.61)
 
 
-def walk_in_chunks(v: Tensor, r: Tensor, w: Tensor, k: Tensor, a: Tensor, b: Tensor, S: Tensor) -> Any:
-    chunks, outputs = (each.to(S.dtype).transpose(1, 2).split(32, dim=2) for each in (r, w, k, v, a, b)), []
-    for r_c, w_c, k_c, v_c, a_c, b_c in zip(*chunks, strict=True):
-        o_hat, S = dplr_chunk(S, torch.cat([a_c, r_c], 2), torch.cat([b_c, k_c], 2), v_c, w_c, weights_by_one_split)
-        outputs.append(o_hat[:, :, v_c.shape[2] :])
-    return torch.cat(outputs, dim=2).transpose(1, 2).to(v.dtype), S
+PLAIN_CHUNK = 32
+
+
+def plain_chunk(S: Tensor, r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and the next state. The tokens are `[B, H, C, K]`."""
+    o_hat, S = dplr_chunk(S, torch.cat([a, r], 2), torch.cat([b, k], 2), v, w, weights_by_one_split)
+    return o_hat[:, :, v.shape[2] :], S
+
+
+def walk_in_chunks(tokens: list[Tensor], S: Tensor) -> tuple[Tensor, Tensor]:
+    outputs = []
+    for chunk in zip(*(each.transpose(1, 2).split(PLAIN_CHUNK, dim=2) for each in tokens), strict=True):
+        o, S = plain_chunk(S, *chunk)
+        outputs.append(o)
+    return torch.cat(outputs, dim=2).transpose(1, 2), S
+
+
+def rows_or_zeros(x: Tensor, index: Tensor, exists: Tensor) -> Tensor:
+    """`x[index]`, with zeros wherever `exists` is False."""
+    padded = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
+    return padded.index_select(0, torch.where(exists, index, len(x)).flatten()).unflatten(0, index.shape)
+
+
+def walk_in_slots(tokens: list[Tensor], initial: Tensor, bounds: Tensor, C: int) -> tuple[Tensor, Tensor]:
+    N, T, device = len(initial), tokens[0].shape[1], bounds.device
+    first_slots = bounds // C + torch.arange(N + 1, device=device)
+    slot = torch.arange(T // C + N, device=device)
+    n = torch.searchsorted(first_slots[1:-1], slot, right=True)
+    c = slot - first_slots[n]
+    t = (bounds[n] + c * C)[:, None] + torch.arange(C, device=device)
+    chunks = [rows_or_zeros(each[0], t, t < bounds[n + 1, None]).transpose(1, 2).split(1) for each in tokens]
+
+    S, outputs, states = initial[:1], [], []
+    for is_first, own_initial, *chunk in zip((c == 0).unbind(), initial[n].split(1), *chunks, strict=True):
+        o, S = plain_chunk(torch.where(is_first, own_initial, S), *chunk)
+        outputs.append(o[0].transpose(0, 1))
+        states.append(S)
+
+    t = torch.arange(T, device=device)
+    n = torch.searchsorted(bounds[1:], t, right=True)  # N for a token after the last sequence
+    o = rows_or_zeros(torch.cat(outputs), first_slots[n] * C + t - bounds[n], n < N)
+    return o[None], torch.cat(states)[first_slots[1:] - 1]
 
 
 def recur_plainly(
@@ -45,10 +85,43 @@ def recur_plainly(
 ) -> Any:
     N, (B, T, H, K), wide = count_sequences(v, cu_seqlens), v.shape, accumulator_dtype(v.dtype)
     with torch.autocast(v.device.type, enabled=False):
-        if B * T <= N:
-            return fused_recurrent_rwkv7_ref(r, w, k, v, a, b, 1.0, S, True, cu_seqlens)
+        if cu_seqlens is None and B * T <= N:
+            return fused_recurrent_rwkv7_ref(r, w, k, v, a, b, 1.0, S, True)
         S = v.new_zeros(N, H, K, K, dtype=wide) if S is None else S.to(wide)
-        return each_sequence(walk_in_chunks, [v, r, w, k, a, b], S, cu_seqlens)
+        tokens = [each.to(wide) for each in (r, w, k, v, a, b)]
+        if cu_seqlens is None:
+            o, S = walk_in_chunks(tokens, S)
+        elif N == 0:
+            o = 0 * v
+        else:
+            o, S = walk_in_slots(tokens, S, cu_seqlens.long(), PLAIN_CHUNK if T > N else 1)
+        return o.to(v.dtype), S
+
+
+def shift_plainly(x: Tensor, cu_seqlens: Tensor | None, cache: Tensor | None, output_cache: bool) -> Any:
+    if cu_seqlens is None:
+        return token_shift_ref(x, None, cache, output_cache)
+    N, (_, T, D), bounds = count_sequences(x, cu_seqlens), x.shape, cu_seqlens.long()
+    with torch.autocast("cpu", enabled=False):  # under it, cat refuses the other 16-bit dtype
+        rows = torch.cat([x[0], x.new_zeros(N, D) if cache is None else cache])
+    t, caches = torch.arange(T, device=x.device), torch.arange(T, T + N, device=x.device)
+    n = torch.searchsorted(bounds[1:], t, right=True)
+    previous = rows_or_zeros(rows, torch.where(t == bounds[n], T + n, t - 1), n < N)
+    delta = torch.where(n[:, None] < N, previous - x, 0).to(x.dtype)
+    last = rows[torch.where(bounds[1:] > bounds[:-1], bounds[1:] - 1, caches)].to(x.dtype)
+    return (delta, last) if output_cache else delta
+
+
+def channel_mix_with(key: Callable[..., Any], value: Callable[..., Any], x: Tensor, delta: Tensor, x_k: Tensor) -> Any:
+    h = key(torch.addcmul(x, delta, x_k).to(x.dtype)).relu()
+    return value(h * h)
+
+
+def channel_mix_plainly(
+    x: Tensor, cache: Tensor | None, x_k: Tensor, Wk: Tensor, Wv: Tensor, cu_seqlens: Tensor | None
+) -> Any:
+    delta, cache = shift_plainly(x, cu_seqlens, cache, output_cache=True)
+    return channel_mix_with(lambda m: m @ Wk, lambda z: z @ Wv, x, delta, x_k), cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,31 +133,41 @@ class Parts:
     blend: Callable[..., Any]
     recur: Callable[..., Any]
     finish: Callable[..., Any]
+    gate: Callable[..., Any]
     channel_mix: Callable[..., Any]
     loss: Callable[..., Any]
+    loss_of_logits: Callable[..., Any]
+    calls_every_module: bool = False
+
+    def may_fuse(self, module: nn.Module, kind: type[nn.Module]) -> bool:
+        return not self.calls_every_module and is_plain_module(module, kind)
 
 
 KERNELS = Parts(
-    dropout_add_layer_norm,
-    token_shift,
-    fused_addcmul_rwkv7,
-    prepare_rwkv7,
-    blend_values,
-    recur,
-    finish_rwkv7,
-    channel_mixing_rwkv7,
-    linear_cross_entropy,
+    add_norm=dropout_add_layer_norm,
+    shift=token_shift,
+    mix=fused_addcmul_rwkv7,
+    prepare=prepare_rwkv7,
+    blend=blend_values,
+    recur=recur,
+    finish=finish_rwkv7,
+    gate=gate_output_correction,
+    channel_mix=channel_mixing_rwkv7,
+    loss=linear_cross_entropy,
+    loss_of_logits=cross_entropy,
 )
 PLAIN = Parts(
-    dropout_add_layer_norm_ref,
-    token_shift_ref,
-    torch_addcmul_rwkv7,
-    prepare_rwkv7_ref,
-    blend_values_ref,
-    recur_plainly,
-    finish_rwkv7_ref,
-    channel_mixing_rwkv7_torch,
-    linear_cross_entropy_ref,
+    add_norm=dropout_add_layer_norm_ref,
+    shift=shift_plainly,
+    mix=torch_addcmul_rwkv7,
+    prepare=prepare_rwkv7_ref,
+    blend=blend_values_ref,
+    recur=recur_plainly,
+    finish=finish_rwkv7_ref,
+    gate=gate_output_correction_ref,
+    channel_mix=channel_mix_plainly,
+    loss=linear_cross_entropy_ref,
+    loss_of_logits=cross_entropy_ref,
 )
 
 
@@ -147,14 +230,15 @@ class TimeMixing(nn.Module):
             v = parts.blend(v, v_first, (xv @ self.v1 @ self.v2).view_as(v), self.v0.view(H, K))
         w, k, a, b = parts.prepare(k, zw, za, *viewed((H, K), self.w0, self.a0, self.k_k, self.k_a))
         o, S = parts.recur(r, w, k, v, a, b, S, cu_seqlens)
-        y = parts.finish(o, r, k, v, g, self.r_k, *viewed((H, K), self.ln_x.weight, self.ln_x.bias), self.ln_x.eps)
+        y = self.finish(parts, o, r, k, v, g)
         return self.output(y.reshape(B, T, D)), v_first, cache, S
 
-
-def matrix_of(name: str, linear: nn.Linear) -> Tensor:
-    if type(linear).forward is not nn.Linear.forward or linear.bias is not None:
-        raise TypeError(f"{name} must be a plain nn.Linear with no bias; to adapt it, use torch.nn.utils.parametrize")
-    return linear.weight
+    def finish(self, parts: Parts, o: Tensor, r: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Tensor:
+        norm, (B, T, H, K) = self.ln_x, o.shape
+        if parts.may_fuse(norm, nn.GroupNorm) and norm.num_groups == H and norm.bias is not None:
+            return parts.finish(o, r, k, v, g, self.r_k, *viewed((H, K), norm.weight, norm.bias), norm.eps)
+        normalised = norm(o.reshape(B * T, H * K)).reshape(o.shape)
+        return parts.gate(normalised, r, k, self.r_k, v, g).to(o.dtype)
 
 
 class ChannelMixing(nn.Module):
@@ -163,12 +247,19 @@ class ChannelMixing(nn.Module):
         self.x_k, self.key, self.value = parameter(1, 1, D), nn.Linear(D, F, bias=False), nn.Linear(F, D, bias=False)
 
     def forward(self, parts: Parts, x: Tensor, cache: Tensor | None, cu_seqlens: Tensor | None) -> Any:
-        Wk, Wv = matrix_of("ffn.key", self.key).T, matrix_of("ffn.value", self.value).T
-        return parts.channel_mix(x, cache, self.x_k, Wk, Wv, cu_seqlens=cu_seqlens)
+        key, value = self.key, self.value
+        if all(parts.may_fuse(each, nn.Linear) and each.bias is None for each in (key, value)):
+            return parts.channel_mix(x, cache, self.x_k, key.weight.T, value.weight.T, cu_seqlens=cu_seqlens)
+        delta, cache = parts.shift(x, cu_seqlens, cache, output_cache=True)
+        return channel_mix_with(key, value, x, delta, self.x_k), cache
 
 
 def add_norm(parts: Parts, norm: nn.LayerNorm, x: Tensor, residual: Tensor | None, prenorm: bool = False) -> Any:
-    return parts.add_norm(x, residual, norm.weight, norm.bias, 0.0, norm.eps, prenorm=prenorm)
+    if parts.may_fuse(norm, nn.LayerNorm) and norm.elementwise_affine:
+        return parts.add_norm(x, residual, norm.weight, norm.bias, 0.0, norm.eps, prenorm=prenorm)
+    residual = x if residual is None else (residual + x).to(residual.dtype)
+    y = norm(residual).to(x.dtype)
+    return (y, residual) if prenorm else y
 
 
 class Block(nn.Module):
@@ -215,19 +306,30 @@ def initial_rows(D: int, K: int, layer: int, layers: int) -> dict[str, Tensor]:
 
 def fill_orthogonally(weight: Tensor, gain: float) -> None:
     """By way of float32, since there is no QR decomposition in 16 bits."""
-    weight.copy_(nn.init.orthogonal_(torch.empty_like(weight, dtype=torch.float32), gain))
+    whole = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
+    fill_from_whole(weight, nn.init.orthogonal_(whole, gain))
+
+
+ORTHOGONAL_GAINS = {"att.receptance.weight": 1, "att.key.weight": 0.1, "att.value.weight": 1, "ffn.key.weight": 1}
+START_AT_ONE = "ln0.weight", "ln1.weight", "ln2.weight"
+START_AT_ZERO = "att.w1", "att.a1", "att.v1", "att.g1", "att.output.weight", "ffn.value.weight"
 
 
 @torch.no_grad()
 def initialise_block(block: Any, layer: int, layers: int) -> None:
     H, K = block.att.r_k.shape
     rows = initial_rows(H * K, K, layer, layers)
-    for name, weight in block.named_parameters():
+    for wrapped_name, weight in block.named_parameters():
+        name = without_wrappers(wrapped_name)
         if name in rows:
-            weight.copy_(rows[name].view_as(weight))
-        elif name.endswith(("w2", "a2", "v2", "g2")):
+            fill_from_whole(weight, rows[name].view(weight.shape))
+        elif name in ("att.w2", "att.a2", "att.v2", "att.g2"):
             fill_orthogonally(weight, 0.1 * math.sqrt(max(weight.shape[0] / weight.shape[1], 1)))
-        elif name in ("att.receptance.weight", "att.key.weight", "att.value.weight", "ffn.key.weight"):
-            fill_orthogonally(weight, 0.1 if name == "att.key.weight" else 1)
+        elif name in ORTHOGONAL_GAINS:
+            fill_orthogonally(weight, ORTHOGONAL_GAINS[name])
+        elif name in START_AT_ONE:
+            weight.fill_(1)
+        elif name in START_AT_ZERO or name.endswith(".bias"):
+            weight.zero_()
         else:
-            weight.fill_(name in ("ln0.weight", "ln1.weight", "ln2.weight"))  # and zeros for the rest
+            raise ValueError(f"blocks.{layer}.{name} has no published initial value; reset a model before adapting it")

@@ -1,5 +1,6 @@
 """Checkpoints: exchanged with the `rwkv` package, in the forms that others save them, and damaged."""
 
+import argparse
 import errno
 import os
 import pathlib
@@ -56,6 +57,10 @@ def test_the_rwkv_package_gives_our_logits(model, path):
         lab.assert_close(state[-1][1][0].mT.cpu(), their_state[-2])
 
 
+def prefixed(prefix, weights):
+    return {prefix + name: each for name, each in weights.items()}
+
+
 UNUSED = {
     "blocks.0.att.v0": torch.ones(1, 1, 32),
     "blocks.0.att.v1": torch.ones(32, 9),
@@ -68,6 +73,15 @@ FORMS = {
     "the first layer's value residual": lambda weights: weights | UNUSED,
     "flat rows": lambda weights: {name: each.squeeze() for name, each in weights.items()},
     "wrappers' prefixes": lambda weights: {f"module._orig_mod.{name}": each for name, each in weights.items()},
+    "Lightning's": lambda weights: {
+        "epoch": 3,
+        "state_dict": prefixed("model.", weights),
+        "optimizer_states": [{"state": {0: {"step": torch.ones(())}}}],
+        "hyper_parameters": {"args": argparse.Namespace(n_layer=3)},
+    },
+    "a training loop's": lambda weights: {"step": 9, "model_state_dict": prefixed("net.module.rwkv.", weights)},
+    "under 'model'": lambda weights: {"model": weights | UNUSED, "optimizer": {}},
+    "DeepSpeed's": lambda weights: {"module": prefixed("_forward_module.", weights), "global_steps": 9},
     "parameters": lambda weights: {name: torch.nn.Parameter(each) for name, each in weights.items()},
 }
 
@@ -106,7 +120,10 @@ def without(weights, part):
     ("change", "message"),
     [
         (lambda weights: [1, 2], "it holds a list"),
-        (lambda weights: {"model": weights}, "its entry 'model' is of type OrderedDict"),
+        (lambda weights: {"mine": weights}, "its entry 'mine' is of type OrderedDict"),
+        (lambda weights: {"format": 1, "text_sha256": "", "weights": weights, "optimiser": {}}, "a run's training.pt"),
+        (lambda weights: prefixed("a.", weights) | prefixed("b.", weights), "both a.emb.weight and b.emb.weight"),
+        (lambda weights: prefixed("net.", weights) | {"gain": torch.ones(2)}, "gain, which is outside the model 'net'"),
         (lambda weights: torch.nn.Linear(2, 2).state_dict(), "it has no emb.weight"),
         (lambda weights: {"blocks.0.att.time_decay": torch.ones(2)}, "an earlier version of RWKV"),
         (lambda weights: without(weights, "2.ln2"), "it lacks blocks.2.ln2.bias, and 1 more"),
@@ -172,7 +189,29 @@ def test_saving_writes_through_a_link(model, path):
     path.symlink_to(path.with_name("real.pth"))
     model.save(path)
     assert path.is_symlink()
-    assert torch.load(path.with_name("real.pth"), weights_only=True).keys() == model.state_dict().keys()
+    assert torch.load(path.with_name("real.pth"), weights_only=True).keys() == model.state_dict().keys() | UNUSED
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_the_file_has_what_the_official_trainer_asks_for(layers, path):
+    """RWKV-LM's trainer loads strictly, and gives every layer a value residual, the first included."""
+    model = RWKV7(50, 32, layers, 16, inner_widths=(8, 12, 4, 24, 96)).bfloat16()
+    model.save(path)
+    saved = torch.load(path)
+    added = {name: (each.shape, each.dtype) for name, each in saved.items() if name not in model.state_dict()}
+    shapes = {"v0": (1, 1, 32), "v1": (32, 4), "v2": (4, 32)}
+    assert added == {f"blocks.0.att.{name}": (shape, torch.bfloat16) for name, shape in shapes.items()}
+    assert RWKV7.load(path).inner_widths == model.inner_widths
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_file_with_no_unused_weights_loads_and_is_saved_with_them(layers, path):
+    model = randomised(RWKV7(50, 32, layers, 16))
+    torch.save(dict(model.state_dict()), path)
+    loaded = RWKV7.load(path)
+    assert all(map(torch.equal, loaded.parameters(), model.parameters()))
+    loaded.save(path)
+    assert torch.load(path)["blocks.0.att.v1"].shape == (32, 32)
 
 
 def test_a_model_that_could_not_be_loaded_is_not_saved(model, path):

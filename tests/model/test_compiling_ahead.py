@@ -30,7 +30,8 @@ def batch_for(model, B=1, packed=False):
 
 
 def rehearsal_of(model, batch):
-    return ahead.rehearse(train_a_twin, (model.head_size, model.inner_widths), model.emb.weight, *batch)
+    sizes = model.vocab_size, model.width, model.head_size, model.inner_widths
+    return ahead.rehearse(train_a_twin, sizes, model.emb.weight, *batch)
 
 
 @pytest.mark.parametrize(("dtype", "autocast"), [(torch.bfloat16, False), (torch.float32, True)], ids=str)
@@ -54,6 +55,15 @@ def test_a_rehearsal_leaves_no_trace():
     assert seen == []
     assert torch.equal(torch.get_rng_state(), before)
     assert all(each.grad is None for each in model.parameters())
+
+
+def test_a_hook_for_all_modules_or_a_patched_class_sees_no_rehearsal():
+    model, seen, forward = random_model(kind=RWKV7), [], torch.nn.Linear.forward
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, _: seen.append(module)):
+        rehearsal_of(model, batch_for(model))
+    with mock.patch.object(torch.nn.Linear, "forward", lambda self, x: seen.append(self) or forward(self, x)):
+        rehearsal_of(model, batch_for(model))
+    assert len(seen) == 0
 
 
 @pytest.mark.gpu

@@ -101,6 +101,18 @@ def test_initial_weights_are_the_published_ones():
     assert RWKV7(1, 768, 1).inner_widths == (64, 64, 32, 128, 3072)
 
 
+def test_resetting_sees_through_a_wrapper_and_refuses_a_weight_that_it_does_not_know(model):
+    wrapped = copy.deepcopy(model)
+    wrapped.blocks[1] = torch.compile(wrapped.blocks[1])
+    for each in (model, wrapped):
+        torch.manual_seed(1)
+        each.reset_parameters()
+    assert all(map(torch.equal, wrapped.parameters(), model.parameters()))
+    model.blocks[0].ffn.key = torch.nn.Sequential(model.blocks[0].ffn.key)
+    with pytest.raises(ValueError, match="blocks.0.ffn.key.0.weight has no published initial value"):
+        model.reset_parameters()
+
+
 def test_optimiser_groups(model):
     names = {weight: name.split(".", 2)[-1] for name, weight in model.named_parameters()}
     rest, decayed, doubled = groups = model.parameter_groups(1e-3, 0.2)
@@ -134,19 +146,6 @@ def test_a_stream_outlives_its_prompt_and_its_mode_and_can_start_from_a_state(mo
         prompt.zero_()
         first = next(steps)
     assert torch.cat([first, *steps]).equal(expected)
-
-
-def test_an_adapter_is_used_or_refused_and_never_skipped(model):
-    model.kernels, tokens, ffn = False, lab.labels(50, 1, 4), model.blocks[0].ffn
-    before = model.loss(tokens, tokens)
-    torch.nn.utils.parametrize.register_parametrization(ffn.key, "weight", torch.nn.ReLU())
-    assert model.loss(tokens, tokens) != before
-    model.head = torch.nn.Linear(16, 50, device=lab.DEVICE)
-    with pytest.raises(TypeError, match="head must be a plain nn.Linear"):
-        model.loss(tokens, tokens)
-    ffn.value = torch.nn.Sequential(ffn.value)
-    with pytest.raises(TypeError, match="ffn.value must be a plain nn.Linear"):
-        model(tokens)
 
 
 TOKENS = lab.labels(50, 2, 3)
