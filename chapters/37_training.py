@@ -256,8 +256,9 @@ lab.assert_close(sum(shares) / 2, whole)
 # and drop them after.
 #
 # Our kernels need no change for either, since inside a block's `forward` its weights are whole. A module whose weights
-# are put together when it is called is a *unit*, and the *mesh* lists the ranks that share them. The head must not be a
-# unit of its own, as the loss reads its weight without calling it. So it stays with the outermost unit, the model.
+# are put together when it is called is a *unit*, and the *mesh* lists the ranks that share them. The head stays with
+# the outermost unit, the model. As a unit of its own it would have to be called, and the loss would hold all the
+# logits.
 
 
 # %% tags=["ops"]
