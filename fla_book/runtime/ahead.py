@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from fla_book.runtime.kernel import CAN_COMPILE, Launch, Rehearsal, recorded_launches
 from fla_book.runtime.modes import hides_overwriting, is_eager
 from fla_book.runtime.support import TRITON_OBSTACLE
+from fla_book.runtime.tuples import map_fields
 
 if TRITON_OBSTACLE is None:  # otherwise `compile_ahead` does nothing
     import triton
@@ -34,8 +34,15 @@ def specialise(launch: Launch, target: "GPUTarget") -> tuple["ASTSource", Any]:
     return ASTSource(kernel, *specialisation), options
 
 
-def _emptied(values: Any, device: torch.device | str) -> Any:
-    return tree_map_only(Tensor, lambda each: torch.empty(each.shape, dtype=each.dtype, device=device), values)
+def _emptied(value: Any, device: torch.device | str) -> Any:
+    """The value with a new, empty tensor in place of each one that it holds."""
+    if isinstance(value, Tensor):
+        return torch.empty(value.shape, dtype=value.dtype, device=device)
+    if isinstance(value, tuple):
+        return map_fields(lambda each: _emptied(each, device), value)
+    if isinstance(value, dict):
+        return {name: _emptied(each, device) for name, each in value.items()}
+    return value
 
 
 def rehearse(step: Step, sizes: Hashable, *tensors: Any) -> list[Launch]:

@@ -20,6 +20,7 @@ from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction, KernelParam, mangle_type
 
 from fla_book.runtime import replay
+from fla_book.runtime.tuples import map_fields
 
 Handle = stock.TensorHandle
 
@@ -231,7 +232,7 @@ def _as_kernel_value(parameter: KernelParam, value: Any, tensors: list[tuple[str
     if parameter.is_constexpr or value is None:
         return value
     if isinstance(value, tuple):
-        return tuple(_as_kernel_value(parameter, each, tensors) for each in value)
+        return map_fields(lambda each: _as_kernel_value(parameter, each, tensors), value)
     if isinstance(value, torch.Tensor):
         tensors.append((parameter.name, value))
         dtype = tl.str_to_ty(mangle_type(value), None)
@@ -251,7 +252,7 @@ def _on_host(arguments: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
     def stand_in(value: Any) -> Any:
         if isinstance(value, tuple):
-            return tuple(map(stand_in, value))
+            return map_fields(stand_in, value)
         if not isinstance(value, torch.Tensor) or value.is_cpu:
             return value
         storage = value.untyped_storage()

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from fla_book.runtime.stand_ins import JITFunction, tl
 from fla_book.runtime.support import TRITON_OBSTACLE, WITHOUT_KERNELS, warn_of_old_card
+from fla_book.runtime.tuples import first_tensor
 
 if TRITON_OBSTACLE is None:  # otherwise a launch raises before it comes to need these
     from triton.runtime._async_compile import FutureKernel
@@ -60,11 +61,8 @@ def has_data(tensor: torch.Tensor) -> bool:
 
 class Kernel(JITFunction):
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        for value in (*args, *kwargs.values()):
-            tensor = value[0] if isinstance(value, tuple) and value else value
-            if isinstance(tensor, torch.Tensor):
-                break
-        else:
+        tensor = first_tensor((*args, *kwargs.values()))
+        if tensor is None:
             raise TypeError(f"{self.__name__} got no tensor, so it has no device to run on")
         if callable(grid):
             grid = grid(self._by_name(args, kwargs))
