@@ -27,13 +27,7 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk, join_pieces, split_sequences
-from fla_book.ops.local_cumsum import (
-    chunk_local_cumsum,
-    require_sum_options,
-    running_sum,
-    scan_rows,
-    slot_and_channels,
-)
+from fla_book.ops.local_cumsum import chunk_local_cumsum, require_sum_options, running_sum, scan_rows, slot_and_channels
 from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
 from fla_book.runtime import (
     Call,

@@ -276,7 +276,7 @@ def sum_partials(partials: Tensor, total: Tensor) -> Tensor:
 #   and then run with the card half empty.
 #
 # The table `TILES` below holds the best choices for each size of tile, which we found by timing the next two chapters'
-# kernels on an H100.
+# kernels on an H100. It ends at `WIDEST`, the widest row that [the l2 norm](06_row_norms.py) takes too.
 #
 # A width of 5,120 needs a tile of 8,192, so three eighths of it is padding. That costs less than it seems. Masked
 # elements move no bytes. And since $D$ is a `constexpr`, the compiler can tell which registers would hold nothing but
@@ -284,7 +284,6 @@ def sum_partials(partials: Tensor, total: Tensor) -> Tensor:
 
 
 # %% tags=["ops"]
-WIDEST = 16384
 PREFETCH_BYTES = 48 * 1024
 
 # Elements in a tile; warps forward; then warps, stages and programs for each multiprocessor backward.

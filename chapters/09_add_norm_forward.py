@@ -23,6 +23,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.dropout import draw_seed, keep_mask, keep_mask_ref, threshold_and_gain
 from fla_book.ops.normalisation import choose_tile, norm_ref, normalise
 from fla_book.runtime import (
@@ -293,7 +294,6 @@ def fused_forward(
 
 
 # %% tags=["checks"]
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ALL = "x1 bias rowscale layerscale"
 
 

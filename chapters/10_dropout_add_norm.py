@@ -22,8 +22,9 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import ALL, BF16, FP16, FP32, norm_inputs
+from fla_book.checks.add_norm_forward import ALL, norm_inputs
 from fla_book.checks.dropout import assert_random_mask
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.add_norm_forward import (
     NormOptions,
     add_norm,
@@ -35,7 +36,6 @@ from fla_book.ops.add_norm_forward import (
 )
 from fla_book.ops.dropout import draw_seed, keep_mask, threshold_and_gain
 from fla_book.ops.normalisation import (
-    WIDEST,
     choose_tile,
     count_programs,
     norm_ref,
@@ -43,6 +43,7 @@ from fla_book.ops.normalisation import (
     store_partial,
     sum_partials,
 )
+from fla_book.ops.row_norms import WIDEST
 from fla_book.runtime import (
     Call,
     accumulator,

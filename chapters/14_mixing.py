@@ -23,9 +23,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.normalisation import count_programs, store_partial, sum_partials
+from fla_book.ops.row_norms import load, store_if_wanted
 from fla_book.runtime import (
     Call,
     accumulator,
@@ -84,7 +85,7 @@ lab.draw_flow(
 # | Kernel | Looks at | Its job |
 # |---|---|---|
 # | The six mixes, below | One token | Give each linear map its own blend of $x$ and $\delta$ |
-# | [Keys and gates](15_keys_and_gates.py) | One token | Shape the keys on the way in, and the output on the way out |
+# | [Keys and gates](15_keys_and_gates.py) | One token | Shape the key on the way in, and the output on the way out |
 # | [Token shift](16_token_shift.py) | Two tokens | Find $\delta$ |
 # | [Channel mixing](17_channel_mixing.py) | Two tokens | The feed-forward layer |
 # | [The recurrence](18_recurrence.py), and [its backward](19_recurrence_backward.py) | All so far | The memory |
@@ -177,23 +178,6 @@ for way, passes in {"One at a time": 18 + 48, "Gradients apart": 8 + 15, "Fused 
 # local sum's `slot_and_channels` takes a program's id apart, here into the number of its tile and the columns of its
 # strip.
 #
-# This chapter and those that follow load many tiles, and store many results that may not be wanted. Two small functions
-# save us from spelling that out each time. A tile is zero outside its mask, so it can safely be summed.
-
-
-# %% tags=["ops"]
-@jit
-def load(ptr: tl.tensor, at: tl.tensor, inside: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
-    return tl.load(ptr + at, mask=inside, other=0).to(ACC)
-
-
-@jit
-def store_if_wanted(ptr: tl.tensor, at: tl.tensor, value: tl.tensor, inside: tl.tensor) -> None:
-    if ptr is not None:
-        tl.store(ptr + at, value, mask=inside)
-
-
-# %% [markdown]
 # A kernel can take a *tuple* of pointers. `tl.static_range` is a loop that the compiler writes out in full, once for
 # each `j`, which lets it index a tuple. There are `J` mixes, five or six.
 

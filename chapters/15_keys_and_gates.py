@@ -9,9 +9,9 @@
 # %% [markdown]
 # # Keys and gates
 #
-# Three small operators stand around the recurrence in [the block](14_mixing.py). Two prepare the keys that go in, and
-# one finishes what comes out. Each works on a single token, and is limited by memory. They differ in which way their
-# sums run, and this chapter shows how that alone decides the shape of a kernel.
+# Two small operators stand around the recurrence in [the block](14_mixing.py), beside [the l2 norm](06_row_norms.py).
+# One prepares the key that goes in, and one finishes what comes out. Each works on a single token, and is limited by
+# memory. The three differ in which way their sums run, and this chapter shows how that alone decides a kernel's shape.
 #
 # | Operator | Sums along a head | Sums over the tokens, for a parameter |
 # |---|---|---|
@@ -19,7 +19,7 @@
 # | `l2norm` | Yes | No |
 # | `gate_output_correction` | Yes | Yes |
 #
-# From here on, a head's keys have $K$ features, numbered $i$, and its values have $V$, numbered $j$. In RWKV-7 both are
+# As before, a head's keys have $K$ features, numbered $i$, and its values have $V$, numbered $j$. In RWKV-7 both are
 # 64, and a token's $D$ features are $H$ such heads side by side.
 
 # %%
@@ -31,24 +31,16 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import (
-    TILE,
-    allocate_partials,
-    load,
-    require_row,
-    stages_for,
-    store_if_wanted,
-    strip_grid,
-    strip_tile,
-)
-from fla_book.ops.normalisation import WIDEST, choose_tile, normalise, normalise_backward, store_partial, sum_partials
+from fla_book.ops.mixing import TILE, allocate_partials, require_row, stages_for, strip_grid, strip_tile
+from fla_book.ops.normalisation import store_partial, sum_partials
+from fla_book.ops.row_norms import load, store_if_wanted
+from fla_book.ops.states import require_heads
 from fla_book.runtime import (
     LARGEST_HEAD,
     Call,
     accumulator,
-    accumulator_dtype,
     all_contiguous,
     allocate_gradients,
     cdiv,
@@ -59,7 +51,6 @@ from fla_book.runtime import (
     join_heads,
     next_power_of_2,
     operator,
-    require_number,
     require_shape,
     require_tensor,
     share_among,
@@ -221,107 +212,6 @@ def fused_k_rwkv7(k: Tensor, a: Tensor, ka: Tensor) -> Tensor:
 
 
 # %% [markdown]
-# ## Keys of unit length
-#
-# The direction $\kappa$ in which a token erases must have length one, or it would erase too much, and the memory could
-# grow without bound. So each head's vector is divided by its length:
-#
-# $$
-# y = s\, x, \qquad s = \frac{1}{\sqrt{\sum_i x_i^2 + \varepsilon}} .
-# $$
-
-
-# %% tags=["api"]
-def l2norm_ref(x: Tensor, eps: float = 1e-6) -> Tensor:
-    """`l2norm` in plain PyTorch."""
-    wide = x.to(accumulator_dtype(x.dtype))
-    return (wide * (wide.square().sum(-1, keepdim=True) + eps).rsqrt()).to(x.dtype)
-
-
-# %% [markdown]
-# We have met this before. It is [RMS norm](08_normalisation.py) with no weight, and with a sum in place of the mean. So
-# its gradient is that chapter's, with the same change:
-#
-# $$
-# dx = s\, \Big(dy - y \sum_i y_i\, dy_i\Big) .
-# $$
-
-# %%
-x, dy = lab.randn(5, 8, dtype=torch.float64).requires_grad_(), lab.randn(5, 8, dtype=torch.float64)
-y, s = l2norm_ref(x, 0.1), (x.square().sum(-1, keepdim=True) + 0.1).rsqrt()
-lab.assert_close(torch.autograd.grad(y, x, dy)[0], s * (dy - y * (y * dy).sum(-1, keepdim=True)))
-
-# %% [markdown]
-# That chapter's `normalise` and `normalise_backward` use `D` only to turn sums into means, so we pass 1 for it. A tile
-# holds whole rows, and each row is one head of one token. The backward makes $y$ and $s$ again from $x$, which costs no
-# more passes than reading $y$ would, and avoids its rounding. So it begins as the forward does, and the two share a
-# kernel.
-
-
-# %% tags=["ops"]
-@jit(do_not_specialize=["rows"])
-def l2norm_kernel(
-    x_ptr: tl.tensor,
-    dy_ptr: tl.tensor,
-    result_ptr: tl.tensor,
-    eps: tl.float64,
-    rows: tl.int64,
-    K: tl.constexpr,
-    BT: tl.constexpr,
-    BK: tl.constexpr,
-    ACC: tl.constexpr,
-) -> None:
-    row, i = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)[:, None], tl.arange(0, BK)[None, :]
-    at, inside = row * K + i, (row < rows) & (i < K)
-    y, _, s = normalise(load(x_ptr, at, inside, ACC), i < K, eps, D=1, RMS=True)
-    result = y if dy_ptr is None else normalise_backward(y, load(dy_ptr, at, inside, ACC), s, D=1, RMS=True)
-    tl.store(result_ptr + at, result, mask=inside)
-
-
-def launch_l2norm(x: Tensor, dy: Tensor | None, eps: float) -> Tensor:
-    rows, K, result = math.prod(x.shape[:-1]), x.shape[-1], x.new_empty(x.shape)
-    if not is_traced(x):
-        tile = choose_tile(K)
-        numbers = eps, rows, K, tile.BT, tile.BD, accumulator(x.dtype)
-        l2norm_kernel[(cdiv(rows, tile.BT),)](
-            x.contiguous(), contiguous(dy), result, *numbers, num_warps=tile.forward_warps
-        )
-    return result
-
-
-@operator
-def to_unit_length(x: Tensor, eps: float) -> Tensor:
-    return launch_l2norm(x, None, eps)
-
-
-@operator
-def to_unit_length_backward(x: Tensor, dy: Tensor, eps: float) -> Tensor:
-    return launch_l2norm(x, dy, eps)
-
-
-@to_unit_length.backward(saving=["x"])
-def to_unit_length_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
-    return {"x": to_unit_length_backward(call.x, dy, call.eps)}
-
-
-# %% tags=["api"]
-def l2norm(x: Tensor, eps: float = 1e-6) -> Tensor:
-    """`x / sqrt(Σx² + eps)`, with the sum along the last axis.
-
-    Args:
-        x: `[..., K]`, with K at most 16,384.
-        eps: Added under the root. `torch.nn.functional.normalize` instead bounds the length from below.
-
-    Returns:
-        A tensor with the shape and dtype of `x`.
-    """
-    require_tensor("x", x, "... K")
-    if x.shape[-1] > WIDEST:
-        raise ValueError(f"x has {x.shape[-1]} features; expected at most {WIDEST}")
-    return to_unit_length(x, require_number("eps", eps, at_least=0))
-
-
-# %% [markdown]
 # ## The gated output
 #
 # Here $o$ is what a head has read from its memory, after the head's norm. Two things happen to it. First the token gets
@@ -460,16 +350,10 @@ def gate_backward_kernel(
 
 
 # %% [markdown]
-# Heads are limited to 256 features, here and in the recurrence.
+# A tile takes as many whole heads as fit. As in [the recurrences](06_states.py), a key has at most 256 features.
 
 
 # %% tags=["ops"]
-def require_heads(name: str, value: Tensor, layout: str, device: torch.device | None = None) -> None:
-    require_tensor(name, value, layout, device=device)
-    if value.shape[-1] > LARGEST_HEAD:
-        raise ValueError(f"{name} has heads of {value.shape[-1]} features; expected at most {LARGEST_HEAD}")
-
-
 def gate_sizes(k: Tensor, v: Tensor) -> tuple[int, ...]:
     (H, K), V = k.shape[-2:], v.shape[-1]
     BK, BV = next_power_of_2(K), next_power_of_2(V)
@@ -573,18 +457,6 @@ def key_update_matches_reference(shape: tuple[int, ...], dtype: torch.dtype) -> 
 
 
 @lab.check(
-    lab.case(shape=(2, 9, 3, 50), dtype=FP32, size=1),
-    lab.case(shape=(3, 64), dtype=FP32, size=0),
-    lab.case(shape=(3, 64), dtype=FP32, size=1e-4),
-    lab.case(shape=(3, 64), dtype=FP16, size=300),
-    lab.full_size(shape=(8, 4096, 64, 64), dtype=BF16, size=1),
-    lab.full_size(shape=(99, 16384), dtype=FP32, size=1),
-)
-def l2norm_matches_reference(shape: tuple[int, ...], dtype: torch.dtype, size: float) -> None:
-    lab.assert_matches_reference(l2norm, l2norm_ref, x=size * lab.randn(*shape, dtype=dtype))
-
-
-@lab.check(
     lab.case(shape=(2, 5, 3, 20, 7), dtype=FP32),
     lab.case(shape=(1, 3, 7, 64, 256), dtype=BF16),
     lab.full_size(shape=(8, 4096, 64, 64, 64), dtype=BF16),
@@ -598,12 +470,11 @@ def gate_matches_reference(shape: tuple[int, ...], dtype: torch.dtype) -> None:
 @lab.check()
 def keys_and_gates_pass_gradcheck() -> None:
     lab.assert_gradcheck(fused_k_rwkv7, **key_inputs((2, 3, 5), torch.float64))
-    lab.assert_gradcheck(l2norm, x=lab.randn(3, 5, dtype=torch.float64))
     lab.assert_gradcheck(gate_output_correction, **gate_inputs((1, 3, 2, 5, 3), torch.float64))
 
 
 # %%
-lab.run(key_update_matches_reference, l2norm_matches_reference, gate_matches_reference, keys_and_gates_pass_gradcheck)
+lab.run(key_update_matches_reference, gate_matches_reference, keys_and_gates_pass_gradcheck)
 
 # %% [markdown]
 # It is easy to let the sum for $c$ run over the whole token. Only a case with several heads can notice that.
@@ -627,11 +498,6 @@ def key_update_example(sample: lab.Sample) -> dict[str, Any]:
     return {"k": sample.tokens(D), "a": sample.tokens(D), "ka": sample.parameter(*sample.choose((D,), (1, 1, D)))}
 
 
-@lab.example(l2norm, l2norm_ref)
-def l2norm_example(sample: lab.Sample) -> dict[str, Any]:
-    return {"x": sample.tokens(sample.H, sample.D), "eps": 0.5}
-
-
 @lab.example(gate_output_correction, gate_output_correction_ref)
 def gate_example(sample: lab.Sample) -> dict[str, Any]:
     H, V, K = sample.H, sample.D, sample.choose(sample.D, sample.D // 2 + 1)
@@ -643,8 +509,7 @@ def gate_example(sample: lab.Sample) -> dict[str, Any]:
 # %% [markdown]
 # ## Performance
 #
-# All three are timed on 64 heads of 64 features. The floors are 8 passes for the key update, 5 for `l2norm`, and 17 for
-# the gate.
+# Both are timed on 64 heads of 64 features. The floors are 8 passes for the key update, and 17 for the gate.
 
 
 # %% tags=["checks"]
@@ -668,11 +533,6 @@ def key_update_speed(T: int = 4096) -> lab.Workload:
     return workload_of(fused_k_rwkv7, k_update_ref, "fla.ops.rwkv7.fused_k_update", key_inputs((8, T, 4096), BF16), 8)
 
 
-@lab.benchmark("l2norm, forward and backward, 8 × T × 64 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
-def l2norm_speed(T: int = 4096) -> lab.Workload:
-    return workload_of(l2norm, l2norm_ref, "fla.modules.norm.l2norm", {"x": lab.randn(8, T, 64, 64, dtype=BF16)}, 5)
-
-
 @lab.benchmark(
     "Gate, forward and backward, 8 × T × 64 × 64",
     sizes=SIZES,
@@ -686,42 +546,23 @@ def gate_speed(T: int = 4096) -> lab.Workload:
 
 
 # %%
-for benchmark in (key_update_speed, l2norm_speed, gate_speed):
+for benchmark in (key_update_speed, gate_speed):
     lab.show(benchmark)
 
 # %% [markdown]
-# On large tensors, all three come within a few percent of their floors, so neither kind of sum costs anything that we
-# can see. `l2norm` has only a sum along the row, and there fla and `torch.compile` tie with us. They fall behind on the
-# two operators that have a parameter, whose gradient we form while the tile is at hand. On the left, as usual, the time
-# is the host's.
+# On large tensors, both come within a few percent of their floors, so neither kind of sum costs anything that we can
+# see. On `l2norm`, fla and `torch.compile` tied with us. Here they fall behind, as each operator has a parameter, whose
+# gradient we form while the tile is at hand. On the left, as usual, the time is the host's.
 #
 # ## Takeaways
 #
 # - A sum along a row wants the whole row in one tile. A sum over the tokens wants a program that keeps its columns.
 #   Strips that are cut between heads give both.
 # - A value that follows from tensors that the backward reads anyway is free to make again.
-# - Look for an old operator inside a new one.
 #
 # ## Exercises
 #
-# **1.** Show that the gradient of `l2norm` is at right angles to $x$ when $\varepsilon = 0$. Why must that be so?
-#
-# <details markdown="1">
-# <summary>Solution</summary>
-#
-# With $\sum_i y_i^2 = 1$, the formula for $dx$ gives $\sum_i y_i\, dx_i = 0$, and $x$ points the same way as $y$.
-# Stretching $x$ leaves $y$ as it is, so the loss has no slope in that direction.
-#
-# </details>
-
-# %% jupyter={"source_hidden": true} tags=["solution"]
-# The solution to exercise 1, in code
-x = lab.randn(3, 8, dtype=torch.float64).requires_grad_()
-(dx,) = torch.autograd.grad(l2norm(x, 0), x, torch.randn_like(x))
-assert (x * dx).sum(-1).abs().max() < 1e-12
-
-# %% [markdown]
-# **2.** Suppose that only $\rho$ is being trained. How many passes does the gate's backward kernel make?
+# **1.** Suppose that only $\rho$ is being trained. How many passes does the gate's backward kernel make?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
@@ -733,6 +574,6 @@ assert (x * dx).sum(-1).abs().max() < 1e-12
 #
 # ## Sources
 #
-# - The three formulas are those of RWKV-LM's
+# - Both formulas are those of RWKV-LM's
 #   [demonstration model](https://github.com/BlinkDL/RWKV-LM/blob/main/RWKV-v7/rwkv_v7_demo.py). The operators' names
 #   and arguments are [fla's](https://github.com/fla-org/flash-linear-attention).

@@ -11,11 +11,10 @@
 #
 # Both halves of [the block](14_mixing.py) begin by comparing each token with the one before it. That is a single
 # subtraction, and all the interest lies at the edges. A sequence's first token has no neighbour, unless the sequence is
-# the continuation of an earlier call. This is our first operator with a *state* that goes in and comes out, and the
-# recurrence will follow the same pattern.
+# the continuation of an earlier call. So this operator has a state that goes in and comes out, like that of
+# [linear attention](06_states.py).
 
 # %%
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,20 +22,16 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
-from fla_book.ops.finding_chunks import (
-    count_sequences,
-    count_slots,
-    find_chunk,
-    join_pieces,
-    split_sequences,
-    with_zero_tail,
-)
+from fla_book.checks.row_norms import BF16, FP16, FP32
+from fla_book.checks.states import in_pieces
+from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk
 from fla_book.ops.global_cumsum import chunk_global_cumsum
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import allocate_partials, load, store_if_wanted, strip_grid, strip_tile
+from fla_book.ops.mixing import allocate_partials, strip_grid, strip_tile
 from fla_book.ops.normalisation import store_partial, sum_partials
 from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
+from fla_book.ops.row_norms import load, store_if_wanted
+from fla_book.ops.states import each_sequence
 from fla_book.runtime import (
     Call,
     accumulator,
@@ -94,24 +89,10 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# We write the reference for an ordinary batch. `each_sequence` then extends any such function to packed input, by
-# giving it one sequence at a time, together with that sequence's own state.
+# We write the reference for an ordinary batch, and [`each_sequence`](06_states.py) extends it to packed input.
 
 
 # %% tags=["ops"]
-def each_sequence(
-    function: Callable[..., tuple[Tensor, Tensor]], tensors: Sequence[Tensor], state: Tensor, cu_seqlens: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """`function(*tensors, state)` returns an output shaped like `tensors[0]`, and the new state."""
-    if cu_seqlens is None:
-        return function(*tensors, state)
-    if len(state) == 0:
-        return with_zero_tail(tensors[0], cu_seqlens), state
-    pieces = [split_sequences(each, cu_seqlens) for each in tensors]
-    outputs, states = zip(*map(function, *pieces, state.split(1)), strict=True)
-    return join_pieces(outputs, tensors[0].shape[1]), torch.cat(states)
-
-
 def shift_batch(x: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
     with torch.autocast("cpu", enabled=False):  # under it, cat refuses the other 16-bit dtype
         rows = torch.cat([cache[:, None], x], dim=1)
@@ -429,23 +410,11 @@ def shift_passes_gradcheck(lengths: list[int] | None) -> None:
 
 
 # %% [markdown]
-# An operator with a state has one more thing to prove: that a stream fed in pieces equals the whole. `in_pieces` cuts
-# the named tensors along $T$, and hands each call's state to the next. Gradients flow back through the state, so they
-# must match too.
+# As with every operator that has a state, a stream fed [in pieces](06_states.py) must equal the whole. Gradients flow
+# back through the cache, so they must match too.
 
 
 # %% tags=["checks"]
-def in_pieces(function: Any, lengths: list[int], cut: Sequence[str], state: str) -> Any:
-    def streamed(**arguments: Any) -> tuple[Tensor, Tensor]:
-        outputs = []
-        for piece in zip(*(arguments[name].split(lengths, dim=1) for name in cut), strict=True):
-            output, arguments[state] = function(**arguments | dict(zip(cut, piece, strict=True)))
-            outputs.append(output)
-        return torch.cat(outputs, dim=1), arguments[state]
-
-    return streamed
-
-
 @lab.check()
 def shift_streams() -> None:
     streamed, inputs = in_pieces(token_shift, [4, 1, 0, 6], ["x"], "cache"), shift_inputs((2, 11, 8), FP32, None)

@@ -21,8 +21,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
-from fla_book.checks.token_shift import in_pieces, shift_inputs
+from fla_book.checks.row_norms import BF16, FP16, FP32
+from fla_book.checks.states import in_pieces
+from fla_book.checks.token_shift import shift_inputs
 from fla_book.ops.finding_chunks import with_zero_tail
 from fla_book.ops.mixing import require_row
 from fla_book.ops.start_here import BLOCK, squared_relu_backward_kernel, squared_relu_kernel

@@ -9,10 +9,10 @@
 # %% [markdown]
 # # The recurrence
 #
-# We have reached the centre of [the block](14_mixing.py). Attention keeps every past token, and looks through them all
-# at each step. A linear-attention model instead keeps a matrix of fixed size, and edits it as each token arrives. This
-# chapter derives the rule for that edit, and runs it in the most direct way, one token after another. That is how a
-# model generates text. The [next chapter](19_recurrence_backward.py) adds the backward pass, and the public functions.
+# [Linear attention](06_states.py) keeps a matrix of fixed size, and edits it as each token arrives. This chapter
+# derives the most general rule for that edit in the book, which is RWKV-7's, and runs it one token after another. That
+# is how a model generates text. The [next chapter](19_recurrence_backward.py) adds the backward pass, and the public
+# functions.
 
 # %%
 import functools
@@ -23,18 +23,24 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.finding_chunks import count_sequences, with_zero_tail
-from fla_book.ops.keys_and_gates import l2norm_ref, require_heads
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
-from fla_book.ops.token_shift import each_sequence
+from fla_book.ops.row_norms import l2norm_ref, load, store_if_wanted
+from fla_book.ops.states import (
+    allocate_outputs,
+    default_scale,
+    each_sequence,
+    require_recurrence,
+    starting_state,
+    state_tile,
+    states_or_none,
+)
 from fla_book.runtime import (
     accumulator,
     accumulator_dtype,
     all_contiguous,
-    allocate,
     cdiv,
     check_bounds,
     contiguous,
@@ -43,23 +49,14 @@ from fla_book.runtime import (
     multiprocessors,
     next_power_of_2,
     require_flag,
-    require_number,
-    require_sequences,
-    require_shape,
-    require_tensor,
     unless_empty,
 )
 
 # %% [markdown]
 # ## A matrix as a memory
 #
-# Take one head of one sequence. Its *state* $S$ is a $K \times V$ matrix. In this chapter vectors are columns, so
-# $k\, v^\top$ is a matrix of that shape. We find the rule in four steps.
-#
-# **Write and read.** To file a value $v$ under a key $k$, add $k\, v^\top$ to the state. To read with a *query* $q$,
-# take $S^\top q$. After several writes, that is $\sum_s (k_s \cdot q)\, v_s$: each value, weighted by how well its key
-# matches. This is attention without the softmax, hence *linear attention*. If the keys have length one and are at right
-# angles to each other, a key reads back exactly its own value.
+# Linear attention files a value $v$ under a key $k$ by adding $k\, v^\top$ to its $K \times V$ state $S$, and reads
+# with $S^\top q$. Vectors are columns here, as they were there. Three steps lead from that to the general rule.
 #
 # **Erase.** Writing twice under one key leaves the sum of the two values, where we usually want the newer. So first
 # read what is there, $S^\top k$, and take a fraction $\alpha$ of it away. This is called a *delta rule*, and the code
@@ -80,9 +77,8 @@ lab.assert_close(S.T @ k1, v3)
 lab.assert_close(S.T @ k2, v2)
 
 # %% [markdown]
-# **Fade.** Old entries that nobody erases would crowd the state for ever. So let row $i$ shrink by a factor $e^{w_i}$
-# at each step. From here on, the *decay* means the logarithm $w$, and we call $e^w$ the *factor*. A decay of 0 keeps
-# everything, and one of $-\infty$ keeps nothing.
+# **Fade.** Give each row of the state a decay $w_i$ of its own, so that row $i$ shrinks by the factor $e^{w_i}$ at each
+# step.
 #
 # **Untie.** The key now plays three parts: where to read the old value, where to take it away, and where to write the
 # new one. Let these be three separate vectors, $a$, $b$ and $k$, so that erasing as above is the case $a = -k$ and
@@ -96,9 +92,7 @@ lab.assert_close(S.T @ k2, v2)
 # \end{aligned}
 # $$
 #
-# Mind the order. The old value $u$ is read *before* the state fades, and the output $o$ is read *after* the write. The
-# state before the first token, $S_{-1}$, is the *initial state*, or zero. The scale is a fixed number, by default
-# $K^{-1/2}$ as in attention.
+# Mind the order. The old value $u$ is read *before* the state fades, and the output $o$ is read *after* the write.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(
@@ -118,7 +112,7 @@ lab.draw_flow(
 # *diagonal plus low rank*, or DPLR. We never form that matrix, since multiplying by it would take $K$ times the work.
 #
 # The reference is the three lines in a loop. It can also walk from the last token to the first, for models that read
-# both ways. As with the [token shift](16_token_shift.py), `each_sequence` extends it to packed input.
+# both ways. As before, `each_sequence` extends it to packed input.
 
 
 # %% tags=["ops"]
@@ -132,13 +126,8 @@ def walk_batch(v: Tensor, q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor,
     return torch.stack(outputs[::direction], dim=1) if outputs else v, S
 
 
-def default_scale(scale: float | None, K: int) -> float:
-    return max(K, 1) ** -0.5 if scale is None else require_number("scale", scale)
-
-
 # %% [markdown]
-# The public reference has fla's arguments, where $w$ is called `gk`. The state is kept in `float32` whatever the inputs
-# hold, because it gathers thousands of small changes.
+# The public reference has fla's arguments, where $w$ is called `gk`.
 
 
 # %% tags=["api"]
@@ -156,9 +145,8 @@ def fused_recurrent_dplr_delta_rule_ref(
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_recurrent_dplr_delta_rule` in plain PyTorch."""
-    wide, shape = accumulator_dtype(v.dtype), (count_sequences(v, cu_seqlens), *k.shape[2:], v.shape[3])
-    S = v.new_zeros(shape, dtype=wide) if initial_state is None else initial_state.to(wide, copy=True)
-    tensors = [each.to(wide) for each in (v, q, k, a, b, gk)]
+    S = starting_state(k, v, initial_state, cu_seqlens)
+    tensors = [each.to(S.dtype) for each in (v, q, k, a, b, gk)]
     o, S = each_sequence(functools.partial(walk_batch, reverse=reverse), tensors, S, cu_seqlens)
     return (default_scale(scale, k.shape[3]) * o).to(v.dtype), S if output_final_state else None
 
@@ -248,15 +236,12 @@ print(f"and {8 * 4096 * 64 * 5 * 64 * 64 / (132 * 128 * 1.98e6):.2f} ms of arith
 #
 # ## The kernel
 #
-# Heads and sequences are independent. So are the *columns* of one state: $u_j$, $o_j$ and the update of column $j$ all
-# use only column $j$. A program therefore takes all $K$ rows and `BV` of the columns, and never hears from another.
+# The columns of a state still never meet: $u_j$, $o_j$ and the update of column $j$ all use only column $j$. So a
+# program again takes all $K$ rows and `BV` of the columns.
 #
 # At each step it needs five vectors of length $K$: $q$, $k$, $a$, $b$ and $w$. We shape them as columns, so that they
 # broadcast across the tile. When the flag `RATE` is set, the pointers for $a$ and $b$ hold RWKV-7's $\kappa$ and
 # $\alpha$ instead, and we convert them here. That saves the caller a kernel that writes $a$ and $b$.
-#
-# We number the heads of all the tokens in the order in which they lie in memory, and call that number a *place*. Head
-# $h$ of token $t$ has the place $tH + h$, so its key begins at element `place * K`.
 
 
 # %% tags=["ops"]
@@ -274,8 +259,7 @@ def load_keys(
 
 
 # %% [markdown]
-# `place_at` finds the place for a given step of the walk, from either end. `state_tile` gives the addresses of a
-# program's part of the state, where `head` is $nH + h$, the state's number among those of all the sequences.
+# `place_at` finds the [place](06_states.py) for a given step of the walk, from either end.
 
 
 # %% tags=["ops"]
@@ -284,11 +268,6 @@ def place_at(
     step: tl.tensor, first: tl.tensor, stop: tl.tensor, h: tl.tensor, H: tl.constexpr, REVERSE: tl.constexpr
 ) -> Any:
     return (stop - 1 - step if REVERSE else first + step) * H + h
-
-
-@jit
-def state_tile(head: tl.tensor, i: tl.tensor, j: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> Any:
-    return (head * K + i[:, None]) * V + j[None, :], (i[:, None] < K) & (j[None, :] < V)
 
 
 # %% [markdown]
@@ -390,13 +369,6 @@ class Walk(NamedTuple):
     keep_final: bool
 
 
-def states_or_none(states: Tensor | None, v: Tensor) -> tuple[Tensor, int]:
-    """A pointer that a kernel can always load from, and how many sequences' states lie there."""
-    return (
-        (v.new_empty(0, dtype=accumulator_dtype(v.dtype)), 0) if states is None else (states.contiguous(), len(states))
-    )
-
-
 def by_columns(k: Tensor, v: Tensor, N: int, options: Walk, tuning: Tuning | None = None) -> tuple[Any, dict[str, Any]]:
     """The grid and the constants of a kernel whose programs hold whole columns of a state."""
     (H, K), V, BK = k.shape[2:], v.shape[3], next_power_of_2(k.shape[3])
@@ -405,11 +377,6 @@ def by_columns(k: Tensor, v: Tensor, N: int, options: Walk, tuning: Tuning | Non
     sizes = {"H": H, "K": K, "V": V, "BK": BK, "BV": BV, "ACC": accumulator(v.dtype)}
     flags = {"RATE": options.rate, "REVERSE": options.reverse, "STAGES": tuning.stages, "num_warps": tuning.warps}
     return (N * H * cdiv(V, BV),), sizes | flags
-
-
-def allocate_outputs(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor]:
-    shape = count_sequences(v, cu_seqlens), v.shape[2], k.shape[3], v.shape[3]
-    return v.new_empty(v.shape), allocate(v, shape, accumulator_dtype(v.dtype) if keep_final else None)
 
 
 def run_walk(
@@ -434,32 +401,10 @@ def run_walk(
 
 
 # %% [markdown]
-# The public functions name their tensors differently, and an error should use the caller's names. So the function
-# that checks them takes a dictionary.
+# `checked_walk` checks the tensors with `require_recurrence`, under the caller's names for them, and then the options.
 
 
 # %% tags=["ops"]
-def require_recurrence(
-    keys: dict[str, Tensor], v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, grouped: bool = False
-) -> None:
-    """If `grouped`, several heads of v may share one of the keys, as the delta rule will allow."""
-    (query, q), *others = keys.items()
-    require_heads(query, q, "B T H K")
-    require_sequences(query, q, cu_seqlens)
-    for name, tensor in others:
-        require_shape(name, tensor, q.shape, f"like {query}", q.device)
-    require_tensor("v", v, "B T H V", device=q.device)
-    (B, T, H, K), V = q.shape, v.shape[3]
-    if grouped and H > 0 and v.shape[2] > 0:
-        if v.shape[2] % H:
-            raise ValueError(f"v has {v.shape[2]} heads; expected a multiple of {query}'s {H}")
-        H = v.shape[2]
-    require_shape("v", v, (B, T, H, V), f"to match {query}", q.device)
-    if initial_state is not None:
-        shape = count_sequences(q, cu_seqlens), H, K, V
-        require_shape("initial_state", initial_state, shape, "which is [N, H, K, V]", q.device)
-
-
 def checked_walk(
     keys: dict[str, Tensor], v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, asked: Any
 ) -> Walk:

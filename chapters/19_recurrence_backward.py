@@ -23,13 +23,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.recurrence import rwkv7_inputs
-from fla_book.checks.token_shift import in_pieces
+from fla_book.checks.row_norms import BF16, FP16, FP32
+from fla_book.checks.states import in_pieces
 from fla_book.ops.finding_chunks import count_sequences
-from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
 from fla_book.ops.recurrence import (
     Tuning,
@@ -41,10 +39,10 @@ from fla_book.ops.recurrence import (
     load_keys,
     place_at,
     run_walk,
-    state_tile,
-    states_or_none,
     walk_kernel,
 )
+from fla_book.ops.row_norms import l2norm_ref, load, store_if_wanted
+from fla_book.ops.states import state_tile, states_or_none, upstream_of
 from fla_book.runtime import (
     Call,
     accumulator_dtype,
@@ -416,11 +414,6 @@ def walk_backward(
     return dq, dk, da, db, dw, dv, dinitial
 
 
-def upstream_of(v: Tensor, do: Tensor | None, dfinal: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor | None]:
-    """Autograd gives None for a result that was not used. The kernels can do without `dfinal`, but not without `do`."""
-    return torch.zeros_like(v) if do is None else do, dfinal if keep_final else None
-
-
 WALK_INPUTS = "q", "k", "a", "b", "w", "v", "initial"
 
 
@@ -440,13 +433,9 @@ def recur(keys: dict[str, Tensor], v: Tensor, initial: Tensor | None, cu_seqlens
 
 
 # %% [markdown]
-# A kernel that holds whole rows of a state can take values of at most 256 features. But the columns of a state never
-# meet. So `by_narrow_heads` passes a wider head as several narrow ones, each with a copy of the keys, and autograd adds
-# up the copies' gradients.
-#
 # There are three public functions, whose names, arguments and defaults are fla's, with one exception. RWKV-7 has no
 # scale, so every function that is named after it defaults to 1. A model can then read its prompt with one of them, and
-# go on with another.
+# go on with another. Values of more than 256 features go through [`by_narrow_heads`](21_linear_attention_backward.py).
 #
 # | `fused_…` | Erases with | Default scale | By default returns the state | Has `reverse` |
 # |---|---|---|---|---|

@@ -9,9 +9,9 @@
 # %% [markdown]
 # # Linear attention, by chunks
 #
-# [The recurrence](18_recurrence.py) took one token at a time, and ended six times slower than the floor. This chapter
-# shows how to take 64 at a time, with matrix products, and get the same answer. The rest of the book builds on this
-# idea, so we meet it on the simplest rule there is, which writes and reads but never erases.
+# [The last chapter](06_states.py) took one token at a time, which leaves the tensor cores idle. This one shows how to
+# take 64 at a time, with matrix products, and get the same answer. Every later recurrence builds on this idea, so we
+# meet it on the simplest rule there is, which writes and reads but never erases.
 
 # %%
 import functools
@@ -23,19 +23,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.finding_chunks import count_sequences
-from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
-from fla_book.ops.recurrence import (
-    allocate_outputs,
-    default_scale,
-    fused_recurrent_dplr_delta_rule_ref,
-    state_tile,
-    states_or_none,
-)
+from fla_book.ops.row_norms import l2norm_ref, load, store_if_wanted
+from fla_book.ops.states import allocate_outputs, chunk_simple_gla_ref, default_scale, state_tile, states_or_none
 from fla_book.runtime import (
     accumulator,
     accumulator_dtype,
@@ -50,14 +43,8 @@ from fla_book.runtime import (
 # %% [markdown]
 # ## One computation, three forms
 #
-# For one head of one sequence, with a $K \times V$ state, *linear attention* is
-#
-# $$
-# S_t = S_{t-1} + k_t\, v_t^\top, \qquad o_t = S_t^\top q_t .
-# $$
-#
-# We leave the scale out of the formulas: think of it as part of $q$. This is the **recurrent form**. It does little
-# arithmetic, but each step waits for the one before.
+# We begin with no decay, and leave the scale out of the formulas: think of it as part of $q$. The **recurrent form** is
+# then $S_t = S_{t-1} + k_t\, v_t^\top$ and $o_t = S_t^\top q_t$.
 #
 # Now *unroll* it: replace $S_{t-1}$ by its own formula, and so on, back to the state $S$ that we began with.
 #
@@ -116,13 +103,7 @@ lab.draw_boxes(
 # %% [markdown]
 # ## Adding a decay
 #
-# Now let the whole state fade at each step, by a factor $e^{g_t}$. This decay is the $w$ of the DPLR rule, with one
-# number for all the rows. It is often called a *gate*, but has nothing to do with the gate on RWKV-7's output. *Gated
-# linear attention*, or GLA, has a number for each row, so this rule is called *simple* GLA:
-#
-# $$
-# S_t = e^{g_t}\, S_{t-1} + k_t\, v_t^\top .
-# $$
+# Now bring back the decay, so that $S_t = e^{g_t}\, S_{t-1} + k_t\, v_t^\top$.
 #
 # Unroll it in the same way. Whatever is in the state meets one factor at each later step, and a product of factors is
 # the exponential of a sum. So let $G_t = g_0 + \dots + g_t$, counting from the chunk's start, and let $L$ be the
@@ -185,30 +166,8 @@ def by_chunks(step: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = Non
 
 
 # %% [markdown]
-# ## Reference
-#
-# The reference should not share the idea that it is meant to check, so it takes one token at a time. It is the DPLR
-# rule with nothing erased.
-
-
-# %% tags=["api"]
-def chunk_simple_gla_ref(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor | None = None,
-    *,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """`chunk_simple_gla` in plain PyTorch, one token at a time."""
-    zero = torch.zeros_like(k)
-    w = zero if g is None else g[..., None].expand_as(k)
-    state = initial_state, output_final_state
-    return fused_recurrent_dplr_delta_rule_ref(q, k, v, zero, zero, w, scale, *state, cu_seqlens=cu_seqlens)
-
+# A reference should not share the idea that it is meant to check. Ours, `chunk_simple_gla_ref`, takes one token at a
+# time.
 
 # %%
 q, k, v = lab.randn(3, 2, 150, 3, 4, dtype=torch.float64)
@@ -301,7 +260,7 @@ def product(a: tl.tensor, b: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
 # %% [markdown]
 # ### A chunk's rows
 #
-# A [place](18_recurrence.py) numbers one head of one token, so the tokens of a head lie $H$ places apart. `chunk_rows`
+# A [place](06_states.py) numbers one head of one token, so the tokens of a head lie $H$ places apart. `chunk_rows`
 # describes a chunk once, and four small functions use that to load or store a vector, or a number, for each token. The
 # distances between the tokens are the same in every chunk, so the compiler can work out that part of the addresses
 # once.
@@ -383,7 +342,7 @@ def chunk_factors(g_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.con
 # %% [markdown]
 # ### Through the chunks
 #
-# As in the recurrence, the columns of a state never meet. So a program takes `BV` columns, keeps them in registers, and
+# As before, the columns of a state never meet. So a program takes `BV` columns, keeps them in registers, and
 # goes through its sequence's chunks. With heads of 128, two programs thus read the same $q$ and $k$ and make the same
 # $W$. They run at about the same time, so the second read comes from the card's cache. The last three lines of the loop
 # are our three formulas. The scale goes into $f$ and $E$, the two factors that lead to an output. `REVERSE` and

@@ -21,7 +21,6 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.linear_attention import (
     DECAYS,
     LENGTHS,
@@ -33,7 +32,8 @@ from fla_book.checks.linear_attention import (
     speed_inputs,
     with_decays,
 )
-from fla_book.checks.token_shift import in_pieces
+from fla_book.checks.row_norms import BF16, FP16, FP32
+from fla_book.checks.states import in_pieces
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk
 from fla_book.ops.linear_attention import (
     Tiles,
@@ -41,7 +41,6 @@ from fla_book.ops.linear_attention import (
     chunk_factors,
     chunk_length,
     chunk_rows,
-    chunk_simple_gla_ref,
     is_tuned,
     load_rows,
     operand_dtype,
@@ -49,10 +48,16 @@ from fla_book.ops.linear_attention import (
     store_scalars,
     tile_side,
 )
-from fla_book.ops.mixing import load
 from fla_book.ops.packed_sequences import clear_tail
-from fla_book.ops.recurrence import allocate_outputs, default_scale, require_recurrence, state_tile
-from fla_book.ops.recurrence_backward import upstream_of
+from fla_book.ops.row_norms import load
+from fla_book.ops.states import (
+    allocate_outputs,
+    chunk_simple_gla_ref,
+    default_scale,
+    require_recurrence,
+    state_tile,
+    upstream_of,
+)
 from fla_book.runtime import (
     Call,
     all_contiguous,
@@ -387,8 +392,12 @@ def linear_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> di
 
 
 # %% [markdown]
-# The public function checks its arguments as the recurrence does, and then the decays. Both sides of a product must
+# The public function checks its arguments with `require_recurrence`, and then the decays. Both sides of a product must
 # have one dtype, so `q` and `k` take that of `v`.
+#
+# Two of the backward's launches put the values where the keys were, so they can take values of at most 256 features.
+# But the columns of a state never meet. So `by_narrow_heads` passes a wider head as several narrow ones, each with a
+# copy of the keys, and autograd adds up the copies' gradients.
 
 
 # %% tags=["ops"]

@@ -23,15 +23,16 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.linear_attention import LENGTHS, VARIANTS, factors
 from fla_book.checks.linear_attention_backward import assert_gradients_match
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.finding_chunks import count_sequences, count_slots, join_pieces, split_chunks
-from fla_book.ops.keys_and_gates import l2norm_ref, require_heads
 from fla_book.ops.linear_attention import load_rows, load_scalars, product, store_rows, store_scalars, tile_side
 from fla_book.ops.linear_attention_backward import own_chunk, row_products
 from fla_book.ops.local_cumsum import chunk_local_cumsum_ref
 from fla_book.ops.packed_sequences import clear_tail
+from fla_book.ops.row_norms import l2norm_ref
+from fla_book.ops.states import require_heads
 from fla_book.runtime import (
     FLOATS,
     Call,

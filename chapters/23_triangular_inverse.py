@@ -22,14 +22,14 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.linear_attention import LENGTHS, VARIANTS
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.checks.triangular_system import overlap_inputs
 from fla_book.ops.finding_chunks import count_sequences, count_slots, join_pieces, split_chunks
-from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.linear_attention import load_rows, product, store_rows
 from fla_book.ops.linear_attention_backward import own_chunk
 from fla_book.ops.packed_sequences import clear_tail
+from fla_book.ops.row_norms import l2norm_ref
 from fla_book.ops.triangular_system import CHUNK_SIZES, chunk_scaled_dot_kkt_fwd, chunk_scaled_dot_kkt_fwd_ref
 from fla_book.runtime import (
     FLOATS,

@@ -22,7 +22,6 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.linear_attention import (
     DECAYS,
     LENGTHS,
@@ -35,8 +34,8 @@ from fla_book.checks.linear_attention import (
     speed_inputs,
     with_decays,
 )
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.finding_chunks import count_sequences, count_slots, with_zero_tail
-from fla_book.ops.keys_and_gates import l2norm_ref, launch_l2norm
 from fla_book.ops.linear_attention import (
     Tiles,
     carrying_tiles,
@@ -54,12 +53,13 @@ from fla_book.ops.linear_attention import (
 )
 from fla_book.ops.linear_attention_backward import own_chunk, row_products
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
-from fla_book.ops.recurrence import (
+from fla_book.ops.row_norms import l2norm_ref, launch_l2norm, load, store_if_wanted
+from fla_book.ops.states import (
     allocate_outputs,
     default_scale,
-    fused_recurrent_dplr_delta_rule_ref,
+    each_sequence,
+    starting_state,
     state_tile,
     states_or_none,
 )
@@ -112,11 +112,25 @@ def delta_by_matrices(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor |
 # %% [markdown]
 # ## Reference
 #
-# Again the reference takes single steps. Multiplied out, a step is
-# $S \leftarrow e^g S - \beta\, k\, (e^g\, S^\top k)^\top + \beta\, k\, v^\top$. That is
-# [the DPLR rule](18_recurrence.py) with $a = -e^g\, k$, and with $\beta\, k$ both as its $b$ and as its key.
-#
-# Models ask for two more things. They want $q$ and $k$ [brought to length one](15_keys_and_gates.py) as a part of the
+# Again the reference takes single steps. A token reads what the faded state holds under its key, and writes the
+# correction $u = \beta\, (v - e^g\, S^\top k)$, so that $S \leftarrow e^g\, S + k\, u^\top$.
+
+
+# %% tags=["ops"]
+def delta_steps(v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor, S: Tensor) -> tuple[Tensor, Tensor]:
+    tokens = zip(*(each.unbind(1) for each in (q, k, v, g, beta)), strict=True)
+    outputs = []
+    for q_t, k_t, v_t, g_t, beta_t in tokens:
+        factor = g_t[..., None].exp()
+        held = factor * (k_t[..., None] * S).sum(-2)
+        u = beta_t[..., None] * (v_t - held)
+        S = factor[..., None] * S + k_t[..., None] * u[..., None, :]
+        outputs.append((q_t[..., None] * S).sum(-2))
+    return torch.stack(outputs, dim=1) if outputs else v, S
+
+
+# %% [markdown]
+# Models ask for two more things. They want $q$ and $k$ [brought to length one](06_row_norms.py) as a part of the
 # call. And they may have more heads of values than of keys, with a *group* of neighbouring value heads sharing one $q$
 # and $k$. Each value head still has its own $g$, $\beta$ and state, so $H$ counts the value heads.
 
@@ -136,16 +150,14 @@ def chunk_gated_delta_rule_ref(
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_gated_delta_rule` in plain PyTorch, one token at a time."""
-    wide, group = accumulator_dtype(v.dtype), v.shape[2] // max(k.shape[2], 1)
-    q, k, beta = (with_zero_tail(each, cu_seqlens).to(wide) for each in (q, k, beta))
-    q, k = (each.repeat_interleave(group, dim=2) for each in (q, k))
+    S = starting_state(k, v, initial_state, cu_seqlens)
+    group = v.shape[2] // max(k.shape[2], 1)
+    q, k = (with_zero_tail(each, cu_seqlens).to(S.dtype).repeat_interleave(group, dim=2) for each in (q, k))
     if use_qk_l2norm_in_kernel:
         q, k = l2norm_ref(q), l2norm_ref(k)
-    w = torch.zeros_like(k) if g is None else with_zero_tail(g, cu_seqlens).to(wide)[..., None].expand_as(k)
-    written, state = beta[..., None] * k, (initial_state, output_final_state)
-    return fused_recurrent_dplr_delta_rule_ref(
-        q, written, v, -w.exp() * k, written, w, scale, *state, cu_seqlens=cu_seqlens
-    )
+    g = torch.zeros_like(beta) if g is None else g
+    o, S = each_sequence(delta_steps, [each.to(S.dtype) for each in (v, q, k, g, beta)], S, cu_seqlens)
+    return (default_scale(scale, k.shape[3]) * o).to(v.dtype), S if output_final_state else None
 
 
 def chunk_delta_rule_ref(
@@ -496,18 +508,23 @@ lab.run(
 )
 
 # %% [markdown]
-# The order of fading and asking is easy to get wrong, because the DPLR rule asks first. The two agree when there is no
-# decay, and differ only a little when it is slow.
+# The order of fading and asking is easy to get wrong. Here is one head of one sequence that asks first. The two orders
+# agree when there is no decay, and differ only a little when it is slow.
 
 
 # %%
-def asks_before_fading(q, k, v, g, beta, **others):
-    written, w = beta[..., None] * k, g[..., None].expand_as(k)
-    return fused_recurrent_dplr_delta_rule_ref(q, written, v, -k, written, w, **others)
+def asks_before_fading(q, k, v, g, beta, initial_state, **others):
+    S, outputs = initial_state[0, 0], []
+    for q_t, k_t, v_t, g_t, beta_t in zip(*(each[0, :, 0] for each in (q, k, v, g, beta)), strict=True):
+        S = g_t.exp() * S + k_t.outer(beta_t * (v_t - S.T @ k_t))
+        outputs.append(S.T @ q_t / len(q_t) ** 0.5)
+    return torch.stack(outputs).view_as(v), S[None, None]
 
 
+inputs = delta_inputs((1, 40, 1, 8, 8))
+assert_outputs_match(asks_before_fading, chunk_gated_delta_rule_ref, inputs | {"g": 0 * inputs["g"]})
 with lab.rejected():
-    assert_outputs_match(asks_before_fading, chunk_gated_delta_rule_ref, delta_inputs((1, 40, 1, 8, 8)))
+    assert_outputs_match(asks_before_fading, chunk_gated_delta_rule_ref, inputs)
 
 # %% [markdown]
 # ## Performance

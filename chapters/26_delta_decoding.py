@@ -22,18 +22,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16
 from fla_book.checks.delta_rule import delta_inputs
 from fla_book.checks.linear_attention import with_decays
 from fla_book.checks.linear_attention_backward import assert_gradients_match, attention_example
-from fla_book.checks.token_shift import in_pieces
-from fla_book.ops.delta_rule import (
-    NORM_EPS,
-    Delta,
-    chunk_delta_rule_ref,
-    chunk_gated_delta_rule_ref,
-    group_size,
-)
+from fla_book.checks.row_norms import BF16
+from fla_book.checks.states import in_pieces
+from fla_book.ops.delta_rule import NORM_EPS, Delta, chunk_delta_rule_ref, chunk_gated_delta_rule_ref, group_size
 from fla_book.ops.delta_rule_backward import (
     DELTA_INPUTS,
     checked_delta,
@@ -42,11 +36,10 @@ from fla_book.ops.delta_rule_backward import (
     delta_gradients,
 )
 from fla_book.ops.finding_chunks import count_sequences
-from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
-from fla_book.ops.recurrence import allocate_outputs, state_tile, states_or_none
+from fla_book.ops.row_norms import l2norm_ref, load, store_if_wanted
+from fla_book.ops.states import allocate_outputs, state_tile, states_or_none
 from fla_book.runtime import (
     Call,
     accumulator,

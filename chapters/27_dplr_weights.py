@@ -23,7 +23,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP32
+from fla_book.checks.row_norms import BF16, FP32
 from fla_book.ops.linear_attention import as_operand, bounded, chunk_rows, load_rows, product, store_rows
 from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.ops.recurrence import fused_recurrent_dplr_delta_rule_ref

@@ -22,10 +22,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.dplr_weights import chunk_example
 from fla_book.checks.linear_attention import DECAYS, assert_outputs_match, with_decays
 from fla_book.checks.recurrence import rwkv7_inputs
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.delta_rule import dither_to_bfloat16
 from fla_book.ops.dplr_weights import (
     causal,
@@ -54,10 +54,11 @@ from fla_book.ops.linear_attention import (
 )
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.log_sum_exp import quick_exp
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
-from fla_book.ops.recurrence import allocate_outputs, fused_recurrent_dplr_delta_rule_ref, state_tile, states_or_none
+from fla_book.ops.recurrence import fused_recurrent_dplr_delta_rule_ref
 from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7
+from fla_book.ops.row_norms import load, store_if_wanted
+from fla_book.ops.states import allocate_outputs, state_tile, states_or_none
 from fla_book.ops.triangular_inverse import invert
 from fla_book.runtime import cdiv, jit, unless_empty
 

@@ -25,14 +25,14 @@ from torch import Tensor
 from fla_book import lab
 from fla_book.checks.dplr_rule import dplr_forward, dplr_inputs, dplr_workload, rwkv7_speed_inputs
 from fla_book.checks.dplr_weights import chunk_example
-from fla_book.checks.add_norm_forward import BF16
 from fla_book.checks.linear_attention import assert_outputs_match
-from fla_book.ops.dplr_weights import dplr_chunk, weights_by_definition
+from fla_book.checks.row_norms import BF16
 from fla_book.ops.dplr_rule import Dplr, carry_dplr, chunk_rwkv7_ref, dplr_tiles
+from fla_book.ops.dplr_weights import dplr_chunk, weights_by_definition
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
-from fla_book.ops.recurrence import states_or_none
+from fla_book.ops.row_norms import load, store_if_wanted
+from fla_book.ops.states import states_or_none
 from fla_book.runtime import accumulator, accumulator_dtype, cdiv, jit, next_power_of_2
 
 

@@ -22,17 +22,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP32
-from fla_book.checks.dplr_rule import (
-    DPLR_DECAYS,
-    by_steps,
-    dplr_inputs,
-    dplr_workload,
-    rwkv7_speed_inputs,
-)
+from fla_book.checks.dplr_rule import DPLR_DECAYS, by_steps, dplr_inputs, dplr_workload, rwkv7_speed_inputs
 from fla_book.checks.dplr_weights import chunk_example
 from fla_book.checks.linear_attention import with_decays
 from fla_book.checks.linear_attention_backward import assert_gradients_match
+from fla_book.checks.row_norms import BF16, FP32
 from fla_book.ops.dplr_rule import (
     Dplr,
     boundary,
@@ -73,8 +67,7 @@ from fla_book.ops.linear_attention_backward import load_operand
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.ops.packed_sequences import clear_tail
-from fla_book.ops.recurrence import allocate_outputs, state_tile
-from fla_book.ops.recurrence_backward import upstream_of
+from fla_book.ops.states import allocate_outputs, state_tile, upstream_of
 from fla_book.ops.stretches import PROGRAMS, SHORTEST, carry_in_stretches, in_one_row
 from fla_book.runtime import (
     Call,

@@ -23,24 +23,18 @@ from IPython.display import Markdown
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.dplr_backward import assert_wholes_match
-from fla_book.checks.dplr_rule import (
-    SPEED_LENGTHS,
-    SPEED_VARIANTS,
-    dplr_inputs,
-    dplr_workload,
-    rwkv7_speed_inputs,
-)
+from fla_book.checks.dplr_rule import SPEED_LENGTHS, SPEED_VARIANTS, dplr_inputs, dplr_workload, rwkv7_speed_inputs
 from fla_book.checks.linear_attention import with_decays
 from fla_book.checks.linear_attention_backward import assert_gradients_match, attention_example
-from fla_book.checks.token_shift import in_pieces
+from fla_book.checks.row_norms import BF16, FP16, FP32
+from fla_book.checks.states import in_pieces
 from fla_book.lab.reports import table
 from fla_book.ops.dplr_backward import dplr
 from fla_book.ops.dplr_rule import Dplr, chunk_dplr_delta_rule_ref, chunk_rwkv7_ref, limit_and_hint
-from fla_book.ops.keys_and_gates import l2norm_ref
-from fla_book.ops.recurrence import default_scale, require_recurrence
 from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7
+from fla_book.ops.row_norms import l2norm_ref
+from fla_book.ops.states import default_scale, require_recurrence
 from fla_book.runtime import by_narrow_heads, require_flag, require_number, wants_gradient
 
 

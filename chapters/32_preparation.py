@@ -24,18 +24,14 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.keys_and_gates import VARIANTS
-from fla_book.ops.keys_and_gates import fused_k_rwkv7, gate_sizes, head_tile, l2norm, l2norm_ref, require_heads
+from fla_book.checks.row_norms import BF16, FP16, FP32
+from fla_book.ops.keys_and_gates import fused_k_rwkv7, gate_sizes, head_tile
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import (
-    allocate_partials,
-    load,
-    stages_for,
-    store_if_wanted,
-    strip_grid,
-)
+from fla_book.ops.mixing import allocate_partials, stages_for, strip_grid
 from fla_book.ops.normalisation import normalise, normalise_backward, store_partial, sum_partials
+from fla_book.ops.row_norms import l2norm, l2norm_ref, load, store_if_wanted
+from fla_book.ops.states import require_heads
 from fla_book.runtime import (
     Call,
     accumulator,

@@ -20,9 +20,9 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import FP32
 from fla_book.checks.keys_and_gates import VARIANTS
 from fla_book.checks.preparation import HEAD_CASES, SIZES, head_inputs, head_sample, head_workload
+from fla_book.checks.row_norms import FP32
 from fla_book.ops.dropout_add_norm import dropout_add_layer_norm
 from fla_book.ops.keys_and_gates import gate_output_correction, head_tile
 from fla_book.ops.local_cumsum import slot_and_channels

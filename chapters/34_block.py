@@ -25,12 +25,12 @@ import torch
 from torch import Tensor, nn
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP32
+from fla_book.checks.row_norms import BF16, FP32
+from fla_book.ops.add_norm_forward import dropout_add_layer_norm_ref
 from fla_book.ops.channel_mixing import channel_mixing_rwkv7
 from fla_book.ops.chunk_rwkv7 import chunk_rwkv7
 from fla_book.ops.cross_entropy import cross_entropy, cross_entropy_ref
 from fla_book.ops.dplr_weights import dplr_chunk, weights_by_one_split
-from fla_book.ops.add_norm_forward import dropout_add_layer_norm_ref
 from fla_book.ops.dropout_add_norm import dropout_add_layer_norm
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.finishing import finish_rwkv7, finish_rwkv7_ref

@@ -29,9 +29,9 @@ from torch.utils.checkpoint import checkpoint
 
 from fla_book import lab
 from fla_book.checks.block import randomised, with_weights
-from fla_book.checks.add_norm_forward import BF16, FP32
 from fla_book.checks.finishing import finish_by_steps
 from fla_book.checks.preparation import blend_by_steps, prepare_by_steps
+from fla_book.checks.row_norms import BF16, FP32
 from fla_book.ops.block import (
     KERNELS,
     PLAIN,
@@ -44,7 +44,7 @@ from fla_book.ops.block import (
     usual_inner_widths,
 )
 from fla_book.ops.finding_chunks import count_sequences
-from fla_book.ops.normalisation import WIDEST
+from fla_book.ops.row_norms import WIDEST
 from fla_book.runtime import (
     INDICES,
     LARGEST_HEAD,

@@ -27,8 +27,8 @@ import torch
 from torch import Tensor, nn
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP32
 from fla_book.checks.language_model import random_model
+from fla_book.checks.row_norms import BF16, FP32
 from fla_book.ops.block import usual_inner_widths
 from fla_book.ops.language_model import LanguageModel, State, require_in_vocabulary
 from fla_book.runtime import (

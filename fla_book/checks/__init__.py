@@ -8,6 +8,8 @@ CHAPTERS = [
     "local_cumsum",
     "global_cumsum",
     "mean_pooling",
+    "row_norms",
+    "states",
     "dropout",
     "normalisation",
     "add_norm_forward",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.add_norm_forward import (
     NormOptions,
     add_norm,
@@ -39,7 +40,6 @@ def fused_forward(
     return asked_for(y, r, mask, prenorm, return_dropout_mask)
 
 
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ALL = "x1 bias rowscale layerscale"
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP32
+from fla_book.checks.row_norms import BF16, FP32
 from fla_book.ops.block import (
     KERNELS,
     PLAIN,

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
-from fla_book.checks.token_shift import in_pieces, shift_inputs
+from fla_book.checks.row_norms import BF16, FP16, FP32
+from fla_book.checks.states import in_pieces
+from fla_book.checks.token_shift import shift_inputs
 from fla_book.ops.channel_mixing import (
     channel_mixing_rwkv7,
     channel_mixing_rwkv7_torch,

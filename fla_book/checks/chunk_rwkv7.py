@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.dplr_backward import assert_wholes_match
 from fla_book.checks.dplr_rule import SPEED_LENGTHS, SPEED_VARIANTS, dplr_inputs, dplr_workload, rwkv7_speed_inputs
 from fla_book.checks.linear_attention_backward import assert_gradients_match, attention_example
-from fla_book.checks.token_shift import in_pieces
+from fla_book.checks.row_norms import BF16, FP16, FP32
+from fla_book.checks.states import in_pieces
 from fla_book.ops.chunk_rwkv7 import chunk_dplr_delta_rule, chunk_rwkv7
 from fla_book.ops.dplr_rule import chunk_dplr_delta_rule_ref, chunk_rwkv7_ref
-from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7
+from fla_book.ops.row_norms import l2norm_ref
 
 
 def assert_rwkv7_matches(hinted: bool = False, **options: Any) -> None:

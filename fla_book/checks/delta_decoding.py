@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16
 from fla_book.checks.delta_rule import delta_inputs
 from fla_book.checks.linear_attention import with_decays
 from fla_book.checks.linear_attention_backward import assert_gradients_match, attention_example
-from fla_book.checks.token_shift import in_pieces
+from fla_book.checks.row_norms import BF16
+from fla_book.checks.states import in_pieces
 from fla_book.ops.delta_decoding import (
     fused_recurrent_delta_rule,
     fused_recurrent_delta_rule_ref,
@@ -24,7 +24,7 @@ from fla_book.ops.delta_rule_backward import (
     chunk_delta_rule,
     chunk_gated_delta_rule,
 )
-from fla_book.ops.keys_and_gates import l2norm_ref
+from fla_book.ops.row_norms import l2norm_ref
 
 
 @lab.check(

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.linear_attention import (
     DECAYS,
     LENGTHS,
@@ -20,12 +19,13 @@ from fla_book.checks.linear_attention import (
     speed_inputs,
     with_decays,
 )
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.delta_rule import (
     Delta,
     chunk_gated_delta_rule_ref,
     run_delta,
 )
-from fla_book.ops.recurrence import (
+from fla_book.ops.states import (
     default_scale,
 )
 from fla_book.runtime import (

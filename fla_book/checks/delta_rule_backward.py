@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.delta_rule import delta_by_matrices, delta_inputs, delta_speed_inputs
 from fla_book.checks.linear_attention import DECAYS, LENGTHS, VARIANTS, with_decays
 from fla_book.checks.linear_attention_backward import HEAD_SIZES, assert_gradients_match
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.delta_rule import chunk_gated_delta_rule_ref
 from fla_book.ops.delta_rule_backward import (
     chunk_delta_rule,

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16
 from fla_book.checks.dplr_rule import DPLR_DECAYS, by_steps, dplr_inputs, dplr_workload, rwkv7_speed_inputs
 from fla_book.checks.linear_attention import with_decays
 from fla_book.checks.linear_attention_backward import assert_gradients_match
+from fla_book.checks.row_norms import BF16
 from fla_book.ops.dplr_backward import (
     dplr,
 )

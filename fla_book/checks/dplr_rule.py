@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.linear_attention import DECAYS, assert_outputs_match, with_decays
 from fla_book.checks.recurrence import rwkv7_inputs
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.dplr_rule import (
     Dplr,
     carry_dplr,
@@ -22,8 +22,8 @@ from fla_book.ops.dplr_weights import (
     dplr_chunk,
     weights_by_one_split,
 )
-from fla_book.ops.recurrence import allocate_outputs
 from fla_book.ops.recurrence_backward import fused_recurrent_rwkv7
+from fla_book.ops.states import allocate_outputs
 from fla_book.runtime import unless_empty
 
 

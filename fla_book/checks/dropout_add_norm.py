@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import ALL, BF16, FP16, FP32, norm_inputs
+from fla_book.checks.add_norm_forward import ALL, norm_inputs
 from fla_book.checks.dropout import assert_random_mask
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.add_norm_forward import (
     dropout_add_layer_norm_ref,
     dropout_add_rms_norm_ref,

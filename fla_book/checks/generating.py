@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP32
 from fla_book.checks.language_model import random_model
+from fla_book.checks.row_norms import BF16, FP32
 from fla_book.ops.generating import (
     RWKV7,
     Decoder,

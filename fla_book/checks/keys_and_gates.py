@@ -6,14 +6,12 @@ from typing import Any
 import torch
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.keys_and_gates import (
     fused_k_rwkv7,
     gate_output_correction,
     gate_output_correction_ref,
     k_update_ref,
-    l2norm,
-    l2norm_ref,
 )
 
 
@@ -40,18 +38,6 @@ def key_update_matches_reference(shape: tuple[int, ...], dtype: torch.dtype) -> 
 
 
 @lab.check(
-    lab.case(shape=(2, 9, 3, 50), dtype=FP32, size=1),
-    lab.case(shape=(3, 64), dtype=FP32, size=0),
-    lab.case(shape=(3, 64), dtype=FP32, size=1e-4),
-    lab.case(shape=(3, 64), dtype=FP16, size=300),
-    lab.full_size(shape=(8, 4096, 64, 64), dtype=BF16, size=1),
-    lab.full_size(shape=(99, 16384), dtype=FP32, size=1),
-)
-def l2norm_matches_reference(shape: tuple[int, ...], dtype: torch.dtype, size: float) -> None:
-    lab.assert_matches_reference(l2norm, l2norm_ref, x=size * lab.randn(*shape, dtype=dtype))
-
-
-@lab.check(
     lab.case(shape=(2, 5, 3, 20, 7), dtype=FP32),
     lab.case(shape=(1, 3, 7, 64, 256), dtype=BF16),
     lab.full_size(shape=(8, 4096, 64, 64, 64), dtype=BF16),
@@ -65,7 +51,6 @@ def gate_matches_reference(shape: tuple[int, ...], dtype: torch.dtype) -> None:
 @lab.check()
 def keys_and_gates_pass_gradcheck() -> None:
     lab.assert_gradcheck(fused_k_rwkv7, **key_inputs((2, 3, 5), torch.float64))
-    lab.assert_gradcheck(l2norm, x=lab.randn(3, 5, dtype=torch.float64))
     lab.assert_gradcheck(gate_output_correction, **gate_inputs((1, 3, 2, 5, 3), torch.float64))
 
 
@@ -73,11 +58,6 @@ def keys_and_gates_pass_gradcheck() -> None:
 def key_update_example(sample: lab.Sample) -> dict[str, Any]:
     D = sample.H * sample.D
     return {"k": sample.tokens(D), "a": sample.tokens(D), "ka": sample.parameter(*sample.choose((D,), (1, 1, D)))}
-
-
-@lab.example(l2norm, l2norm_ref)
-def l2norm_example(sample: lab.Sample) -> dict[str, Any]:
-    return {"x": sample.tokens(sample.H, sample.D), "eps": 0.5}
 
 
 @lab.example(gate_output_correction, gate_output_correction_ref)
@@ -106,11 +86,6 @@ def workload_of(function: Any, reference: Any, in_fla: str, inputs: dict[str, An
 )
 def key_update_speed(T: int = 4096) -> lab.Workload:
     return workload_of(fused_k_rwkv7, k_update_ref, "fla.ops.rwkv7.fused_k_update", key_inputs((8, T, 4096), BF16), 8)
-
-
-@lab.benchmark("l2norm, forward and backward, 8 × T × 64 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
-def l2norm_speed(T: int = 4096) -> lab.Workload:
-    return workload_of(l2norm, l2norm_ref, "fla.modules.norm.l2norm", {"x": lab.randn(8, T, 64, 64, dtype=BF16)}, 5)
 
 
 @lab.benchmark(

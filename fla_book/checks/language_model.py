@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP32
 from fla_book.checks.block import randomised, with_weights
 from fla_book.checks.finishing import finish_by_steps
 from fla_book.checks.preparation import blend_by_steps, prepare_by_steps
+from fla_book.checks.row_norms import BF16, FP32
 from fla_book.ops.block import (
     KERNELS,
     PLAIN,

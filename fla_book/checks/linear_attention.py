@@ -9,19 +9,15 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.finding_chunks import count_sequences
-from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.linear_attention import (
     Tiles,
     attend,
-    chunk_simple_gla_ref,
     round_to_tf32,
 )
-from fla_book.ops.recurrence import (
-    allocate_outputs,
-    default_scale,
-)
+from fla_book.ops.row_norms import l2norm_ref
+from fla_book.ops.states import allocate_outputs, chunk_simple_gla_ref, default_scale
 from fla_book.runtime import (
     accumulator_dtype,
     jit,

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.linear_attention import (
     DECAYS,
     LENGTHS,
@@ -17,12 +16,13 @@ from fla_book.checks.linear_attention import (
     speed_inputs,
     with_decays,
 )
-from fla_book.checks.token_shift import in_pieces
-from fla_book.ops.linear_attention import (
-    chunk_simple_gla_ref,
-)
+from fla_book.checks.row_norms import BF16, FP16, FP32
+from fla_book.checks.states import in_pieces
 from fla_book.ops.linear_attention_backward import (
     chunk_simple_gla,
+)
+from fla_book.ops.states import (
+    chunk_simple_gla_ref,
 )
 
 

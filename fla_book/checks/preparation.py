@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.keys_and_gates import VARIANTS
-from fla_book.ops.keys_and_gates import fused_k_rwkv7, l2norm
+from fla_book.checks.row_norms import BF16, FP16, FP32
+from fla_book.ops.keys_and_gates import fused_k_rwkv7
 from fla_book.ops.preparation import (
     LARGEST_DECAY,
     PREPARE_NAMES,
@@ -19,6 +19,7 @@ from fla_book.ops.preparation import (
     prepare_rwkv7,
     prepare_rwkv7_ref,
 )
+from fla_book.ops.row_norms import l2norm
 
 BLEND_NAMES = ("v", "v_first", "z"), ("v0",)
 HEAD_CASES = (

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.finding_chunks import count_sequences
-from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.recurrence import (
     Tuning,
     Walk,
@@ -18,6 +17,7 @@ from fla_book.ops.recurrence import (
     fused_mul_recurrent_rwkv7_ref,
     run_walk,
 )
+from fla_book.ops.row_norms import l2norm_ref
 from fla_book.runtime import (
     accumulator_dtype,
 )

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.recurrence import rwkv7_inputs
-from fla_book.checks.token_shift import in_pieces
-from fla_book.ops.keys_and_gates import l2norm_ref
+from fla_book.checks.row_norms import BF16, FP16, FP32
+from fla_book.checks.states import in_pieces
 from fla_book.ops.recurrence import (
     fused_mul_recurrent_rwkv7_ref,
     fused_recurrent_dplr_delta_rule_ref,
@@ -22,6 +21,7 @@ from fla_book.ops.recurrence_backward import (
     fused_recurrent_rwkv7,
     fused_recurrent_rwkv7_ref,
 )
+from fla_book.ops.row_norms import l2norm_ref
 
 
 def as_dplr(r: Tensor, w: Tensor, kk: Tensor, a: Tensor, **others: Any) -> dict[str, Any]:

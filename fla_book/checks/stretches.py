@@ -5,9 +5,9 @@ import functools
 from typing import Any
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16
 from fla_book.checks.dplr_rule import dplr_forward, dplr_inputs, dplr_workload, rwkv7_speed_inputs
 from fla_book.checks.linear_attention import assert_outputs_match
+from fla_book.checks.row_norms import BF16
 from fla_book.ops.dplr_rule import chunk_rwkv7_ref
 from fla_book.ops.stretches import (
     carry_in_stretches,

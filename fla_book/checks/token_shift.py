@@ -1,14 +1,14 @@
 # Extracted from chapters/16_token_shift.py. Edit there, and run `fla-book extract`.
 """Token shift: checks and benchmarks."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
+from fla_book.checks.row_norms import BF16, FP16, FP32
+from fla_book.checks.states import in_pieces
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.token_shift import (
     token_shift,
@@ -42,17 +42,6 @@ def shift_matches_reference(
 @lab.check(lab.case(lengths=None), lab.case(lengths=[5, 0, 6]))
 def shift_passes_gradcheck(lengths: list[int] | None) -> None:
     lab.assert_gradcheck(token_shift, **shift_inputs((1, 11, 3), torch.float64, lengths), output_cache=True)
-
-
-def in_pieces(function: Any, lengths: list[int], cut: Sequence[str], state: str) -> Any:
-    def streamed(**arguments: Any) -> tuple[Tensor, Tensor]:
-        outputs = []
-        for piece in zip(*(arguments[name].split(lengths, dim=1) for name in cut), strict=True):
-            output, arguments[state] = function(**arguments | dict(zip(cut, piece, strict=True)))
-            outputs.append(output)
-        return torch.cat(outputs, dim=1), arguments[state]
-
-    return streamed
 
 
 @lab.check()

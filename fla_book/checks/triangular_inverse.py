@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.linear_attention import LENGTHS, VARIANTS
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.checks.triangular_system import overlap_inputs
 from fla_book.ops.finding_chunks import count_slots
-from fla_book.ops.keys_and_gates import l2norm_ref
 from fla_book.ops.linear_attention import load_rows, store_rows
 from fla_book.ops.linear_attention_backward import own_chunk
+from fla_book.ops.row_norms import l2norm_ref
 from fla_book.ops.triangular_inverse import (
     invert_by_masks,
     solve_tril,

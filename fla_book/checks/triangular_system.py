@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from fla_book import lab
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.linear_attention import LENGTHS, VARIANTS
 from fla_book.checks.linear_attention_backward import assert_gradients_match
-from fla_book.ops.keys_and_gates import l2norm_ref
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.ops.local_cumsum import chunk_local_cumsum_ref
+from fla_book.ops.row_norms import l2norm_ref
 from fla_book.ops.triangular_system import (
     CHUNK_SIZES,
     chunk_scaled_dot_kkt_fwd,

@@ -23,15 +23,7 @@ from fla_book.ops.dropout_add_norm import (
 from fla_book.ops.finishing import finish_rwkv7, finish_rwkv7_ref
 from fla_book.ops.generating import RWKV7
 from fla_book.ops.global_cumsum import chunk_global_cumsum, chunk_global_cumsum_ref
-from fla_book.ops.keys_and_gates import (
-    fused_k_rwkv7,
-    gate_output_correction,
-    gate_output_correction_ref,
-    k_update_ref,
-    l2norm,
-    l2norm_ref,
-)
-from fla_book.ops.linear_attention import chunk_simple_gla_ref
+from fla_book.ops.keys_and_gates import fused_k_rwkv7, gate_output_correction, gate_output_correction_ref, k_update_ref
 from fla_book.ops.linear_attention_backward import chunk_simple_gla
 from fla_book.ops.linear_cross_entropy import (
     FusedLinearCrossEntropyLoss,
@@ -57,7 +49,9 @@ from fla_book.ops.recurrence_backward import (
     fused_recurrent_rwkv7,
     fused_recurrent_rwkv7_ref,
 )
+from fla_book.ops.row_norms import l2norm, l2norm_ref
 from fla_book.ops.start_here import squared_relu, squared_relu_ref
+from fla_book.ops.states import chunk_simple_gla_ref
 from fla_book.ops.token_shift import token_shift, token_shift_ref
 from fla_book.ops.triangular_inverse import solve_tril, solve_tril_ref
 from fla_book.ops.triangular_system import chunk_scaled_dot_kkt_fwd, chunk_scaled_dot_kkt_fwd_ref

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fla_book.ops.dplr_backward import dplr
 from fla_book.ops.dplr_rule import Dplr, limit_and_hint
-from fla_book.ops.recurrence import default_scale, require_recurrence
+from fla_book.ops.states import default_scale, require_recurrence
 from fla_book.runtime import by_narrow_heads, require_flag, require_number, wants_gradient
 
 

@@ -9,9 +9,9 @@ from fla_book.ops.delta_rule import NORM_EPS, Delta, chunk_delta_rule_ref, chunk
 from fla_book.ops.delta_rule_backward import DELTA_INPUTS, checked_delta, delta_gradients
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
-from fla_book.ops.recurrence import allocate_outputs, state_tile, states_or_none
+from fla_book.ops.row_norms import load, store_if_wanted
+from fla_book.ops.states import allocate_outputs, state_tile, states_or_none
 from fla_book.runtime import (
     Call,
     accumulator,

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences, count_slots, with_zero_tail
-from fla_book.ops.keys_and_gates import l2norm_ref, launch_l2norm
 from fla_book.ops.linear_attention import (
     Tiles,
     carrying_tiles,
@@ -25,11 +24,13 @@ from fla_book.ops.linear_attention import (
 )
 from fla_book.ops.linear_attention_backward import own_chunk, row_products
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
-from fla_book.ops.recurrence import (
+from fla_book.ops.row_norms import l2norm_ref, launch_l2norm, load, store_if_wanted
+from fla_book.ops.states import (
     allocate_outputs,
-    fused_recurrent_dplr_delta_rule_ref,
+    default_scale,
+    each_sequence,
+    starting_state,
     state_tile,
     states_or_none,
 )
@@ -47,6 +48,18 @@ from fla_book.runtime import (
 from fla_book.runtime.stand_ins import tl
 
 
+def delta_steps(v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor, S: Tensor) -> tuple[Tensor, Tensor]:
+    tokens = zip(*(each.unbind(1) for each in (q, k, v, g, beta)), strict=True)
+    outputs = []
+    for q_t, k_t, v_t, g_t, beta_t in tokens:
+        factor = g_t[..., None].exp()
+        held = factor * (k_t[..., None] * S).sum(-2)
+        u = beta_t[..., None] * (v_t - held)
+        S = factor[..., None] * S + k_t[..., None] * u[..., None, :]
+        outputs.append((q_t[..., None] * S).sum(-2))
+    return torch.stack(outputs, dim=1) if outputs else v, S
+
+
 def chunk_gated_delta_rule_ref(
     q: Tensor,
     k: Tensor,
@@ -61,16 +74,14 @@ def chunk_gated_delta_rule_ref(
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_gated_delta_rule` in plain PyTorch, one token at a time."""
-    wide, group = accumulator_dtype(v.dtype), v.shape[2] // max(k.shape[2], 1)
-    q, k, beta = (with_zero_tail(each, cu_seqlens).to(wide) for each in (q, k, beta))
-    q, k = (each.repeat_interleave(group, dim=2) for each in (q, k))
+    S = starting_state(k, v, initial_state, cu_seqlens)
+    group = v.shape[2] // max(k.shape[2], 1)
+    q, k = (with_zero_tail(each, cu_seqlens).to(S.dtype).repeat_interleave(group, dim=2) for each in (q, k))
     if use_qk_l2norm_in_kernel:
         q, k = l2norm_ref(q), l2norm_ref(k)
-    w = torch.zeros_like(k) if g is None else with_zero_tail(g, cu_seqlens).to(wide)[..., None].expand_as(k)
-    written, state = beta[..., None] * k, (initial_state, output_final_state)
-    return fused_recurrent_dplr_delta_rule_ref(
-        q, written, v, -w.exp() * k, written, w, scale, *state, cu_seqlens=cu_seqlens
-    )
+    g = torch.zeros_like(beta) if g is None else g
+    o, S = each_sequence(delta_steps, [each.to(S.dtype) for each in (v, q, k, g, beta)], S, cu_seqlens)
+    return (default_scale(scale, k.shape[3]) * o).to(v.dtype), S if output_final_state else None
 
 
 def chunk_delta_rule_ref(

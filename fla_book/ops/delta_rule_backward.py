@@ -20,7 +20,6 @@ from fla_book.ops.delta_rule import (
     run_delta,
 )
 from fla_book.ops.finding_chunks import count_sequences, count_slots
-from fla_book.ops.keys_and_gates import launch_l2norm
 from fla_book.ops.linear_attention import (
     Tiles,
     as_operand,
@@ -47,10 +46,9 @@ from fla_book.ops.linear_attention_backward import (
     state_product,
 )
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
-from fla_book.ops.recurrence import default_scale, require_recurrence, state_tile
-from fla_book.ops.recurrence_backward import upstream_of
+from fla_book.ops.row_norms import launch_l2norm, load, store_if_wanted
+from fla_book.ops.states import default_scale, require_recurrence, state_tile, upstream_of
 from fla_book.runtime import (
     Call,
     allocate_gradients,

@@ -33,8 +33,7 @@ from fla_book.ops.linear_attention_backward import load_operand
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.log_sum_exp import quick_exp
 from fla_book.ops.packed_sequences import clear_tail
-from fla_book.ops.recurrence import allocate_outputs, state_tile
-from fla_book.ops.recurrence_backward import upstream_of
+from fla_book.ops.states import allocate_outputs, state_tile, upstream_of
 from fla_book.ops.stretches import PROGRAMS, SHORTEST, carry_in_stretches, in_one_row
 from fla_book.runtime import (
     Call,

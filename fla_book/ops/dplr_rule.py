@@ -28,9 +28,10 @@ from fla_book.ops.linear_attention import (
 )
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.log_sum_exp import quick_exp
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
-from fla_book.ops.recurrence import fused_recurrent_dplr_delta_rule_ref, state_tile, states_or_none
+from fla_book.ops.recurrence import fused_recurrent_dplr_delta_rule_ref
+from fla_book.ops.row_norms import load, store_if_wanted
+from fla_book.ops.states import state_tile, states_or_none
 from fla_book.ops.triangular_inverse import invert
 from fla_book.runtime import cdiv, jit
 from fla_book.runtime.stand_ins import tl

@@ -15,13 +15,13 @@ from fla_book.ops.add_norm_forward import (
 )
 from fla_book.ops.dropout import draw_seed, keep_mask, threshold_and_gain
 from fla_book.ops.normalisation import (
-    WIDEST,
     choose_tile,
     count_programs,
     normalise_backward,
     store_partial,
     sum_partials,
 )
+from fla_book.ops.row_norms import WIDEST
 from fla_book.runtime import (
     Call,
     accumulator,

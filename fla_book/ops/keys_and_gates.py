@@ -4,26 +4,17 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import (
-    TILE,
-    allocate_partials,
-    load,
-    require_row,
-    stages_for,
-    store_if_wanted,
-    strip_grid,
-    strip_tile,
-)
-from fla_book.ops.normalisation import WIDEST, choose_tile, normalise, normalise_backward, store_partial, sum_partials
+from fla_book.ops.mixing import TILE, allocate_partials, require_row, stages_for, strip_grid, strip_tile
+from fla_book.ops.normalisation import store_partial, sum_partials
+from fla_book.ops.row_norms import load, store_if_wanted
+from fla_book.ops.states import require_heads
 from fla_book.runtime import (
     LARGEST_HEAD,
     Call,
     accumulator,
-    accumulator_dtype,
     all_contiguous,
     allocate_gradients,
     cdiv,
@@ -34,7 +25,6 @@ from fla_book.runtime import (
     join_heads,
     next_power_of_2,
     operator,
-    require_number,
     require_shape,
     require_tensor,
     share_among,
@@ -147,73 +137,6 @@ def fused_k_rwkv7(k: Tensor, a: Tensor, ka: Tensor) -> Tensor:
     return key_update(k, a, ka)
 
 
-def l2norm_ref(x: Tensor, eps: float = 1e-6) -> Tensor:
-    """`l2norm` in plain PyTorch."""
-    wide = x.to(accumulator_dtype(x.dtype))
-    return (wide * (wide.square().sum(-1, keepdim=True) + eps).rsqrt()).to(x.dtype)
-
-
-@jit(do_not_specialize=["rows"])
-def l2norm_kernel(
-    x_ptr: tl.tensor,
-    dy_ptr: tl.tensor,
-    result_ptr: tl.tensor,
-    eps: tl.float64,
-    rows: tl.int64,
-    K: tl.constexpr,
-    BT: tl.constexpr,
-    BK: tl.constexpr,
-    ACC: tl.constexpr,
-) -> None:
-    row, i = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)[:, None], tl.arange(0, BK)[None, :]
-    at, inside = row * K + i, (row < rows) & (i < K)
-    y, _, s = normalise(load(x_ptr, at, inside, ACC), i < K, eps, D=1, RMS=True)
-    result = y if dy_ptr is None else normalise_backward(y, load(dy_ptr, at, inside, ACC), s, D=1, RMS=True)
-    tl.store(result_ptr + at, result, mask=inside)
-
-
-def launch_l2norm(x: Tensor, dy: Tensor | None, eps: float) -> Tensor:
-    rows, K, result = math.prod(x.shape[:-1]), x.shape[-1], x.new_empty(x.shape)
-    if not is_traced(x):
-        tile = choose_tile(K)
-        numbers = eps, rows, K, tile.BT, tile.BD, accumulator(x.dtype)
-        l2norm_kernel[(cdiv(rows, tile.BT),)](
-            x.contiguous(), contiguous(dy), result, *numbers, num_warps=tile.forward_warps
-        )
-    return result
-
-
-@operator
-def to_unit_length(x: Tensor, eps: float) -> Tensor:
-    return launch_l2norm(x, None, eps)
-
-
-@operator
-def to_unit_length_backward(x: Tensor, dy: Tensor, eps: float) -> Tensor:
-    return launch_l2norm(x, dy, eps)
-
-
-@to_unit_length.backward(saving=["x"])
-def to_unit_length_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
-    return {"x": to_unit_length_backward(call.x, dy, call.eps)}
-
-
-def l2norm(x: Tensor, eps: float = 1e-6) -> Tensor:
-    """`x / sqrt(Σx² + eps)`, with the sum along the last axis.
-
-    Args:
-        x: `[..., K]`, with K at most 16,384.
-        eps: Added under the root. `torch.nn.functional.normalize` instead bounds the length from below.
-
-    Returns:
-        A tensor with the shape and dtype of `x`.
-    """
-    require_tensor("x", x, "... K")
-    if x.shape[-1] > WIDEST:
-        raise ValueError(f"x has {x.shape[-1]} features; expected at most {WIDEST}")
-    return to_unit_length(x, require_number("eps", eps, at_least=0))
-
-
 def gate_output_correction_ref(o: Tensor, r: Tensor, k: Tensor, r_k: Tensor, v: Tensor, g: Tensor) -> Tensor:
     """`gate_output_correction` in plain PyTorch."""
     c = (r * k * r_k).sum(-1, keepdim=True)
@@ -283,12 +206,6 @@ def gate_backward_kernel(
         store_if_wanted(dk_ptr, key, dc * r * rho, in_key)
         drho += dc * r * k
     store_partial(drho_ptr, drho[None, :, :], tl.where(in_weight, weight, H * K)[None, :, :], H * K)
-
-
-def require_heads(name: str, value: Tensor, layout: str, device: torch.device | None = None) -> None:
-    require_tensor(name, value, layout, device=device)
-    if value.shape[-1] > LARGEST_HEAD:
-        raise ValueError(f"{name} has heads of {value.shape[-1]} features; expected at most {LARGEST_HEAD}")
 
 
 def gate_sizes(k: Tensor, v: Tensor) -> tuple[int, ...]:

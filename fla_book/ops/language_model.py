@@ -22,7 +22,7 @@ from fla_book.ops.block import (
     usual_inner_widths,
 )
 from fla_book.ops.finding_chunks import count_sequences
-from fla_book.ops.normalisation import WIDEST
+from fla_book.ops.row_norms import WIDEST
 from fla_book.runtime import (
     INDICES,
     LARGEST_HEAD,

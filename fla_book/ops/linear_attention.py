@@ -8,29 +8,11 @@ from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
-from fla_book.ops.recurrence import fused_recurrent_dplr_delta_rule_ref, state_tile, states_or_none
+from fla_book.ops.row_norms import load, store_if_wanted
+from fla_book.ops.states import state_tile, states_or_none
 from fla_book.runtime import accumulator, architecture, cdiv, contiguous, jit, next_power_of_2
 from fla_book.runtime.stand_ins import tl
-
-
-def chunk_simple_gla_ref(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor | None = None,
-    *,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """`chunk_simple_gla` in plain PyTorch, one token at a time."""
-    zero = torch.zeros_like(k)
-    w = zero if g is None else g[..., None].expand_as(k)
-    state = initial_state, output_final_state
-    return fused_recurrent_dplr_delta_rule_ref(q, k, v, zero, zero, w, scale, *state, cu_seqlens=cu_seqlens)
 
 
 @jit

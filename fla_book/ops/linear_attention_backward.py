@@ -19,10 +19,15 @@ from fla_book.ops.linear_attention import (
     store_scalars,
     tile_side,
 )
-from fla_book.ops.mixing import load
 from fla_book.ops.packed_sequences import clear_tail
-from fla_book.ops.recurrence import allocate_outputs, default_scale, require_recurrence, state_tile
-from fla_book.ops.recurrence_backward import upstream_of
+from fla_book.ops.row_norms import load
+from fla_book.ops.states import (
+    allocate_outputs,
+    default_scale,
+    require_recurrence,
+    state_tile,
+    upstream_of,
+)
 from fla_book.runtime import (
     Call,
     all_contiguous,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fla_book.ops.local_cumsum import slot_and_channels
 from fla_book.ops.normalisation import count_programs, store_partial, sum_partials
+from fla_book.ops.row_norms import load, store_if_wanted
 from fla_book.runtime import (
     Call,
     accumulator,
@@ -42,17 +43,6 @@ def torch_addcmul_rwkv7(
     """`fused_addcmul_rwkv7` in plain PyTorch."""
     x, mixes = hidden_states, (xr, xw, xk, xv, xa, xg)
     return tuple(None if mu is None else torch.addcmul(x, delta, mu.flatten()).to(x.dtype) for mu in mixes)
-
-
-@jit
-def load(ptr: tl.tensor, at: tl.tensor, inside: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
-    return tl.load(ptr + at, mask=inside, other=0).to(ACC)
-
-
-@jit
-def store_if_wanted(ptr: tl.tensor, at: tl.tensor, value: tl.tensor, inside: tl.tensor) -> None:
-    if ptr is not None:
-        tl.store(ptr + at, value, mask=inside)
 
 
 @jit(do_not_specialize=["T"])

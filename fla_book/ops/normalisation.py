@@ -66,7 +66,6 @@ def sum_partials(partials: Tensor, total: Tensor) -> Tensor:
     return total
 
 
-WIDEST = 16384
 PREFETCH_BYTES = 48 * 1024
 
 # Elements in a tile; warps forward; then warps, stages and programs for each multiprocessor backward.

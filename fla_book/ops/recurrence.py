@@ -8,16 +8,22 @@ import torch
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences, with_zero_tail
-from fla_book.ops.keys_and_gates import require_heads
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
-from fla_book.ops.token_shift import each_sequence
+from fla_book.ops.row_norms import load, store_if_wanted
+from fla_book.ops.states import (
+    allocate_outputs,
+    default_scale,
+    each_sequence,
+    require_recurrence,
+    starting_state,
+    state_tile,
+    states_or_none,
+)
 from fla_book.runtime import (
     accumulator,
     accumulator_dtype,
     all_contiguous,
-    allocate,
     cdiv,
     check_bounds,
     contiguous,
@@ -26,10 +32,6 @@ from fla_book.runtime import (
     multiprocessors,
     next_power_of_2,
     require_flag,
-    require_number,
-    require_sequences,
-    require_shape,
-    require_tensor,
     unless_empty,
 )
 from fla_book.runtime.stand_ins import tl
@@ -43,10 +45,6 @@ def walk_batch(v: Tensor, q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor,
         S = w_t[..., None].exp() * S + b_t[..., None] * u[..., None, :] + k_t[..., None] * v_t[..., None, :]
         outputs.append((q_t[..., None] * S).sum(-2))
     return torch.stack(outputs[::direction], dim=1) if outputs else v, S
-
-
-def default_scale(scale: float | None, K: int) -> float:
-    return max(K, 1) ** -0.5 if scale is None else require_number("scale", scale)
 
 
 def fused_recurrent_dplr_delta_rule_ref(
@@ -63,9 +61,8 @@ def fused_recurrent_dplr_delta_rule_ref(
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_recurrent_dplr_delta_rule` in plain PyTorch."""
-    wide, shape = accumulator_dtype(v.dtype), (count_sequences(v, cu_seqlens), *k.shape[2:], v.shape[3])
-    S = v.new_zeros(shape, dtype=wide) if initial_state is None else initial_state.to(wide, copy=True)
-    tensors = [each.to(wide) for each in (v, q, k, a, b, gk)]
+    S = starting_state(k, v, initial_state, cu_seqlens)
+    tensors = [each.to(S.dtype) for each in (v, q, k, a, b, gk)]
     o, S = each_sequence(functools.partial(walk_batch, reverse=reverse), tensors, S, cu_seqlens)
     return (default_scale(scale, k.shape[3]) * o).to(v.dtype), S if output_final_state else None
 
@@ -108,11 +105,6 @@ def place_at(
     step: tl.tensor, first: tl.tensor, stop: tl.tensor, h: tl.tensor, H: tl.constexpr, REVERSE: tl.constexpr
 ) -> Any:
     return (stop - 1 - step if REVERSE else first + step) * H + h
-
-
-@jit
-def state_tile(head: tl.tensor, i: tl.tensor, j: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> Any:
-    return (head * K + i[:, None]) * V + j[None, :], (i[:, None] < K) & (j[None, :] < V)
 
 
 @jit(do_not_specialize=["given", "T", "C"])
@@ -177,13 +169,6 @@ class Walk(NamedTuple):
     keep_final: bool
 
 
-def states_or_none(states: Tensor | None, v: Tensor) -> tuple[Tensor, int]:
-    """A pointer that a kernel can always load from, and how many sequences' states lie there."""
-    return (
-        (v.new_empty(0, dtype=accumulator_dtype(v.dtype)), 0) if states is None else (states.contiguous(), len(states))
-    )
-
-
 def by_columns(k: Tensor, v: Tensor, N: int, options: Walk, tuning: Tuning | None = None) -> tuple[Any, dict[str, Any]]:
     """The grid and the constants of a kernel whose programs hold whole columns of a state."""
     (H, K), V, BK = k.shape[2:], v.shape[3], next_power_of_2(k.shape[3])
@@ -192,11 +177,6 @@ def by_columns(k: Tensor, v: Tensor, N: int, options: Walk, tuning: Tuning | Non
     sizes = {"H": H, "K": K, "V": V, "BK": BK, "BV": BV, "ACC": accumulator(v.dtype)}
     flags = {"RATE": options.rate, "REVERSE": options.reverse, "STAGES": tuning.stages, "num_warps": tuning.warps}
     return (N * H * cdiv(V, BV),), sizes | flags
-
-
-def allocate_outputs(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor]:
-    shape = count_sequences(v, cu_seqlens), v.shape[2], k.shape[3], v.shape[3]
-    return v.new_empty(v.shape), allocate(v, shape, accumulator_dtype(v.dtype) if keep_final else None)
 
 
 def run_walk(
@@ -218,27 +198,6 @@ def run_walk(
         walk_kernel[grid](*pointers, contiguous(cu_seqlens), options.scale, given, T, 1, **constants)
         clear_tail(cu_seqlens, o)
     return o, final
-
-
-def require_recurrence(
-    keys: dict[str, Tensor], v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, grouped: bool = False
-) -> None:
-    """If `grouped`, several heads of v may share one of the keys, as the delta rule will allow."""
-    (query, q), *others = keys.items()
-    require_heads(query, q, "B T H K")
-    require_sequences(query, q, cu_seqlens)
-    for name, tensor in others:
-        require_shape(name, tensor, q.shape, f"like {query}", q.device)
-    require_tensor("v", v, "B T H V", device=q.device)
-    (B, T, H, K), V = q.shape, v.shape[3]
-    if grouped and H > 0 and v.shape[2] > 0:
-        if v.shape[2] % H:
-            raise ValueError(f"v has {v.shape[2]} heads; expected a multiple of {query}'s {H}")
-        H = v.shape[2]
-    require_shape("v", v, (B, T, H, V), f"to match {query}", q.device)
-    if initial_state is not None:
-        shape = count_sequences(q, cu_seqlens), H, K, V
-        require_shape("initial_state", initial_state, shape, "which is [N, H, K, V]", q.device)
 
 
 def checked_walk(

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
 from fla_book.ops.recurrence import (
     Tuning,
@@ -21,10 +20,10 @@ from fla_book.ops.recurrence import (
     load_keys,
     place_at,
     run_walk,
-    state_tile,
-    states_or_none,
     walk_kernel,
 )
+from fla_book.ops.row_norms import load, store_if_wanted
+from fla_book.ops.states import state_tile, states_or_none, upstream_of
 from fla_book.runtime import (
     Call,
     accumulator_dtype,
@@ -227,11 +226,6 @@ def walk_backward(
             rows_backward_kernel[(N * H * cdiv(K, BK),)](*pointers, options.scale, dgiven, T, C, **constants)
         clear_tail(bounds, dq, dk, da, db, dw, dv)
     return dq, dk, da, db, dw, dv, dinitial
-
-
-def upstream_of(v: Tensor, do: Tensor | None, dfinal: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor | None]:
-    """Autograd gives None for a result that was not used. The kernels can do without `dfinal`, but not without `do`."""
-    return torch.zeros_like(v) if do is None else do, dfinal if keep_final else None
 
 
 WALK_INPUTS = "q", "k", "a", "b", "w", "v", "initial"

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from fla_book.ops.dplr_rule import Dplr, carry_dplr, dplr_tiles
 from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk
-from fla_book.ops.mixing import load, store_if_wanted
 from fla_book.ops.packed_sequences import sequence_bounds
-from fla_book.ops.recurrence import states_or_none
+from fla_book.ops.row_norms import load, store_if_wanted
+from fla_book.ops.states import states_or_none
 from fla_book.runtime import accumulator, accumulator_dtype, cdiv, jit, next_power_of_2
 from fla_book.runtime.stand_ins import tl
 

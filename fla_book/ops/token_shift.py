@@ -1,24 +1,18 @@
 # Extracted from chapters/16_token_shift.py. Edit there, and run `fla-book extract`.
 """Token shift: references, kernels and operators."""
 
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fla_book.ops.finding_chunks import (
-    count_sequences,
-    count_slots,
-    find_chunk,
-    join_pieces,
-    split_sequences,
-    with_zero_tail,
-)
+from fla_book.ops.finding_chunks import count_sequences, count_slots, find_chunk
 from fla_book.ops.local_cumsum import slot_and_channels
-from fla_book.ops.mixing import allocate_partials, load, store_if_wanted, strip_grid, strip_tile
+from fla_book.ops.mixing import allocate_partials, strip_grid, strip_tile
 from fla_book.ops.normalisation import store_partial, sum_partials
 from fla_book.ops.packed_sequences import clear_tail, sequence_bounds
+from fla_book.ops.row_norms import load, store_if_wanted
+from fla_book.ops.states import each_sequence
 from fla_book.runtime import (
     Call,
     accumulator,
@@ -36,19 +30,6 @@ from fla_book.runtime import (
     unless_empty,
 )
 from fla_book.runtime.stand_ins import tl
-
-
-def each_sequence(
-    function: Callable[..., tuple[Tensor, Tensor]], tensors: Sequence[Tensor], state: Tensor, cu_seqlens: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """`function(*tensors, state)` returns an output shaped like `tensors[0]`, and the new state."""
-    if cu_seqlens is None:
-        return function(*tensors, state)
-    if len(state) == 0:
-        return with_zero_tail(tensors[0], cu_seqlens), state
-    pieces = [split_sequences(each, cu_seqlens) for each in tensors]
-    outputs, states = zip(*map(function, *pieces, state.split(1)), strict=True)
-    return join_pieces(outputs, tensors[0].shape[1]), torch.cat(states)
 
 
 def shift_batch(x: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fla_book.ops.finding_chunks import count_sequences, count_slots, join_pieces, split_chunks
-from fla_book.ops.keys_and_gates import require_heads
 from fla_book.ops.linear_attention import load_rows, load_scalars, product, store_rows, store_scalars, tile_side
 from fla_book.ops.linear_attention_backward import own_chunk, row_products
 from fla_book.ops.packed_sequences import clear_tail
+from fla_book.ops.states import require_heads
 from fla_book.runtime import (
     FLOATS,
     Call,

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import fla_book
-from fla_book.checks.add_norm_forward import BF16, FP16, FP32
 from fla_book.checks.channel_mixing import layer_inputs
 from fla_book.checks.keys_and_gates import gate_inputs, key_inputs
 from fla_book.checks.mixing import mix_inputs
 from fla_book.checks.recurrence import rwkv7_inputs
+from fla_book.checks.row_norms import BF16, FP16, FP32
 from fla_book.checks.token_shift import shift_inputs
 from fla_book.lab import DEVICE, assert_close, assert_matches_reference, evaluate, evaluate_exactly, randn
 from fla_book.lab.catalogue import everything
