@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from fla_book.lab.miscompiles import miscompiles
 from fla_book.runtime.ahead import specialise
-from fla_book.runtime.compiler import mended_compiler
+from fla_book.runtime.compiler import compiler_workarounds
 from fla_book.runtime.kernel import Launch
 
 
@@ -48,7 +48,7 @@ def variant(launch: Launch) -> str:
 
 def compile_for(launch: Launch, architecture: str) -> Any:
     source, options = specialise(launch, ARCHITECTURES[architecture].target)
-    with mended_compiler():
+    with compiler_workarounds():
         return triton.compile(source, target=ARCHITECTURES[architecture].target, options=vars(options))
 
 

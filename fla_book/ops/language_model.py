@@ -24,6 +24,7 @@ from fla_book.ops.block import (
 from fla_book.ops.finding_chunks import count_sequences
 from fla_book.ops.row_norms import WIDEST
 from fla_book.runtime import (
+    FLOATS,
     INDICES,
     LARGEST_HEAD,
     check_bounds,
@@ -213,9 +214,10 @@ class LanguageModel(nn.Module):
             The `[B, T, vocab_size]` logits, and the state. For each layer, that has three tensors with a row for each
                 sequence: `[N, width]`, `[N, H, head_size, head_size]` and `[N, width]`.
         """
-        if targets is not None and self.kernels and torch.is_grad_enabled():
+        is_training = targets is not None and self.kernels and torch.is_grad_enabled()
+        if is_training and (weight := next(self.parameters())).dtype in FLOATS:
             sizes = self.vocab_size, self.width, self.head_size, self.inner_widths
-            compile_ahead(train_a_twin, sizes, next(self.parameters()), tokens, targets, cu_seqlens)
+            compile_ahead(train_a_twin, sizes, weight, tokens, targets, cu_seqlens)
         x, state = self.features(tokens, state, cu_seqlens)
         head = self.head
         is_plain = self.parts.may_fuse(head, nn.Linear)

@@ -19,7 +19,7 @@ if TRITON_OBSTACLE is None:  # otherwise `compile_ahead` does nothing
     from triton.compiler import ASTSource, make_backend
     from triton.runtime.jit import create_function_from_signature
 
-    from fla_book.runtime.compiler import mended_compiler
+    from fla_book.runtime.compiler import compiler_workarounds
 
 Step = Callable[..., None]
 
@@ -68,25 +68,34 @@ def compile_together(launches: Sequence[Launch]) -> None:
         compiled = triton.compile(source, target=target, options=vars(options))
         driver.launcher_cls(source, compiled.metadata)  # Triton 3.6 runs a C compiler for each, which takes as long
 
-    with mended_compiler(), ThreadPoolExecutor() as threads:
+    with compiler_workarounds(), ThreadPoolExecutor() as threads:
         needed = (specialise(each, target) for each in launches if 0 not in each.grid)
         distinct = {(source.hash(), options.hash()): (source, options) for source, options in needed}
         for job in [threads.submit(compile_one, *each) for each in distinct.values()]:
             job.result()
 
 
+def _can_compile_ahead(tensors: Sequence[Tensor]) -> bool:
+    if not (CAN_COMPILE and is_eager(*tensors)):
+        return False
+    if torch.is_anomaly_enabled():  # it reads every gradient, and a rehearsal's hold no values
+        return False
+    return all(each.is_cuda and not each.is_nested for each in tensors)  # a nested tensor has no shape to copy
+
+
 def compile_ahead(step: Step, sizes: Hashable, *tensors: Tensor | None) -> None:
     """Compile what `step(sizes, *tensors)` would launch, if all the tensors are on a GPU.
 
     This is done once for each `sizes` and choice of dtypes. A kernel that it misses is compiled at its launch.
+    Whatever the step or the compiler raises reaches the caller, and the next call tries again. So the step should
+    check its arguments as the real one does, and accept all that the real one accepts.
     """
     given = [each for each in tensors if each is not None]
-    if not (CAN_COMPILE and is_eager(*given) and all(each.is_cuda for each in given)):
+    if not _can_compile_ahead(given):
         return
     device, autocast = given[0].device, torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
     key = step, sizes, device, autocast, *(None if each is None else each.dtype for each in tensors)
     if key not in _compiled_steps:
-        _compiled_steps.add(key)
-        # This only saves time. If the arguments or a kernel are at fault, the real step will say so.
-        with contextlib.suppress(Exception), torch.cuda.device(device):
+        with torch.cuda.device(device):
             compile_together(rehearse(step, sizes, *tensors))
+        _compiled_steps.add(key)

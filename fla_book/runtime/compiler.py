@@ -1,24 +1,32 @@
-"""Mends two faults in the LLVM that comes with Triton, for the book's own kernels."""
+"""Workarounds for two faults in the LLVM that comes with Triton. They apply only to the book's own kernels.
+
+`tests/runtime/test_compiler.py` reproduces each fault, and fails if one comes or goes with a version of Triton.
+"""
 
 import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any
 
+import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
 from fla_book.runtime.interpreter import LANGUAGE_LOCK
 
-# Part of each kernel's key in Triton's cache. Change it with the mends, or old binaries would be used.
-MENDS = "vector-overflow-even-sums"
+TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+LANES_CAN_OVERFLOW = TRITON_VERSION < (3, 7)
+
+# Part of each kernel's key in Triton's cache. Raise it when a workaround changes, or old binaries would be used.
+WORKAROUNDS_REVISION = 2
 
 
-def without_overflow_promises(llvm_ir: str) -> str:
-    """Dropping such a promise never changes what correct code computes.
+def without_overflow_flags(llvm_ir: str) -> str:
+    """Drop `nuw` and `nsw` from vector shifts and products, which never changes what correct code computes.
 
     LLVM's vectoriser can pad a pair of 32-bit shifts with a lane that nobody reads, and still mark both as free of
-    overflow. The NVIDIA back end then does that lane's shift in 64 bits, so its overflow lands in the lane beside it.
-    In our kernels that lane held a tile's indices, and the results were silently wrong.
+    overflow. Triton 3.6's NVIDIA back end packs such a pair with 64-bit arithmetic, and trusts the flags to do the
+    shift in 64 bits too. So the padding's overflow lands in the lane beside it, which may hold a tile's indices.
+    Later back ends compute each lane in a 32-bit register of its own.
     """
     return re.sub(r"= (shl|mul)(?: nuw| nsw)+ (<\d+ x i)", r"= \1 \2", llvm_ir)
 
@@ -29,6 +37,9 @@ def with_even_sums(ptx: str) -> str:
     In `tl.sum(a * b)` threads swap products and add them, and Triton counts on all getting the same sum. LLVM fuses
     each thread's own multiplication into its addition, so the sums differ in the last bit. Threads that then store
     "the" sum to one address race.
+
+    Triton's public controls are too coarse. `enable_fp_fusion=False` splits every multiply-add of a kernel.
+    `libdevice.mul_rn` also splits those that add up a thread's own products, and flushes subnormal numbers to zero.
     """
     products = set(re.findall(r"\bmul\.f32\s+(%\w+),", ptx))
     swaps = re.findall(r"shfl\.sync\.bfly\.b32\s+(%\w+), (%\w+),", ptx)
@@ -44,13 +55,19 @@ def with_even_sums(ptx: str) -> str:
 
 
 @contextlib.contextmanager
-def mended_compiler() -> Iterator[None]:
-    """Every compilation runs inside this block, which also keeps the interpreter out."""
+def compiler_workarounds() -> Iterator[None]:
+    """Every compilation runs inside this block, which also keeps the interpreter out.
+
+    Triton's `add_stages_inspection_hook` would not serve: from 3.7 on, while it is set, every launch on every thread
+    has another cache key, and so compiles again.
+    """
     with LANGUAGE_LOCK:
         stock = CUDABackend.make_ptx
 
         def make_ptx(backend: Any, llvm_ir: str, *rest: Any) -> Any:
-            return with_even_sums(stock(backend, without_overflow_promises(llvm_ir), *rest))
+            if LANES_CAN_OVERFLOW:
+                llvm_ir = without_overflow_flags(llvm_ir)
+            return with_even_sums(stock(backend, llvm_ir, *rest))
 
         CUDABackend.make_ptx = make_ptx
         try:

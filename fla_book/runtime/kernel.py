@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from fla_book.runtime.stand_ins import JITFunction, tl
 from fla_book.runtime.support import TRITON_OBSTACLE, WITHOUT_KERNELS, warn_of_old_card
+from fla_book.runtime.torch_private import FakeTensor, FakeTensorMode
 from fla_book.runtime.tuples import first_tensor
 
 if TRITON_OBSTACLE is None:  # otherwise a launch raises before it comes to need these
     from triton.runtime._async_compile import FutureKernel
 
-    from fla_book.runtime.compiler import MENDS, mended_compiler
+    from fla_book.runtime.compiler import WORKAROUNDS_REVISION, compiler_workarounds
     from fla_book.runtime.interpreter import interpret
 
 # Under TRITON_INTERPRET=1 Triton's own library is built for the interpreter alone, and nothing can be compiled.
@@ -81,7 +81,7 @@ class Kernel(JITFunction):
 
     @property
     def cache_key(self) -> str:
-        return f"{super().cache_key}-{MENDS}"
+        return f"{super().cache_key}-workarounds-{WORKAROUNDS_REVISION}"
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The kernel's own arguments, without launch options such as `num_warps`."""
@@ -100,9 +100,9 @@ class Kernel(JITFunction):
         return super()._pack_args(backend, kwargs, *rest)
 
     def _do_compile(self, *args: Any, **kwargs: Any) -> Any:
-        with mended_compiler():
+        with compiler_workarounds():
             compiled = super()._do_compile(*args, **kwargs)
-            if isinstance(compiled, FutureKernel):  # under AsyncCompileMode, it would finish without the mend
+            if isinstance(compiled, FutureKernel):  # under AsyncCompileMode, it would finish without them
                 compiled.result()
             return compiled
 

@@ -3,19 +3,23 @@
 import torch
 from torch import Tensor
 
+from fla_book.runtime.torch_private import count_dispatch_modes, has_saved_tensors_hooks, is_transformed
+
 
 def is_observed() -> bool:
     """Whether a tracer or a dispatch mode needs to see each operator as one step."""
-    return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
-
-
-def is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active()
+    return bool(torch.compiler.is_compiling() or count_dispatch_modes() or torch.jit.is_tracing())
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its memory simply holds its values, so that a kernel can read them with no help from the dispatcher."""
-    return type(tensor) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor) and not tensor.is_neg()
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        return False
+    try:
+        tensor.data_ptr()
+    except RuntimeError:  # it has no storage, like a gradient under `is_grads_batched`
+        return False
+    return not tensor.is_neg()
 
 
 def is_eager(*tensors: Tensor) -> bool:
@@ -27,7 +31,7 @@ def hides_overwriting() -> bool:
     """Whether hooks may take the tensors saved now, as checkpointing's do. Autograd cannot see those overwritten."""
     if torch.compiler.is_compiling():  # the graph may later run under them
         return True
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return has_saved_tensors_hooks()
 
 
 def notices_overwriting() -> bool:

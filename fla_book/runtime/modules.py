@@ -7,9 +7,10 @@ Python. Both would skip a hook, a patch or an adapter, so both ask here first.
 from types import NoneType
 
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 from torch.nn.modules import module as every_module
 from torch.utils.hooks import RemovableHandle
+
+from fla_book.runtime.torch_private import FakeTensor
 
 
 def _is_stock_function(function: object) -> bool:

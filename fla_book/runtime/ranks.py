@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fla_book.runtime.kernel import has_data
+from fla_book.runtime.torch_private import find_process_group
 
 
 def group_name(process_group: Any) -> str | None:
@@ -17,24 +18,24 @@ def group_name(process_group: Any) -> str | None:
     return process_group.group_name
 
 
-def _group(name: Any) -> Any:
-    return dist.distributed_c10d._resolve_process_group(name)
-
-
 def rank_and_count(group: str | None) -> tuple[int, int]:
     """This process's number in the group, and how many there are. With no group it is rank 0 of 1."""
-    return (0, 1) if group is None else (_group(group).rank(), _group(group).size())
+    if group is None:
+        return 0, 1
+    process_group = find_process_group(group)
+    return process_group.rank(), process_group.size()
 
 
 def gather_ranks(tensor: Tensor, group: str) -> Tensor:
     """Every rank's tensor, stacked in the order of the ranks."""
-    stack = tensor.new_empty(_group(group).size(), *tensor.shape)
+    process_group = find_process_group(group)
+    stack = tensor.new_empty(process_group.size(), *tensor.shape)
     if has_data(tensor):
-        dist.all_gather(list(stack), tensor, group=_group(group))
+        dist.all_gather(list(stack), tensor, group=process_group)
     return stack
 
 
 def sum_over_ranks(tensor: Tensor, group: str | None) -> None:
     """Replace the contents of every rank's tensor by the sum of them all."""
     if group is not None and has_data(tensor):
-        dist.all_reduce(tensor, group=_group(group))
+        dist.all_reduce(tensor, group=find_process_group(group))

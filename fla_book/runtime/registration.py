@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fla_book.runtime.autograd import Eager, FirstDerivativeOnly, Transformed
-from fla_book.runtime.modes import is_observed, is_plain, is_transformed, is_variable
+from fla_book.runtime.modes import is_observed, is_plain, is_variable
 from fla_book.runtime.signatures import FlatSignature
+from fla_book.runtime.torch_private import is_forward_mode_on, is_transformed
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -65,7 +66,7 @@ class Operator(Generic[Parameters, Result]):
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         inputs = self.signature.flattened(args, kwargs)
         tensors = [value for value in inputs if isinstance(value, Tensor)]
-        if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+        if is_forward_mode_on() and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
             raise NotImplementedError(f"fla_book's {self.forward.__name__} has no forward-mode derivative")
         if is_observed():
             return self.registered(*inputs)
