@@ -1,17 +1,30 @@
 """Finds the checks, benchmarks and examples that the chapters put into `fla_book.checks`."""
 
 import importlib
+from types import ModuleType
 from typing import TypeVar
 
 Kind = TypeVar("Kind")
 
 
-def catalogue(*kinds: type[Kind]) -> dict[str, list[Kind]]:
+def definitions(layer: str) -> dict[str, dict[ModuleType, list[str]]]:
+    """For each chapter in the book's order, the names that it puts into each module of "ops" or of "checks"."""
+    return {
+        chapter: {
+            importlib.import_module(module): names
+            for module, names in modules.items()
+            if module.startswith(f"fla_book.{layer}.")
+        }
+        for chapter, modules in importlib.import_module("fla_book.checks").CHAPTERS.items()
+    }
+
+
+def catalogue(*kinds: type[Kind], layer: str = "checks") -> dict[str, list[Kind]]:
     """Everything of these kinds, by chapter, in the book's order."""
     found = {}
-    for chapter in importlib.import_module("fla_book.checks").CHAPTERS:
-        module = importlib.import_module(f"fla_book.checks.{chapter}")
-        found[chapter] = [value for value in vars(module).values() if isinstance(value, kinds)]
+    for chapter, modules in definitions(layer).items():
+        values = [getattr(module, name) for module, names in modules.items() for name in names]
+        found[chapter] = [value for value in values if isinstance(value, kinds)]
     return found
 
 

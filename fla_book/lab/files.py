@@ -16,4 +16,4 @@ def chapters_folder() -> Path:
 
 def book_text() -> bytes:
     """All the chapters, in order, as a text to train on."""
-    return b"".join(path.read_bytes() for path in sorted(chapters_folder().glob("[0-9]*.py")))
+    return b"".join(path.read_bytes() for path in sorted(chapters_folder().glob("[0-9]*/[0-9]*.py")))

@@ -1,2 +1,3 @@
-# Extracted from chapters/*.py. Edit there, and run `fla-book extract`.
-"""References, kernels and operators: one module for each chapter."""
+# Extracted from chapters/*/*.py
+# Edit there, and run `fla-book extract`.
+"""References, kernels and operators, by subject."""

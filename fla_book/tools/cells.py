@@ -1,4 +1,4 @@
-"""A chapter's code cells, parsed, with their tags and their lines in the file."""
+"""A chapter's code cells, parsed, with their tags, their modules and their lines in the file."""
 
 import ast
 import dataclasses
@@ -6,20 +6,23 @@ import re
 
 from fla_book.tools.chapters import Chapter
 
-TAGS = ("ops", "api", "checks", "figure", "solution")
+# The folder of the package that the cells with each tag go to.
+LAYERS = {"ops": "ops", "api": "ops", "checks": "checks"}
+TAGS = (*LAYERS, "figure", "solution")
 MARKER = re.compile(r"\s*#\s*%%(\s.*)?")
 
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
     tag: str | None
+    module: str | None  # such as "common.memory", for a cell that is extracted
     line: int  # of the first line of code
     source: str
     tree: ast.Module  # numbered as in the chapter's file
 
 
-def _tag(chapter: Chapter, options: str, line: int) -> str | None:
-    """The tag among what follows a cell's `# %%`."""
+def _tag_and_module(chapter: Chapter, options: str, line: int) -> tuple[str | None, str | None]:
+    """From what follows a cell's `# %%`."""
     from jupytext.cell_metadata import text_to_metadata
 
     title, metadata = text_to_metadata(options, allow_title=True)
@@ -33,7 +36,12 @@ def _tag(chapter: Chapter, options: str, line: int) -> str | None:
             raise chapter.error(line, f"unknown tag {tag!r}; expected one of {', '.join(TAGS)}")
     if len(tags) > 1 or (tags and title.endswith(("[markdown]", "[md]", "[raw]"))):
         raise chapter.error(line, "only a code cell takes a tag, and only one")
-    return tags[0] if tags else None
+    tag, module = tags[0] if tags else None, metadata.get("module")
+    if tag in LAYERS and not isinstance(module, str):
+        raise chapter.error(line, f'a cell tagged {tag} names its module, as in module="common.memory"')
+    if tag not in LAYERS and module is not None:
+        raise chapter.error(line, f"only a cell tagged {' or '.join(LAYERS)} goes to a module")
+    return tag, module
 
 
 def _parse(chapter: Chapter, source: str, line: int) -> ast.Module:
@@ -50,7 +58,7 @@ def _parse(chapter: Chapter, source: str, line: int) -> ast.Module:
 
 def code_cells(chapter: Chapter) -> list[Cell]:
     markers = [(line, MARKER.fullmatch(text)) for line, text in enumerate(chapter.text().split("\n"), 1)]
-    tags = {line: _tag(chapter, marker[1] or "", line) for line, marker in markers if marker}
+    tags = {line: _tag_and_module(chapter, marker[1] or "", line) for line, marker in markers if marker}
     cells = chapter.notebook().cells
     if not cells:
         raise chapter.error(1, "this chapter has no cells")
@@ -58,7 +66,7 @@ def code_cells(chapter: Chapter) -> list[Cell]:
         message = f"found {len(cells)} cells but {len(tags)} `# %%` lines; each cell needs its own"
         raise chapter.error(min(tags, default=1), message)
     return [
-        Cell(tag, line + 1, cell.source, _parse(chapter, cell.source, line + 1))
-        for cell, (line, tag) in zip(cells, tags.items(), strict=True)
+        Cell(tag, module, line + 1, cell.source, _parse(chapter, cell.source, line + 1))
+        for cell, (line, (tag, module)) in zip(cells, tags.items(), strict=True)
         if cell.cell_type == "code"
     ]

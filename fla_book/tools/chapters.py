@@ -2,13 +2,16 @@
 
 import dataclasses
 import re
+import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from fla_book.lab.files import chapters_folder
 from fla_book.tools.errors import ToolError
 
-FILE_NAME = re.compile(r"\d+_([a-z][a-z0-9_]*)\.py")
+PART_NAME = re.compile(r"\d+_[a-z][a-z0-9_]*")
+FILE_NAME = re.compile(rf"{PART_NAME.pattern}\.py")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,8 +20,23 @@ class Chapter:
 
     @property
     def name(self) -> str:
-        """The file's name without its number, which is also the name of its modules."""
+        """The file's name without its number, which no other chapter has."""
         return re.sub(r"^\d+_", "", self.path.stem)
+
+    @property
+    def part(self) -> str:
+        """The name of its folder, such as "2_linear_attention"."""
+        return self.path.parent.name
+
+    @property
+    def address(self) -> str:
+        """Its path within the book, without the suffix."""
+        return f"{self.part}/{self.path.stem}"
+
+    @property
+    def number(self) -> str:
+        """Such as "2.3", for the third chapter of the second part."""
+        return ".".join(str(int(name.partition("_")[0])) for name in (self.part, self.path.name))
 
     def text(self) -> str:
         """The source, whichever line ends and byte-order mark it was saved with."""
@@ -46,22 +64,40 @@ class Chapter:
         return ToolError(f"{self.path.name}:{line}: {message}")
 
 
+def is_chapter(path: Path) -> bool:
+    return bool(PART_NAME.fullmatch(path.parent.name) and FILE_NAME.fullmatch(path.name))
+
+
+def contents(folder: Path | None = None) -> dict[str, dict[str, str]]:
+    """The tables of contents.toml: the title of each of the `parts`, and what each of the `modules` is for."""
+    path = (folder or chapters_folder()) / "contents.toml"
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except tomllib.TOMLDecodeError as error:
+        raise ToolError(f"{path.name}: {error}") from error
+
+
 def all_chapters(folder: Path | None = None) -> list[Chapter]:
     folder = folder or chapters_folder()
-    return [Chapter(path) for path in sorted(folder.glob("*.py")) if FILE_NAME.fullmatch(path.name)]
+    return [Chapter(path) for path in sorted(folder.glob("*/*.py")) if is_chapter(path)]
+
+
+def by_part(chapters: Sequence[Chapter]) -> dict[str, list[Chapter]]:
+    """Under the title of each part."""
+    return {title: [each for each in chapters if each.part == part] for part, title in contents()["parts"].items()}
 
 
 def find_chapters(word: str) -> list[Chapter]:
-    """The file at a path, or else the chapters with that number or with that in their name."""
+    """The file at a path, or else the chapters of that number, such as 2 or 2.3, or with that in their name."""
     if Path(word).is_file():
         if Path(word).suffix not in (".py", ".ipynb"):
             raise ToolError(f"{word} is not a notebook; expected a .py or .ipynb file")
         return [Chapter(Path(word).resolve())]
     chapters = all_chapters()
-    if word.isdecimal():
-        found = [each for each in chapters if int(each.path.name.partition("_")[0]) == int(word)]
+    if re.fullmatch(r"[\d.]+", word):
+        found = [each for each in chapters if f"{each.number}.".startswith(f"{word}.")]
     else:
         found = [each for each in chapters if word in each.path.name]
     if not found:
-        raise ToolError(f"no chapter or file is called {word!r}; there are {', '.join(c.path.stem for c in chapters)}")
+        raise ToolError(f"no chapter or file is called {word!r}; there are {', '.join(c.name for c in chapters)}")
     return found

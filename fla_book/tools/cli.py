@@ -70,7 +70,7 @@ def lab(
 def run(
     chapters: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[CHAPTER]...", help="A number, part of a name, or a .py or .ipynb file. Default: all."),
+        typer.Argument(metavar="[CHAPTER]...", help="Such as 2.3, part of a name, or a notebook's file. Default: all."),
     ] = None,
 ) -> None:
     """Execute chapters as notebooks, without a browser."""
@@ -88,7 +88,7 @@ def run(
 
 def require_only_extracted(package: Path, modules: dict[str, str]) -> None:
     """Extraction deletes the modules that no chapter accounts for, which is safe only for those that it wrote."""
-    mark = extraction.HEADER.partition("{}")[0].encode()
+    mark = extraction.MARK.encode()
     for name in extraction.differences(package, modules):
         if name not in modules and not (package / name).read_bytes().startswith(mark):
             raise ToolError(f"{package / name} is from no chapter; move it out of that folder, which is generated")

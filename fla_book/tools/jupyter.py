@@ -15,15 +15,15 @@ CONFIG = Path(__file__).parent / "jupyter_config"
 
 def copy_chapters(destination: Path) -> list[str]:
     """Copy what is missing, and overwrite nothing. Returns the files that were kept although they differ."""
-    destination.mkdir(parents=True, exist_ok=True)
     kept = []
     for source in [chapters_folder() / "jupytext.toml", *(chapter.path for chapter in all_chapters())]:
-        target, content = destination / source.name, source.read_bytes()
+        name = source.relative_to(chapters_folder()).as_posix()
+        target, content = destination / name, source.read_bytes()
         if not os.path.lexists(target):
             with drafted(target) as file:  # half a copy would pass for the reader's own version
                 file.write(content)
         elif not target.is_file() or target.read_bytes() != content:
-            kept.append(source.name)
+            kept.append(name)
     return kept
 
 
@@ -42,7 +42,7 @@ def open_lab(folder: Path, *, port: int, browser: bool) -> None:
             f"--ServerApp.root_dir={folder}",
             f"--ServerApp.open_browser={browser}",
             f"--ServerApp.allow_root={sys.platform != 'win32' and os.geteuid() == 0}",
-            f"--LabApp.default_url=/lab/tree/{all_chapters()[0].path.name}",
+            f"--LabApp.default_url=/lab/tree/{all_chapters()[0].address}.py",
         ]
     )
     server.identity_provider.token_generated = True  # or the address that it prints would leave the token out

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fla_book
-from fla_book.checks.linear_attention import attention_inputs
+from fla_book.checks.recurrences.linear.forward import attention_inputs
 from fla_book.lab.checks import DEVICE
 from fla_book.lab.compare import assert_close
 from fla_book.lab.gradients import assert_matches_reference, evaluate, evaluate_exactly

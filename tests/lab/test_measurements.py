@@ -6,8 +6,8 @@ import json
 import pytest
 import torch
 
-from fla_book.checks.language_model import model_speed
-from fla_book.checks.local_cumsum import local_cumsum_speed
+from fla_book.checks.rwkv7.language_model import model_speed
+from fla_book.checks.sequences.local_cumsum import local_cumsum_speed
 from fla_book.lab import experiments, measurements, records, timing
 from fla_book.lab.benchmarks import Benchmark, FasterThan, NearFloor, NearPeer, Workload
 from fla_book.lab.catalogue import everything

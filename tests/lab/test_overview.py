@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from fla_book.checks.local_cumsum import local_cumsum_speed
+from fla_book.checks.sequences.local_cumsum import local_cumsum_speed
 from fla_book.lab import first_call, overview
 from fla_book.lab.files import checkout
 from fla_book.lab.front_plot import plot_front

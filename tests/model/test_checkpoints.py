@@ -15,7 +15,7 @@ import torch
 import torch.utils.serialization
 
 from fla_book import RWKV7, lab
-from fla_book.checks.block import randomised
+from fla_book.checks.rwkv7.block import randomised
 
 
 @pytest.fixture

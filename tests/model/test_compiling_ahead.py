@@ -8,9 +8,9 @@ import triton
 from torch.utils.checkpoint import checkpoint
 
 from fla_book import RWKV7, lab
-from fla_book.checks.language_model import random_model
+from fla_book.checks.rwkv7.language_model import random_model
 from fla_book.lab.offline import variant
-from fla_book.ops.language_model import train_a_twin
+from fla_book.ops.rwkv7.language_model import train_a_twin
 from fla_book.runtime import ahead, kernel, recorded_launches
 
 

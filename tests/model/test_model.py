@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fla_book import RWKV7, lab
-from fla_book.checks.language_model import random_model
+from fla_book.checks.rwkv7.language_model import random_model
 from fla_book.runtime import recorded_launches
 
 

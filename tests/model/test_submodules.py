@@ -11,7 +11,7 @@ from torch.nn.modules import module as every_module
 from torch.nn.utils import parametrize, prune
 
 from fla_book import RWKV7, lab
-from fla_book.checks.language_model import random_model
+from fla_book.checks.rwkv7.language_model import random_model
 from fla_book.runtime import recorded_launches
 
 # Each of these is linear in its weights, so doubling its output is the same as doubling them.

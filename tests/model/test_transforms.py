@@ -7,7 +7,7 @@ import torch
 from torch.func import functional_call, grad, stack_module_state, vmap
 
 from fla_book import RWKV7, lab
-from fla_book.checks.language_model import random_model
+from fla_book.checks.rwkv7.language_model import random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:torch.searchsorted")
 

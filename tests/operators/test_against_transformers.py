@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fla_book
-from fla_book.checks.delta_rule import delta_inputs
+from fla_book.checks.recurrences.delta.forward import delta_inputs
 from fla_book.lab.compare import assert_close
 from fla_book.lab.gradients import evaluate, outputs_of, random_upstream
 

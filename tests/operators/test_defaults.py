@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fla_book
-from fla_book.checks.dplr_rule import dplr_inputs
+from fla_book.checks.recurrences.dplr.forward import dplr_inputs
 from fla_book.lab.compare import assert_close
 from fla_book.lab.offline import ARCHITECTURES, compile_for
 from fla_book.runtime import host, recorded_launches

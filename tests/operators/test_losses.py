@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import fla_book
-from fla_book.checks.cross_entropy import EVERY_OPTION
-from fla_book.checks.linear_cross_entropy import head_inputs
+from fla_book.checks.losses.cross_entropy import EVERY_OPTION
+from fla_book.checks.losses.linear_cross_entropy import head_inputs
 from fla_book.lab import DEVICE, assert_close, assert_matches_reference, evaluate, labels, randn
 from fla_book.ops import linear_cross_entropy as head
 from fla_book.runtime import contents

@@ -7,12 +7,15 @@ import pytest
 import torch
 
 import fla_book
-from fla_book.checks.channel_mixing import layer_inputs
-from fla_book.checks.keys_and_gates import gate_inputs, key_inputs
-from fla_book.checks.mixing import mix_inputs
-from fla_book.checks.recurrence import rwkv7_inputs
-from fla_book.checks.row_norms import BF16, FP16, FP32
-from fla_book.checks.token_shift import shift_inputs
+from fla_book.checks.rwkv7.channel_mixing import layer_inputs
+from fla_book.checks.rwkv7.output_gate import gate_inputs
+from fla_book.checks.rwkv7.output_gate import key_inputs
+from fla_book.checks.rwkv7.mixing import mix_inputs
+from fla_book.checks.recurrences.dplr.recurrent import rwkv7_inputs
+from fla_book.checks.common.inputs import BF16
+from fla_book.checks.common.inputs import FP16
+from fla_book.checks.common.inputs import FP32
+from fla_book.checks.layers.token_shift import shift_inputs
 from fla_book.lab import DEVICE, assert_close, assert_matches_reference, evaluate, evaluate_exactly, randn
 from fla_book.lab.catalogue import everything
 from fla_book.lab.compare import TOLERANCES

@@ -11,7 +11,7 @@ import torch.multiprocessing
 from torch import nn
 
 import fla_book
-from fla_book.checks.cross_entropy import EVERY_OPTION
+from fla_book.checks.losses.cross_entropy import EVERY_OPTION
 from fla_book.lab import assert_close, evaluate
 from fla_book.lab.gradients import evaluate_exactly
 

@@ -71,7 +71,7 @@ def test_the_way_follows_the_card(monkeypatch, name, capability, kernels, dtype,
 
 @pytest.mark.parametrize(("capability", "expected"), [((7, 5), False), ((8, 0), True)])
 def test_a_step_asks_for_bfloat16_only_from_sm80_on(monkeypatch, capability, expected):
-    from fla_book.ops.training import loss_on
+    from fla_book.ops.rwkv7.training import loss_on
 
     class SeemsOnACard(torch.Tensor):
         is_cuda, device = True, CUDA

@@ -2,13 +2,12 @@
 
 import ast
 import dataclasses
-import importlib
 import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from fla_book.lab.catalogue import catalogue
+from fla_book.lab.catalogue import catalogue, definitions
 from fla_book.lab.examples import Example
 from fla_book.runtime.kernel import Kernel
 from fla_book.tools.chapters import Chapter, all_chapters
@@ -50,8 +49,12 @@ def functions_of(module: ModuleType, chapter: Chapter | None = None) -> list[Fun
 def book_functions() -> list[Function]:
     """Launched kernels and their helpers alike, in the book's order."""
     chapters = {chapter.name: chapter for chapter in all_chapters()}
-    modules = {name: importlib.import_module(f"fla_book.ops.{name}") for name in catalogue()}
-    return [each for name, module in modules.items() for each in functions_of(module, chapters.get(name))]
+    found = []
+    for chapter, modules in definitions("ops").items():
+        for module, names in modules.items():
+            in_module = functions_of(module, chapters.get(chapter))
+            found += [dataclasses.replace(each, chapter=chapter) for each in in_module if each.tree.name in names]
+    return found
 
 
 def select(words: Sequence[str], functions: Sequence[Function]) -> list[Function]:

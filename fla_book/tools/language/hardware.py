@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from fla_book.ops.training import has_bfloat16
+from fla_book.ops.rwkv7.training import has_bfloat16
 from fla_book.runtime import kernel_obstacle
 from fla_book.tools.errors import ToolError
 from fla_book.tools.language.processes import Ranks

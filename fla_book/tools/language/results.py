@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from fla_book.lab.charts import plot_losses
-from fla_book.ops.generating import RWKV7
+from fla_book.ops.rwkv7.generating import RWKV7
 from fla_book.runtime import write_files
 from fla_book.tools.language.run_folder import MODEL, PLOT, PROGRESS, TABLE, Progress
 from fla_book.tools.language.settings import BYTE_VOCABULARY, Settings

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from fla_book.ops.generating import RWKV7
-from fla_book.ops.training import has_bfloat16
+from fla_book.ops.rwkv7.generating import RWKV7
+from fla_book.ops.rwkv7.training import has_bfloat16
 from fla_book.runtime import kernel_obstacle
 from fla_book.tools.errors import ToolError, require_packages
 from fla_book.tools.language import hardware

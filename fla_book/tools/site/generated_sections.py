@@ -8,29 +8,37 @@ from fla_book.lab.benchmarks import Benchmark
 from fla_book.lab.catalogue import catalogue
 from fla_book.lab.reports import measured_on, report
 from fla_book.tools.cells import code_cells
-from fla_book.tools.chapters import Chapter
-from fla_book.tools.extraction import public_names
+from fla_book.tools.chapters import Chapter, by_part, contents
+from fla_book.tools.extraction.names import public_names
 
 
 def _link(chapter: Chapter) -> str:
-    return f"[{chapter.title()}](chapters/{chapter.path.stem}.md)"
+    return f"[{chapter.title()}](chapters/{chapter.address}.md)"
 
 
 def _contents(chapters: Sequence[Chapter]) -> str:
     lines = []
-    for chapter in chapters:
-        operators = [f"`{name}`" for name in public_names(code_cells(chapter)) if not name.endswith("_ref")]
-        lines.append(f"1. {_link(chapter)}" + (f": {', '.join(operators)}" if operators else ""))
+    for title, in_part in by_part(chapters).items():
+        lines += ["", f"### {title}", ""]
+        for chapter in in_part:
+            operators = [f"`{name}`" for name in public_names(code_cells(chapter)) if not name.endswith("_ref")]
+            lines.append(f"1. {_link(chapter)}" + (f": {', '.join(operators)}" if operators else ""))
     return "\n".join(lines)
 
 
 def _reference(chapters: Sequence[Chapter]) -> str:
     blocks = []
     for chapter in chapters:
-        names = sorted(public_names(code_cells(chapter)), key=lambda name: name.endswith("_ref"))
+        modules = public_names(code_cells(chapter))
+        names = sorted(modules, key=lambda name: name.endswith("_ref"))
         blocks += [f"## {chapter.title()}"] if names else []
-        blocks += [f"::: fla_book.ops.{chapter.name}.{name}\n\nExplained in {_link(chapter)}." for name in names]
+        blocks += [f"::: {modules[name]}.{name}\n\nExplained in {_link(chapter)}." for name in names]
     return "\n\n".join(blocks)
+
+
+def _modules(_: Sequence[Chapter]) -> str:
+    rows = [f"| `{module}` | {purpose} |" for module, purpose in contents()["modules"].items()]
+    return "\n".join(["| Module | Holds |", "|---|---|", *rows])
 
 
 def _method(_: Sequence[Chapter]) -> str:
@@ -57,6 +65,7 @@ def _measurements(chapters: Sequence[Chapter]) -> str:
 SECTIONS: dict[str, Callable[[Sequence[Chapter]], str]] = {
     "contents": _contents,
     "reference": _reference,
+    "modules": _modules,
     "targets": lambda _: overview.targets_table(overview.recorded_benchmarks()),
     "conditions": lambda _: overview.conditions_table(overview.recorded_benchmarks()),
     "losses": lambda _: overview.losses_table(overview.recorded_benchmarks()),

@@ -1,0 +1,614 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Back through the chunks
+#
+# The backward pass of [the recurrence](../4_dplr/02_dplr_recurrent_backward.py) needed checkpoints, replays and twenty
+# times the floor. For [linear attention](02_linear_attention.py) it needs almost nothing new: three of its gradients
+# are the forward kernel again, with the arguments exchanged. Only the decay's takes some thought.
+
+# %%
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.checks.common.inputs import BF16, FP16, FP32, in_pieces
+from fla_book.checks.recurrences.linear.forward import (
+    DECAYS,
+    LENGTHS,
+    VARIANTS,
+    attention_inputs,
+    factors,
+    linear_chunk,
+    linear_workload,
+    speed_inputs,
+    with_decays,
+)
+from fla_book.ops.common.memory import load
+from fla_book.ops.common.numerics import operand_dtype, product
+from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, find_chunk
+from fla_book.ops.recurrences.arguments import default_scale, require_recurrence
+from fla_book.ops.recurrences.chunks import chunk_rows, load_rows, store_scalars
+from fla_book.ops.recurrences.decay import chunk_factors
+from fla_book.ops.recurrences.linear.forward import attend
+from fla_book.ops.recurrences.linear.reference import chunk_simple_gla_ref
+from fla_book.ops.recurrences.states import allocate_outputs, state_tile, upstream_of
+from fla_book.ops.recurrences.tiles import Tiles, chunk_length, is_tuned, tile_side
+from fla_book.runtime import (
+    Call,
+    all_contiguous,
+    allocate_gradients,
+    by_narrow_heads,
+    check_bounds,
+    contiguous,
+    is_traced,
+    jit,
+    operator,
+    require_flag,
+    require_shape,
+    unless_empty,
+)
+
+# %% [markdown]
+# ## The same recurrence, in reverse
+#
+# Here is a chunk again. As before, the scale is left out.
+#
+# $$
+# \begin{aligned}
+# o &= f \odot (q\, S) + (E \odot q\, k^\top)\, v, \\
+# S' &= \tau\, S + k^\top (z \odot v) .
+# \end{aligned}
+# $$
+#
+# We are given $do$, and the gradient $dS'$ that the next chunk hands back. Two rules are enough. If $c = a\, b$, then
+# $da = dc\, b^\top$ and $db = a^\top dc$. And if $c = m \odot a$, then $da = m \odot dc$.
+#
+# Begin with $v$ and $S$. Each appears once in each line, so each gradient has two terms:
+#
+# $$
+# \begin{aligned}
+# dv &= z \odot (k\, dS') + (E^\top \odot k\, q^\top)\, do, \\
+# dS &= \tau\, dS' + q^\top (f \odot do) .
+# \end{aligned}
+# $$
+#
+# Compare these with the forward. *They are the same two lines*, with $k$ as the query, $q$ as the key, $do$ as the
+# value, and $dS'$ as the state. Time runs backwards: the state goes from later chunks to earlier ones, $f$ and $z$
+# change places, and $E$ is transposed. That is all that `REVERSE` does in our kernel.
+#
+# Now $q$ and $k$. The weights $W = E \odot q\, k^\top$ multiply $v$, so $dW = do\, v^\top$, and the gradient of
+# $q\, k^\top$ is $E \odot dW$. That gives the second term of each line below. The first terms come from $q\, S$ and
+# from $k^\top (z \odot v)$.
+#
+# $$
+# \begin{aligned}
+# dq &= f \odot (do\, S^\top) + (E \odot do\, v^\top)\, k, \\
+# dk &= z \odot (v\, dS'^\top) + (E^\top \odot v\, do^\top)\, q .
+# \end{aligned}
+# $$
+#
+# These are linear attention too. Their states are $S^\top$ and $dS'^\top$. Exchanging key and value writes $v\, k^\top$
+# in place of $k\, v^\top$, and so builds just those transposes. Each row of this table is therefore one *run* of the
+# same kernel.
+#
+# | Result | Query | Key | Value | State | Direction |
+# |---|---|---|---|---|---|
+# | $o$ | $q$ | $k$ | $v$ | $S$ | Forwards |
+# | $dq$ | $do$ | $v$ | $k$ | $S^\top$ | Forwards |
+# | $dv$ | $k$ | $q$ | $do$ | $dS$ | Backwards |
+# | $dk$ | $v$ | $do$ | $q$ | $dS^\top$ | Backwards |
+#
+# Each run makes its own states as it goes, so none has to be kept.
+
+# %%
+shapes = (4, 3), (6, 4), (6, 4), (6, 3), (6, 1)
+S, q, k, v, g = inputs = [lab.randn(*shape, dtype=torch.float64).requires_grad_() for shape in shapes]
+do, dS_next = torch.randn_like(v), torch.randn_like(S)
+dS, dq, dk, dv, dg = torch.autograd.grad(linear_chunk(*inputs), inputs, (do, dS_next))
+
+f, E, z, tau = factors(g)
+lab.assert_close(z * (k @ dS_next) + (E.T * (k @ q.T)) @ do, dv)
+lab.assert_close(tau * dS_next + q.T @ (f * do), dS)
+lab.assert_close(linear_chunk(S.T, do, v, k, g)[0], dq)
+lab.assert_close(z * (v @ dS_next.T) + (E.T * (v @ do.T)) @ q, dk)
+
+# %% [markdown]
+# ## The decay's gradient
+#
+# Each factor is the exponential of a sum of decays, namely those of the steps on its path. For example,
+# $E_{ts} = \exp(g_{s+1} + \dots + g_t)$. An exponential is its own derivative, so for the decay of any step $r$,
+#
+# $$
+# \frac{\partial E_{ts}}{\partial g_r} = E_{ts} \quad \text{if } s < r \le t,
+# $$
+#
+# and 0 otherwise. By the chain rule, each step on the path receives the same amount, $E_{ts}\, dE_{ts}$. Call that the
+# path's *share*. Since $E_{ts}$ puts $E_{ts}\, (q_t \cdot k_s)\, v_s$ into $o_t$, we have
+# $dE_{ts} = (q_t \cdot k_s)\, (do_t \cdot v_s)$. The other factors go the same way. In the table, $(q\, S)_t$ is row
+# $t$ of $q\, S$.
+#
+# | Factor | Its share | Goes to $g_r$ if | In code |
+# |---|---|---|---|
+# | $E_{ts}$ | $W_{ts}\, (do_t \cdot v_s)$ | $s < r \le t$ | `pairs` |
+# | $f_t$ | $f_t\, (q\, S)_t \cdot do_t$ | $r \le t$ | `reads` |
+# | $z_s$ | $z_s\, (k\, dS')_s \cdot v_s$ | $s < r$ | `writes` |
+# | $\tau$ | $\tau \sum_{ij} S_{ij}\, dS'_{ij}$ | Always | `through` |
+#
+# So $dg_r$ is the sum of the shares of all the paths that *cross* step $r$. For the pairs, that is a rectangle.
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+lab.draw_boxes(
+    "The pairs that cross step 3 are those in rows 3 and below, and in columns 0 to 2",
+    {
+        "Row t, column s: the pairs that cross step 3" if t == 0 else " " * t: [
+            lab.Boxes([f"{t}, {s}" if s <= t else ""], 1 if s < 3 <= t else None) for s in range(6)
+        ]
+        for t in range(6)
+    },
+)
+
+# %%
+pairs, through = E * (q @ k.T) * (do @ v.T), tau * (S * dS_next).sum()
+reads, writes = (f * (q @ S) * do).sum(1), (z * (k @ dS_next) * v).sum(1)
+for r in range(6):
+    lab.assert_close(pairs[r:, :r].sum() + reads[r:].sum() + writes[:r].sum() + through[0], dg[r])
+
+# %% [markdown]
+# A kernel gets the rectangles of all the steps $r$ at once. Multiplying `pairs` by a triangle of ones gives a matrix
+# whose row $r$ holds each column's sum from row $r$ down. A masked sum along that row then adds the columns before $r$.
+# The shares of $f$ and $z$ need only the masked sum.
+
+
+# %% tags=["ops"] module="recurrences.decay"
+@jit
+def crossing_pairs(pairs: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
+    """For each token, the sum of the pairs whose writer is before it, and whose reader is not."""
+    t, s = tl.arange(0, pairs.shape[0])[:, None], tl.arange(0, pairs.shape[0])[None, :]
+    ones = (s >= t).to(pairs.dtype)
+    return tl.sum(tl.where(s < t, product(ones, pairs, DOT), 0), axis=1)
+
+
+@jit
+def crossing_ends(reads: tl.tensor, writes: tl.tensor) -> tl.tensor:
+    """For each token, the sum of the writes before it, and of the reads from it on."""
+    t, s = tl.arange(0, reads.shape[0])[:, None], tl.arange(0, reads.shape[0])[None, :]
+    return tl.sum(tl.where(s < t, writes[None, :], reads[None, :]), axis=1)
+
+
+# %% [markdown]
+# ### One program for each chunk
+#
+# The shares need both $S$ and $dS'$, so when $g$ wants a gradient, the runs for $dq$ and $dk$ write down the state that
+# enters each chunk. After that the chunks no longer depend on each other, and each gets a program of its own.
+#
+# `own_chunk` finds it, by [slot](../1_triton/03_finding_chunks.py). Like the recurrence's checkpoints, the state of a
+# chunk of sequence $n$ has the number `start // C + n`. `row_products` makes a $C \times C$ matrix of dot products,
+# from a block of features at a time, so that a wide head needs no more shared memory than a narrow one.
+
+
+# %% tags=["ops"] module="recurrences.chunks"
+@jit
+def own_chunk(cu_seqlens: tl.tensor, N: tl.tensor, T: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> Any:
+    """In a grid of `slots * H` programs: this one's rows, the number of its state, and whether its slot is empty."""
+    program = tl.program_id(0).to(tl.int64)
+    n, _, start, end = find_chunk(program // H, cu_seqlens, N, T, C)
+    rows = chunk_rows(start, end, program % H, H, C)
+    return rows, (start // C + n) * H + program % H, start == end
+
+
+@jit
+def row_products(
+    a_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    rows: tl.tuple,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DOT: tl.constexpr,
+    ACC: tl.constexpr,
+) -> tl.tensor:
+    """`a @ b.T` for a chunk's rows of two tensors."""
+    total = tl.zeros([rows[1].shape[0], rows[1].shape[0]], ACC)
+    for block in tl.static_range((WIDTH + BLOCK - 1) // BLOCK):
+        i = block * BLOCK + tl.arange(0, BLOCK)
+        a, b = load_rows(a_ptr, rows, i, WIDTH), load_rows(b_ptr, rows, i, WIDTH)
+        total += product(a, b.T, DOT)
+    return total
+
+
+# %% [markdown]
+# The share of $\tau$ pays no heed to rows and columns, so we read the two states as flat lists.
+
+
+# %% tags=["ops"] module="common.memory"
+@jit
+def load_operand(ptr: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(ptr + at, mask=inside, other=0)
+
+
+# %% tags=["ops"] module="recurrences.states"
+@jit
+def state_product(state_ptrs: tl.tuple, number: tl.tensor, SIZE: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
+    """The sum of `S * dS` for one chunk, where a state has `SIZE` elements."""
+    BLOCK: tl.constexpr = 8192  # two whole states might not fit in the registers
+    total = tl.zeros([], ACC)
+    for block in tl.static_range((SIZE + BLOCK - 1) // BLOCK):
+        at = block * BLOCK + tl.arange(0, BLOCK)
+        S = load(state_ptrs[0] + number * SIZE, at, at < SIZE, ACC)
+        total += tl.sum(S * load(state_ptrs[1] + number * SIZE, at, at < SIZE, ACC))
+    return total
+
+
+# %% [markdown]
+# The kernel adds up the four kinds of share. The states were stored transposed, so it takes the share of $f_t$ as
+# $f_t\, (do\, S^\top)_t \cdot q_t$, which is the same number, and that of $z_s$ likewise.
+
+
+# %% tags=["ops"] module="recurrences.linear.backward"
+@jit(do_not_specialize=["N", "T"])
+def decay_gradient_kernel(
+    input_ptrs: tl.tuple,
+    dg_ptr: tl.tensor,
+    cu_seqlens: tl.tensor,
+    scale: tl.float64,
+    N: tl.int64,
+    T: tl.int64,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    C: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    q_ptr, k_ptr, v_ptr, g_ptr, do_ptr, states_ptr, dstates_ptr = input_ptrs
+    DOT: tl.constexpr = v_ptr.dtype.element_ty
+    rows, number, is_empty = own_chunk(cu_seqlens, N, T, H, C)
+    if is_empty:
+        return
+    through = state_product((states_ptr, dstates_ptr), number, K * V, ACC)
+    f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
+    W = scale.to(ACC) * E * row_products(q_ptr, k_ptr, rows, K, BK, DOT, ACC)
+    dg = tau * through + crossing_pairs(W * row_products(do_ptr, v_ptr, rows, V, BV, DOT, ACC), DOT)
+    reads, writes = tl.zeros([C], ACC), tl.zeros([C], ACC)
+    for block in tl.range(0, tl.cdiv(K, BK) * tl.cdiv(V, BV), num_stages=STAGES):
+        i = block // tl.cdiv(V, BV) * BK + tl.arange(0, BK)
+        j = block % tl.cdiv(V, BV) * BV + tl.arange(0, BV)
+        state, inside = state_tile(number, j, i, V, K)
+        S, dS = load_operand(states_ptr, state, inside), load_operand(dstates_ptr, state, inside)
+        do, v = load_rows(do_ptr, rows, j, V), load_rows(v_ptr, rows, j, V)
+        reads += tl.sum(product(do, S, DOT) * load_rows(q_ptr, rows, i, K), axis=1)
+        writes += tl.sum(product(v, dS, DOT) * load_rows(k_ptr, rows, i, K), axis=1)
+    store_scalars(dg_ptr, rows, dg + crossing_ends(scale.to(ACC) * f * reads, z * writes))
+
+
+# %% [markdown]
+# ### Joining PyTorch
+#
+# The forward saves only its inputs. The backward launches just the runs that are wanted.
+
+
+# %% tags=["ops"] module="recurrences.tiles"
+def block_tiles(k: Tensor, v: Tensor) -> Tiles:
+    """For a kernel whose programs each take one chunk, and go through its state in blocks."""
+    C = chunk_length(k, v)
+    return Tiles(C, tile_side(k.shape[3], C), tile_side(v.shape[3], C), stages=2, warps=4 if is_tuned(k, v) else 2)
+
+
+def allocate_states(k: Tensor, v: Tensor, N: int) -> Tensor:
+    """A transposed state for each slot and head. They only enter products, so they can be rounded."""
+    B, T, H, V = v.shape
+    return v.new_empty(B * T // chunk_length(k, v) + N, H, V, k.shape[3], dtype=operand_dtype(v))
+
+
+# %% tags=["ops"] module="recurrences.linear.backward"
+@operator
+def linear(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float,
+    keep_final: bool,
+) -> tuple[Tensor, Tensor]:
+    check_bounds(cu_seqlens, total=v.shape[1])
+    o, final = allocate_outputs(k, v, cu_seqlens, keep_final)
+    if not is_traced(v):
+        attend(all_contiguous((q, k, v, g)), initial, (*unless_empty(o, final), None), cu_seqlens, scale)
+        clear_tail(cu_seqlens, o)
+    return o, final
+
+
+@operator
+def linear_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    do: Tensor,
+    dfinal: Tensor | None,
+    wanted: list[bool],
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    gradients: Any = tuple(allocate_gradients([q, k, v, g, initial], wanted))
+    if is_traced(v):
+        return gradients
+    dq, dk, dv, dg, dinitial = unless_empty(*gradients)
+    q, k, v, do = (each.contiguous() for each in (q, k, v, do))
+    g, bounds = contiguous(g), contiguous(cu_seqlens)
+    N, initial_t, dfinal_t = count_sequences(v, bounds), *(S if S is None else S.mT for S in (initial, dfinal))
+    states, dstates = (None if dg is None else allocate_states(k, v, N) for _ in range(2))
+    if dv is not None or dinitial is not None:
+        attend((k, q, do, g), dfinal, (dv, dinitial, None), bounds, scale, reverse=True)
+    if dk is not None or dg is not None:
+        attend((v, do, q, g), dfinal_t, (dk, None, dstates), bounds, scale, reverse=True)
+    if dq is not None or dg is not None:
+        attend((do, v, k, g), initial_t, (dq, None, states), bounds, scale)
+    if dg is not None:
+        tiles = block_tiles(k, v)
+        decay_gradient_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
+            (q, k, v, g, do, states, dstates), dg, bounds, scale, N, v.shape[1], **tiles.constants(k, v)
+        )
+    clear_tail(bounds, *gradients[:4])
+    return gradients
+
+
+LINEAR_INPUTS = "q", "k", "v", "g", "initial"
+
+
+@linear.backward(saving=[*LINEAR_INPUTS, "cu_seqlens"], outputs=["o", "final"])
+def linear_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
+    upstream = upstream_of(call.v, do, dfinal, call.keep_final)
+    inputs = call.q, call.k, call.v, call.g, call.initial, call.cu_seqlens
+    gradients = linear_backward(*inputs, *upstream, call.wants(*LINEAR_INPUTS), call.scale)
+    return dict(zip(LINEAR_INPUTS, gradients, strict=True))
+
+
+# %% [markdown]
+# The public function checks its arguments with `require_recurrence`, and then the decays. Both sides of a product must
+# have one dtype, so `q` and `k` take that of `v`.
+#
+# Two of the backward's launches put the values where the keys were, so they can take values of at most 256 features.
+# But the columns of a state never meet. So `by_narrow_heads` passes a wider head as several narrow ones, each with a
+# copy of the keys, and autograd adds up the copies' gradients.
+
+
+# %% tags=["ops"] module="recurrences.arguments"
+def require_scalars(v: Tensor, **scalars: Tensor) -> None:
+    for name, tensor in scalars.items():
+        require_shape(name, tensor, v.shape[:3], "one number for each token and head of v", v.device)
+
+
+# %% tags=["api"] module="recurrences.linear.backward"
+def chunk_simple_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Linear attention, by chunks: for each token `S ← exp(g) S + k vᵀ`, and then `o = scale · qᵀS`.
+
+    Args:
+        q: `[B, T, H, K]`, with K at most 256. So is `k`. Both are rounded to the dtype of `v`.
+        v: `[B, T, H, V]`.
+        g: `[B, T, H]`, the natural logarithm of the decay factor, from 0 to −inf. None means no decay.
+        scale: None means `K ** -0.5`.
+        initial_state: `[N, H, K, V]`. None stands for zeros.
+        output_final_state: Return the state after each sequence. For an empty one, that is its initial state.
+        cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
+
+    Returns:
+        The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
+    """
+    require_recurrence({"q": q, "k": k}, v, initial_state, cu_seqlens)
+    if g is not None:
+        require_scalars(v, g=g)
+    require_flag("output_final_state", output_final_state)
+    options = default_scale(scale, q.shape[3]), output_final_state
+
+    def recurrence(q: Tensor, k: Tensor, g: Tensor | None, v: Tensor, initial: Tensor | None) -> Any:
+        return linear(q.to(v.dtype), k.to(v.dtype), v, g, initial, cu_seqlens, *options)
+
+    o, final = by_narrow_heads(recurrence, (q, k, g), v, initial_state)
+    return o, final if output_final_state else None
+
+
+# %% [markdown]
+# ## Checks
+#
+# Every case compares all the gradients with the float64 recurrence. The comparison bounds the error of each row along
+# the last axis. But a row of $dg$ has only $H$ numbers, and a few numbers can cancel by chance. So with `join_scalars`,
+# all of a sequence's numbers count as one row. In 16 bits we again allow two roundings.
+
+
+# %% tags=["checks"] module="recurrences.linear.backward"
+def assert_gradients_match(function: Any, reference: Any, inputs: dict[str, Any]) -> None:
+    roundings = 2 if any(isinstance(each, Tensor) and each.itemsize == 2 for each in inputs.values()) else 0
+    lab.assert_matches_reference(function, reference, roundings=roundings, join_scalars=True, **inputs)
+
+
+HEAD_SIZES = [(64, 64), (64, 128), (128, 64), (128, 128), (64, 256), (128, 256), (256, 64), (256, 128), (256, 256)]
+HEAD_SIZES += [(16, 16), (32, 48), (96, 192), (100, 201)]
+
+
+@lab.check(
+    lab.case(shape=(2, 70, 2, 20, 7), scale=0.3),
+    lab.case(shape=(1, 130, 1, 64, 128), dtype=BF16),
+    lab.case(shape=(1, 40, 1, 72, 120), dtype=FP16),
+    lab.case(shape=(1, 98, 1, 8, 12), lengths=[0, 32, 1, 65, 0]),
+    lab.case(shape=(1, 20, 1, 256, 20), dtype=FP16, g=None, initial_state=None, output_final_state=False),
+    lab.full_size(shape=(1, 4096, 4, 128, 128), dtype=BF16),
+    lab.full_size(shape=(1, 4096, 16, 64, 64), dtype=BF16, g=None),
+    *(lab.full_size(shape=(1, 200, 16, K, V), dtype=BF16) for K, V in HEAD_SIZES),
+    *(lab.full_size(shape=(1, 400, 16, K, V), dtype=dtype, g=None) for K, V in HEAD_SIZES for dtype in (BF16, FP16)),
+    *(lab.full_size(shape=(1, 200, 16, K, K), dtype=dtype) for K in (64, 128, 256) for dtype in (FP16, FP32)),
+    *(lab.full_size(shape=(1, 400, 3, K, K), dtype=BF16, lengths=[130, 0, 270], g=None) for K in (64, 128, 256)),
+)
+def linear_matches_reference(
+    shape: tuple[int, ...], dtype: torch.dtype = FP32, lengths: list[int] | None = None, **changes: Any
+) -> None:
+    assert_gradients_match(chunk_simple_gla, chunk_simple_gla_ref, attention_inputs(shape, dtype, lengths) | changes)
+
+
+@lab.check(*(lab.case(decays=each) for each in DECAYS))
+def linear_takes_any_decay(decays: tuple[float, ...]) -> None:
+    inputs = with_decays(attention_inputs((1, 64, 1, 8, 5)), decays)
+    assert_gradients_match(chunk_simple_gla, chunk_simple_gla_ref, inputs)
+
+
+@lab.check(lab.case(lengths=None), lab.case(lengths=[33, 0, 2]))
+def linear_passes_gradcheck(lengths: list[int] | None) -> None:
+    lab.assert_gradcheck(chunk_simple_gla, **attention_inputs((1, 35, 1, 3, 2), torch.float64, lengths))
+
+
+@lab.check()
+def linear_streams() -> None:
+    streamed = in_pieces(chunk_simple_gla, [35, 1, 0, 6], ["q", "k", "v", "g"], "initial_state")
+    assert_gradients_match(streamed, chunk_simple_gla_ref, attention_inputs((1, 42, 1, 8, 5)))
+
+
+# %%
+lab.run(linear_matches_reference, linear_takes_any_decay, linear_passes_gradcheck, linear_streams)
+
+# %% [markdown]
+# ### A shortcut that fails
+#
+# There is a much shorter way to $dg$. Take a sequence with no states in or out. Then $q_t \cdot dq_t$ is the sum of the
+# shares of the paths that end at token $t$, and $k_t \cdot dk_t$ is the same for the paths that begin there. Of the
+# paths that end at $r$ or later, take away those that also begin at $r$ or later, and only the crossing ones are left:
+#
+# $$
+# dg_r = \sum_{t \ge r} (q_t \cdot dq_t - k_t \cdot dk_t) .
+# $$
+#
+# That is true, and passes with slow decays. But it gets a small number as the difference of two large ones. When the
+# decay is strong, the paths that cross are faint, and rounding errors are all that is left. Worse, many models compute
+# $g = -e^x$. Then $dx = g\, dg$, so a strong decay also magnifies those errors.
+
+
+# %%
+def assert_short_cut_matches(decay):
+    inputs = dict(zip("qkv", lab.randn(3, 1, 16, 8, 8), strict=True)) | {"g": lab.randn(1, 16, 8).fill_(decay)}
+    do = [torch.randn_like(inputs["v"])]
+    _, dq, dk, _, _ = lab.evaluate(chunk_simple_gla_ref, inputs, do).values()
+    dg = (inputs["q"] * dq - inputs["k"] * dk).sum(-1).flip(1).cumsum(1).flip(1)
+    lab.assert_close(dg, lab.evaluate_exactly(chunk_simple_gla_ref, inputs, do)["gradient of g"], dtype=FP32)
+
+
+assert_short_cut_matches(-0.1)
+with lab.rejected():
+    assert_short_cut_matches(-15)
+
+# %% [markdown]
+# ### The contract
+#
+# The contract tries sequences as short as one token, where the errors have no chance to average out. So it gets twice
+# the allowance of the checks above.
+
+
+# %% tags=["checks"] module="recurrences.linear.backward"
+def attention_example(sample: lab.Sample, group: int = 1) -> dict[str, Any]:
+    D = max(sample.D, 16) if sample.D and sample.dtype.itemsize == 2 else sample.D  # or 16-bit sums cancel by chance
+    H, (K, V) = sample.H, sample.choose((D, D), (D, D // 2 + 1), (D // 2, D))
+    g = sample.adjusted(sample.tokens(group * H), lambda x: -x.sigmoid() / 8)
+    tensors = {"q": sample.tokens(H, K), "k": sample.tokens(H, K), "v": sample.tokens(group * H, V), "g": g}
+    state = {"initial_state": sample.choose(None, sample.per_sequence(group * H, K, V))}
+    options = {"scale": sample.choose(None, 0.5), "output_final_state": sample.choose(False, True)}
+    return tensors | state | options | {"cu_seqlens": sample.cu_seqlens()}
+
+
+@lab.example(chunk_simple_gla, chunk_simple_gla_ref, roundings=4, chunkwise=True)
+def linear_example(sample: lab.Sample) -> dict[str, Any]:
+    arguments = attention_example(sample)
+    return arguments | {"g": sample.choose(None, arguments["g"])}
+
+
+# %% [markdown]
+# ## Performance
+#
+# The floor for forward and backward is eleven passes: four forward, and then four reads and three writes. With no decay
+# we make four runs of four passes, so we expect 16 ÷ 11 = 1.45 times the floor at best.
+
+
+# %% tags=["checks"] module="recurrences.linear.backward"
+@lab.benchmark(
+    "Linear attention, forward and backward, 8 × T × 16 × 128",
+    sizes=LENGTHS,
+    target=lab.NearPeer(1, "fla"),
+    variants=VARIANTS | {"a decay": {"gated": True}},
+)
+def linear_backward_speed(T: int = 4096, packed: bool = False, gated: bool = False) -> lab.Workload:
+    return linear_workload(chunk_simple_gla, speed_inputs(T, packed, gated), 11, backward=True)
+
+
+# %%
+lab.show(linear_backward_speed)
+
+# %% [markdown]
+# We are about a tenth above that estimate, just as the forward was above its own, and need no memory beyond the
+# results. fla stores the states and their gradients, and takes over twice as long. On the left the time is the host's,
+# for four launches, and up to about a thousand tokens softmax attention is the faster.
+#
+# A decay with a gradient more than doubles the time. Each run slows down, two of them write their states, and the
+# kernel for $dg$ reads eight passes more.
+#
+# ## Takeaways
+#
+# - Differentiate the chunk's matrix formulas, and not the single steps. Two rules for products are enough.
+# - The backward of linear attention is linear attention, once forwards and twice in reverse.
+# - A decay's gradient is the sum of the shares of the paths that cross it. Add those up, and do not get them by
+#   subtracting.
+#
+# ## Exercises
+#
+# **1.** With no initial state, what is $dg_0$, the gradient of a sequence's very first decay?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# Exactly zero. No token comes before step 0, so the only paths that cross it begin in the initial state. The shortcut
+# gives it the rounding errors of the whole sequence.
+#
+# </details>
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 1, in code
+inputs = attention_inputs((1, 40, 2, 8, 8)) | {"initial_state": None, "output_final_state": False}
+dg = lab.evaluate(chunk_simple_gla, inputs, [torch.randn_like(inputs["v"])])["gradient of g"]
+assert not dg[0, 0].any()
+assert dg[0, 1:].all()
+
+# %% [markdown]
+# **2.** The runs for $dv$ and $dk$ carry the same matrix $dS$. Why not make them one run?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# The term $k\, dS'$ of $dv$ sums down the columns of the state, and the term $v\, dS'^\top$ of $dk$ along its rows. A
+# program that gave both would need the whole state, which for heads of 256 is 256 KB: all the registers of a
+# multiprocessor. Transposing lets each run split the state the way that suits it.
+#
+# </details>
+#
+# ## Sources
+#
+# - The operator's name and arguments are [fla's](https://github.com/fla-org/flash-linear-attention).

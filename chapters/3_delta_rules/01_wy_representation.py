@@ -1,0 +1,527 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # The delta rule's triangular system
+#
+# Linear attention only ever adds to its state. The *delta rule* corrects it instead, and remembers far better. But what
+# it writes depends on what the state already holds, and that seems to rule out
+# [chunks](../2_linear_attention/02_linear_attention.py). This chapter shows that it does not. The tokens of a chunk are
+# tied together by one small system of linear equations, and we write the kernel that sets it up. The
+# [next chapter](02_ut_transform.py) solves it.
+
+# %%
+import functools
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.checks.common.inputs import BF16, FP16, FP32
+from fla_book.checks.recurrences.linear.backward import assert_gradients_match
+from fla_book.checks.recurrences.linear.forward import LENGTHS, VARIANTS, factors
+from fla_book.ops.common.arguments import require_heads
+from fla_book.ops.common.l2norm import l2norm_ref
+from fla_book.ops.common.numerics import product
+from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, join_pieces, split_chunks
+from fla_book.ops.recurrences.chunks import load_rows, load_scalars, own_chunk, row_products, store_rows, store_scalars
+from fla_book.ops.recurrences.tiles import tile_side
+from fla_book.ops.sequences.local_cumsum import chunk_local_cumsum_ref
+from fla_book.runtime import (
+    FLOATS,
+    Call,
+    accumulator,
+    accumulator_dtype,
+    allocate_gradients,
+    check_bounds,
+    contiguous,
+    jit,
+    operator,
+    require_choice,
+    require_integer,
+    require_sequences,
+    require_shape,
+    unless_empty,
+)
+
+# %% [markdown]
+# ## Writing the difference
+#
+# To file $v$ under a key $k$ of length one, first ask the state what it has there, which is $S^\top k$. Then write only
+# the difference, or *delta*, times a rate $\beta$. The *gated* delta rule lets the state fade first:
+#
+# $$
+# \begin{aligned}
+# u_t &= \beta_t\, (v_t - e^{g_t}\, S_{t-1}^\top k_t), \\
+# S_t &= e^{g_t}\, S_{t-1} + k_t\, u_t^\top, \\
+# o_t &= S_t^\top q_t .
+# \end{aligned}
+# $$
+#
+# With $\beta = 1$ the key then reads back exactly $v$, and with $\beta = 0$ nothing is written. The plain delta rule is
+# the case $g = 0$. It is the step "erase" of [the recurrence](../4_dplr/01_dplr_recurrent.py), except that the rate,
+# now $\beta$, scales the new value as well as the old. Beware that $u$ was the old value there. Here it is the
+# *correction* that a token writes.
+#
+# Look at the last two lines. *They are linear attention*, with $u$ in place of $v$. If we knew $u$, we would be done.
+#
+# ## Unrolling a chunk
+#
+# So unroll the first line, as we did for $o$. Token $t$ asks a state that is made of $S$, the state before the chunk,
+# and the corrections of the tokens before $t$. Each has faded by the factor of its path, which is $f_t$ or $E_{ts}$ as
+# before:
+#
+# $$
+# e^{g_t}\, S_{t-1} = f_t\, S + \sum_{s < t} E_{ts}\, k_s\, u_s^\top .
+# $$
+#
+# Put that into the first line:
+#
+# $$
+# \begin{aligned}
+# u_t &= y_t - \sum_{s < t} A_{ts}\, u_s, \quad \text{where} \\
+# y_t &= \beta_t\, (v_t - f_t\, S^\top k_t), \\
+# A_{ts} &= \beta_t\, E_{ts}\, (k_t \cdot k_s) .
+# \end{aligned}
+# $$
+#
+# Here $y_t$ is what token $t$ would write if the chunk's earlier tokens had written nothing. $A_{ts}$ says how much of
+# token $s$'s correction it finds under its own key, because the two keys *overlap*. Let $A_{ts}$ be zero unless
+# $s < t$, and stack the tokens as rows. Then $u = y - A\, u$, so
+#
+# $$
+# (I + A)\, u = y, \qquad u = (I + A)^{-1}\, y .
+# $$
+#
+# The matrix $I + A$ is $C \times C$, with ones on its diagonal and zeros above. Its determinant is 1, so it always has
+# an inverse.
+
+# %%
+k, v = l2norm_ref(lab.randn(2, 6, 4, dtype=torch.float64))
+beta, rate_of_fading = lab.randn(2, 6, 1, dtype=torch.float64).sigmoid()
+g, initial = -rate_of_fading, lab.randn(4, 4, dtype=torch.float64)
+
+S, u = initial, torch.empty_like(v)
+for t in range(6):
+    S = g[t].exp() * S
+    u[t] = beta[t] * (v[t] - S.T @ k[t])
+    S = S + k[t].outer(u[t])
+
+f, E, _, _ = factors(g)
+y, A = beta * (v - f * (k @ initial)), (beta * E * (k @ k.T)).tril(-1)
+lab.assert_close(u + A @ u, y)
+
+# %% [markdown]
+# Have we gained anything? Solving for $u$ row by row would just be the recurrence again. But **$A$ does not depend on
+# the state.** It is made of keys, rates and decays alone. So all the chunks can build and invert their matrices at the
+# same time, before any state is known. What is left for the chain of chunks is a few matrix products.
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+lab.draw_flow(
+    "The inverse is made without the state; the state then gives y, and the inverse turns y into u",
+    [
+        [lab.Step("k, β and g", 0, 5.8, 0), lab.Step("the state S, and v", 6.2, 12, 3)],
+        [lab.Step("A: all chunks at once", 0, 5.8, 0, {2.9: ""})],
+        [lab.Step("invert I + A", 0, 5.8, 0, {2.9: ""}), lab.Step("y: chunk by chunk", 6.2, 12, 3, {9.1: ""})],
+        [lab.Step("their product is u", 0, 12, 3, {2.9: "", 9.1: ""})],
+        [lab.Step("linear attention, with u as the values", 0, 12, 3, {6: ""})],
+    ],
+)
+
+# %% [markdown]
+# ## Reference
+#
+# The [delta rule's own kernels](03_delta_rule.py) will build $A$ and invert it without leaving the registers. But the
+# two steps are useful by themselves, to anyone who is putting a new rule together, so each gets an operator.
+#
+# This chapter's operator builds $A$. It takes the running sums $G$, as
+# [`chunk_local_cumsum`](../1_triton/04_local_cumsum.py) makes them, and not the decays themselves, although fla calls
+# the argument `g`. Each token stores its own row of its chunk's matrix. So the result is `[B, T, H, C]`, like any other
+# tensor of tokens, and packed sequences need no new layout.
+
+
+# %% tags=["api"] module="recurrences.triangular.system"
+def chunk_scaled_dot_kkt_fwd_ref(
+    k: Tensor,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    chunk_size: int = 64,
+    output_dtype: torch.dtype | None = torch.float32,
+) -> Tensor:
+    """`chunk_scaled_dot_kkt_fwd` in plain PyTorch."""
+    wide, zero = accumulator_dtype(k.dtype, output_dtype or k.dtype), k.new_zeros(k.shape[:3])
+    tensors, blocks = (k, zero if g is None else g, zero + 1 if beta is None else beta), []
+    for chunk in zip(*(split_chunks(each.to(wide), cu_seqlens, chunk_size) for each in tensors), strict=True):
+        keys, G, rates = (each.transpose(1, 2) for each in chunk)
+        E = (G[..., :, None] - G[..., None, :]).tril(-1).exp()
+        with torch.autocast(k.device.type, enabled=False):
+            A = (rates[..., None] * E * (keys @ keys.mT)).tril(-1)
+        blocks.append(torch.nn.functional.pad(A, (0, chunk_size - A.shape[-1])).transpose(1, 2))
+    return join_pieces(blocks, k.shape[1]).to(output_dtype or k.dtype)
+
+
+# %% [markdown]
+# Taking $G$ has a price. It falls into [both traps](../2_linear_attention/02_linear_attention.py#factors-for-any-decay)
+# of the subtraction: $G$ must be finite, and small decays after a strong one are rounded away. And $dG$ will be a
+# difference of two sums, which loses digits when the decay is strong. The delta rule's own kernels take $g$, and have
+# none of these troubles.
+#
+# ## The cost
+#
+# The kernel reads $k$ and writes $A$. With $K = 128$ in `bfloat16`, and $C = 64$ in `float32`, each takes 256 bytes for
+# one head of one token. The product takes $2 C K$ flops for the same, which is 32 for each byte, where the card could
+# do over 200. So this should run at the speed of a copy. For 8 × 4,096 tokens and 32 heads:
+
+# %%
+print(f"{8 * 4096 * 32 * 512 / lab.recorded('squared_relu_speed').machine.bytes_per_second * 1e3:.3f} ms")
+
+# %% [markdown]
+# ## The kernels
+#
+# Each chunk and head gets a program, and
+# [`own_chunk` and `row_products`](../2_linear_attention/04_linear_attention_backward.py) do most of the work. We select
+# with `tl.where`, and do not multiply by a mask, so that an overflow above the diagonal does no harm.
+
+
+# %% tags=["ops"] module="recurrences.triangular.system"
+@jit
+def pair_weights(G_ptr: tl.tensor, beta_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.constexpr) -> Any:
+    """β as a column, E, and where A can be other than zero."""
+    below = (tl.arange(0, C)[:, None] > tl.arange(0, C)[None, :]) & rows[2][:, None]
+    beta = tl.full([C], 1, ACC) if beta_ptr is None else load_scalars(beta_ptr, rows, ACC)
+    if G_ptr is None:
+        E = tl.full([C, C], 1, ACC)
+    else:
+        G = load_scalars(G_ptr, rows, ACC)
+        E = tl.exp(G[:, None] - G[None, :])
+    return beta[:, None], E, below
+
+
+@jit(do_not_specialize=["N", "T"])
+def overlaps_kernel(
+    input_ptrs: tl.tuple,
+    A_ptr: tl.tensor,
+    cu_seqlens: tl.tensor,
+    N: tl.int64,
+    T: tl.int64,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    C: tl.constexpr,
+    BK: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    k_ptr, G_ptr, beta_ptr = input_ptrs
+    rows, _, _ = own_chunk(cu_seqlens, N, T, H, C)
+    beta, E, below = pair_weights(G_ptr, beta_ptr, rows, C, ACC)
+    A = beta * E * row_products(k_ptr, k_ptr, rows, K, BK, k_ptr.dtype.element_ty, ACC)
+    store_rows(A_ptr, rows, tl.arange(0, C), C, tl.where(below, A, 0))
+
+
+# %% [markdown]
+# ### The backward
+#
+# $A$ is an elementwise product of three things: $\beta$, $E$, and the overlaps $k\, k^\top$. The gradient of each is
+# $dA$ times the other two. In all that follows, only the entries below the diagonal count.
+#
+# - $\beta_t$ is in all of row $t$, so $d\beta$ is the row sums of $dA \odot E \odot k\, k^\top$.
+# - $E_{ts} = \exp(G_t - G_s)$ has the [share](../2_linear_attention/04_linear_attention_backward.py)
+#   $dA_{ts}\, A_{ts}$. It goes to $G_t$, and with a minus sign to $G_s$. So $dG$ is the row sums of the shares, less
+#   their column sums.
+# - Call the overlaps' gradient $Y = \beta \odot E \odot dA$. The keys are on both sides of $k\, k^\top$, so
+#   $dk = (Y + Y^\top)\, k$.
+
+# %%
+G, dA = g.cumsum(0), torch.randn_like(A).tril(-1)
+inputs = {"k": k[None, :, None], "g": G[None], "beta": beta[None], "chunk_size": 6}
+_, dk, dG, dbeta = lab.evaluate_exactly(chunk_scaled_dot_kkt_fwd_ref, inputs, [dA[None, :, None]]).values()
+
+Y = beta * E * dA
+lab.assert_close((dA * E * (k @ k.T)).sum(1), dbeta.flatten())
+lab.assert_close((dA * A).sum(1) - (dA * A).sum(0), dG.flatten())
+lab.assert_close((Y + Y.T) @ k, dk.squeeze())
+
+
+# %% tags=["ops"] module="recurrences.triangular.system"
+@jit(do_not_specialize=["N", "T"])
+def overlaps_backward_kernel(
+    input_ptrs: tl.tuple,
+    dA_ptr: tl.tensor,
+    gradient_ptrs: tl.tuple,
+    cu_seqlens: tl.tensor,
+    N: tl.int64,
+    T: tl.int64,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    C: tl.constexpr,
+    BK: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    k_ptr, G_ptr, beta_ptr = input_ptrs
+    dk_ptr, dG_ptr, dbeta_ptr = gradient_ptrs
+    rows, _, _ = own_chunk(cu_seqlens, N, T, H, C)
+    beta, E, below = pair_weights(G_ptr, beta_ptr, rows, C, ACC)
+    faded = E * load_rows(dA_ptr, rows, tl.arange(0, C), C).to(ACC)
+    overlaps = row_products(k_ptr, k_ptr, rows, K, BK, k_ptr.dtype.element_ty, ACC)
+    store_scalars(dbeta_ptr, rows, tl.sum(tl.where(below, faded * overlaps, 0), axis=1))
+    pairs = tl.where(below, beta * faded * overlaps, 0)
+    store_scalars(dG_ptr, rows, tl.sum(pairs, axis=1) - tl.sum(pairs, axis=0))
+    if dk_ptr is not None:
+        Y = tl.where(below, beta * faded, 0)
+        both_ways = Y + Y.T
+        for block in tl.range(0, K, BK, num_stages=1):
+            i = block + tl.arange(0, BK)
+            k = load_rows(k_ptr, rows, i, K)
+            store_rows(dk_ptr, rows, i, K, product(both_ways, k, k.dtype))
+
+
+# %% [markdown]
+# ### Joining PyTorch
+#
+# The two kernels have the same grid and constants, so one function launches either.
+
+# %% tags=["ops"] module="recurrences.triangular.system"
+CHUNK_SIZES = 16, 32, 64
+
+
+def launch_overlaps(kernel: Any, inputs: tuple[Any, ...], others: Any, cu_seqlens: Tensor | None, C: int) -> None:
+    k = inputs[0]
+    N, (_, T, H, K) = count_sequences(k, cu_seqlens), k.shape
+    numbers = N, T, H, K, C, tile_side(K, 256 // k.itemsize), accumulator(k.dtype)
+    kernel[(count_slots(k, cu_seqlens, C) * H,)](
+        tuple(map(contiguous, inputs)), *others, contiguous(cu_seqlens), *numbers, num_warps=2
+    )
+
+
+@operator
+def overlaps(
+    k: Tensor, G: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | None, C: int, dtype: torch.dtype
+) -> Tensor:
+    check_bounds(cu_seqlens, total=k.shape[1])
+    A = k.new_empty(*k.shape[:3], C, dtype=dtype)
+    launch_overlaps(overlaps_kernel, (k, G, beta), [A], cu_seqlens, C)
+    clear_tail(cu_seqlens, A)
+    return A
+
+
+@operator
+def overlaps_backward(
+    k: Tensor, G: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | None, dA: Tensor, wanted: list[bool]
+) -> tuple[Tensor, Tensor, Tensor]:
+    dk, dG, dbeta = allocate_gradients([k, G, beta], wanted)
+    others = dA.contiguous(), tuple(unless_empty(dk, dG, dbeta))
+    launch_overlaps(overlaps_backward_kernel, (k, G, beta), others, cu_seqlens, dA.shape[3])
+    clear_tail(cu_seqlens, dk, dG, dbeta)
+    return dk, dG, dbeta
+
+
+@overlaps.backward(saving=["k", "G", "beta", "cu_seqlens"])
+def overlaps_gradients(call: Call, dA: Tensor) -> dict[str, Tensor]:
+    dk, dG, dbeta = overlaps_backward(call.k, call.G, call.beta, call.cu_seqlens, dA, call.wants("k", "G", "beta"))
+    return {"k": dk, "G": dG, "beta": dbeta}
+
+
+# %% tags=["api"] module="recurrences.triangular.system"
+def chunk_scaled_dot_kkt_fwd(
+    k: Tensor,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    chunk_size: int = 64,
+    output_dtype: torch.dtype | None = torch.float32,
+) -> Tensor:
+    """For each chunk, the matrix of `beta[t] · exp(g[t] − g[s]) · (k[t] · k[s])` where s < t, and zero elsewhere.
+
+    Despite its name, which is fla's, it has a backward pass.
+
+    Args:
+        k: `[B, T, H, K]`, with K at most 256.
+        g: `[B, T, H]`, natural logarithms that are already summed within each chunk, and finite. None means zeros.
+        beta: `[B, T, H]`. None means ones.
+        cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
+        chunk_size: 16, 32 or 64. Chunks count from each sequence's start.
+        output_dtype: The result's dtype, or None for that of `k`.
+
+    Returns:
+        `[B, T, H, chunk_size]`, in which each token has its row of its chunk's matrix.
+    """
+    require_heads("k", k, "B T H K")
+    require_sequences("k", k, cu_seqlens)
+    for name, tensor in {"g": g, "beta": beta}.items():
+        if tensor is not None:
+            require_shape(name, tensor, k.shape[:3], "one number for each token and head", k.device)
+    C = require_integer("chunk_size", chunk_size, at_least=1)
+    if C not in CHUNK_SIZES:
+        raise ValueError(f"chunk_size is {C}; expected 16, 32 or 64")
+    require_choice("output_dtype", output_dtype, (*FLOATS, None))
+    keys = k.double() if output_dtype == torch.float64 else k
+    return overlaps(keys, g, beta, cu_seqlens, C, output_dtype or k.dtype)
+
+
+# %% [markdown]
+# ## Checks
+#
+# A product of two 16-bit numbers is exact in `float32`, so whatever the keys' dtype, we hold $A$ to `float32` accuracy.
+# The backward rounds $Y$ as well as its result, so we allow it two roundings. With strong decays, the differences in
+# $dG$ get a wider allowance.
+
+
+# %% tags=["checks"] module="recurrences.triangular.system"
+def overlap_inputs(
+    shape: tuple[int, ...], C: int = 64, dtype: torch.dtype = FP32, lengths: list[int] | None = None
+) -> dict[str, Any]:
+    k, cu_seqlens = lab.sequences(shape, dtype, lengths)
+    G = chunk_local_cumsum_ref(-lab.randn(*shape[:3], dtype=dtype).sigmoid() / 8, C, cu_seqlens=cu_seqlens)
+    scalars = {"g": G.to(accumulator_dtype(dtype)), "beta": lab.randn(*shape[:3], dtype=dtype).sigmoid()}
+    return {"k": l2norm_ref(k), "cu_seqlens": cu_seqlens, "chunk_size": C} | scalars
+
+
+@lab.check(
+    lab.case(shape=(2, 70, 2, 20), C=64),
+    lab.case(shape=(1, 40, 3, 200), C=32, dtype=BF16),
+    lab.case(shape=(1, 50, 2, 8), C=16, lengths=[0, 16, 1, 33, 0]),
+    lab.case(shape=(1, 20, 1, 8), C=16, dtype=FP16, g=None, beta=None),
+    lab.full_size(shape=(8, 4096, 32, 128), C=64, dtype=BF16),
+    *(lab.full_size(shape=(2, 200, 3, 256), C=C, dtype=dtype) for C in CHUNK_SIZES for dtype in (FP16, FP32)),
+)
+def overlaps_match_reference(
+    shape: tuple[int, ...], C: int, dtype: torch.dtype = FP32, lengths: list[int] | None = None, **changes: Any
+) -> None:
+    inputs = overlap_inputs(shape, C, dtype, lengths) | changes
+    (exact,) = lab.evaluate_exactly(chunk_scaled_dot_kkt_fwd_ref, inputs, None).values()
+    lab.assert_close(chunk_scaled_dot_kkt_fwd(**inputs), exact, dtype=FP32)
+    wide = functools.partial(chunk_scaled_dot_kkt_fwd_ref, output_dtype=None)
+    assert_gradients_match(functools.partial(chunk_scaled_dot_kkt_fwd, output_dtype=None), wide, inputs)
+
+
+@lab.check(lab.case(decay=-5), lab.case(decay=-27))
+def overlaps_take_strong_decays(decay: float) -> None:
+    inputs = overlap_inputs((1, 60, 1, 8))
+    inputs["g"] = torch.full_like(inputs["g"], decay).cumsum(1)
+    lab.assert_matches_reference(chunk_scaled_dot_kkt_fwd, chunk_scaled_dot_kkt_fwd_ref, tolerance=1e-4, **inputs)
+
+
+@lab.check(lab.case(lengths=None), lab.case(lengths=[17, 0, 2]))
+def overlaps_pass_gradcheck(lengths: list[int] | None) -> None:
+    inputs = overlap_inputs((1, 19, 1, 3), 16, torch.float64, lengths)
+    lab.assert_gradcheck(chunk_scaled_dot_kkt_fwd, **inputs, output_dtype=torch.float64)
+
+
+@lab.example(chunk_scaled_dot_kkt_fwd, chunk_scaled_dot_kkt_fwd_ref, roundings=4, chunkwise=True)
+def overlaps_example(sample: lab.Sample) -> dict[str, Any]:
+    scalars = {name: sample.choose(None, sample.tokens(sample.H)) for name in ("g", "beta")}
+    options = {
+        "chunk_size": sample.choose(*CHUNK_SIZES),
+        "output_dtype": sample.choose(None, accumulator_dtype(sample.dtype)),
+    }
+    return {"k": sample.tokens(sample.H, sample.D), "cu_seqlens": sample.cu_seqlens()} | scalars | options
+
+
+# %%
+lab.run(overlaps_match_reference, overlaps_take_strong_decays, overlaps_pass_gradcheck)
+
+# %% [markdown]
+# It is easy to give a pair the rate of the token that wrote, where it should have that of the token that asks. With one
+# rate for all tokens nothing would show.
+
+
+# %%
+def with_the_writers_rate(k, beta, **others):
+    return chunk_scaled_dot_kkt_fwd_ref(k, **others) * beta.transpose(1, 2)[:, None]
+
+
+inputs = overlap_inputs((1, 16, 2, 8), 16)
+alike = inputs | {"beta": torch.full_like(inputs["beta"], 0.5)}
+lab.assert_close(with_the_writers_rate(**alike), chunk_scaled_dot_kkt_fwd(**alike))
+with lab.rejected():
+    lab.assert_close(with_the_writers_rate(**inputs), chunk_scaled_dot_kkt_fwd(**inputs))
+
+# %% [markdown]
+# ## Performance
+#
+# We time the forward, with rates and no decay.
+
+
+# %% tags=["checks"] module="recurrences.triangular.system"
+@lab.benchmark("The matrix A, 8 × T × 32 × 128", sizes=LENGTHS, target=lab.NearFloor(1.07), variants=VARIANTS)
+def overlaps_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
+    k, cu_seqlens = lab.batch((8, T, 32, 128), BF16, packed)
+    inputs: Any = {"k": l2norm_ref(k), "beta": torch.randn_like(k[..., 0]).sigmoid(), "cu_seqlens": cu_seqlens}
+    peers = lab.installed_peer("fla.ops.common.chunk_scaled_dot_kkt", "chunk_scaled_dot_kkt_fwd")
+    least_bytes = 2 * k.nbytes + inputs["beta"].nbytes
+    return lab.Workload(chunk_scaled_dot_kkt_fwd, chunk_scaled_dot_kkt_fwd_ref, inputs, least_bytes, peers=peers)
+
+
+# %%
+lab.show(overlaps_speed)
+
+# %% [markdown]
+# As we predicted, our kernel runs at a copy's speed once there is enough work, and so does fla's. The product is free.
+# With no chain between the chunks, packed sequences cost nothing extra either.
+#
+# ## Takeaways
+#
+# - The delta rule is linear attention on corrections $u$.
+# - When what a token writes depends on the state, unroll that too. The writes of a chunk then solve a triangular
+#   system.
+# - The system's matrix does not depend on the state, so all the chunks can invert theirs at once.
+#
+# ## Exercises
+#
+# **1.** What is $u$ if the keys of a chunk are at right angles to each other?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# No two keys overlap, so $A = 0$ and $u = y$. Each token corrects the old state, and none disturbs another. That can
+# hold for at most $K$ tokens.
+#
+# </details>
+#
+# **2.** Take [the DPLR rule](../4_dplr/01_dplr_recurrent.py) with one decay for the whole state. There
+# $u_t = S_{t-1}^\top a_t$ is an old value, which is read *before* the state fades, and the token adds
+# $b_t\, u_t^\top + k_t\, v_t^\top$. Find $A$ and $y$ such that $(I + A)\, u = y$.
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# The paths now end one step sooner, so use $\tilde f$ and $\tilde E$, which have $G_{t-1}$ in place of $G_t$, with
+# $G_{-1} = 0$. Unrolling gives
+#
+# $$
+# \begin{aligned}
+# u_t &= \tilde f_t\, S^\top a_t + \sum_{s < t} \tilde E_{ts}\, (a_t \cdot k_s)\, v_s \\
+# &\quad + \sum_{s < t} \tilde E_{ts}\, (a_t \cdot b_s)\, u_s .
+# \end{aligned}
+# $$
+#
+# The terms with no $u$ are $y_t$, and $A$ is the part of $-\tilde E \odot a\, b^\top$ below the diagonal.
+#
+# </details>
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 2, in code
+a, b = lab.randn(2, 6, 4, dtype=torch.float64)
+S = initial
+for t in range(6):
+    u[t] = S.T @ a[t]
+    S = g[t].exp() * S + b[t].outer(u[t]) + k[t].outer(v[t])
+f_sooner, E_sooner = (G - g).exp(), (G - g - G.T).exp().tril(-1)
+lab.assert_close(u - (E_sooner * (a @ b.T)) @ u, f_sooner * (a @ initial) + (E_sooner * (a @ k.T)) @ v)
+
+# %% [markdown]
+# ## Sources
+#
+# - Songlin Yang, Bailin Wang, Yu Zhang, Yikang Shen and Yoon Kim give the delta rule its chunked form in [Parallelizing
+#   Linear Transformers with the Delta Rule over Sequence Length](https://arxiv.org/abs/2406.06484). They reach it
+#   through products of Householder matrices, where we unroll.
+# - Songlin Yang, Jan Kautz and Ali Hatamizadeh add the gate in [Gated Delta
+#   Networks](https://arxiv.org/abs/2412.06464).
+# - The operator's name, arguments and layout are [fla's](https://github.com/fla-org/flash-linear-attention).

@@ -1,0 +1,408 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Decoding with the delta rule
+#
+# [Chunks](03_delta_rule.py) suit training, and reading a prompt. But a model that generates text has one new token at a
+# time, and a chunk of 64 would be 63 rows of zeros. This short chapter gives the delta rule a kernel for single steps,
+# and shows that a state can pass freely between the two.
+
+# %%
+import math
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.checks.common.inputs import BF16, in_pieces
+from fla_book.checks.recurrences.delta.forward import delta_inputs
+from fla_book.checks.recurrences.linear.backward import assert_gradients_match, attention_example
+from fla_book.checks.recurrences.linear.forward import with_decays
+from fla_book.ops.common.l2norm import l2norm_ref
+from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
+from fla_book.ops.common.varlen import clear_tail, count_sequences, sequence_bounds
+from fla_book.ops.recurrences.delta.backward import (
+    DELTA_INPUTS,
+    checked_delta,
+    chunk_delta_rule,
+    chunk_gated_delta_rule,
+    delta_gradients,
+)
+from fla_book.ops.recurrences.delta.forward import NORM_EPS, Delta, group_size
+from fla_book.ops.recurrences.delta.reference import chunk_delta_rule_ref, chunk_gated_delta_rule_ref
+from fla_book.ops.recurrences.states import allocate_outputs, state_tile, states_or_none
+from fla_book.runtime import (
+    Call,
+    accumulator,
+    all_contiguous,
+    cdiv,
+    check_bounds,
+    contiguous,
+    is_traced,
+    jit,
+    next_power_of_2,
+    operator,
+    unless_empty,
+)
+
+# %% [markdown]
+# ## The problem
+#
+# A model reads its prompt with the chunked form, which is called *prefill*, and keeps the final state. Each new token
+# then takes one step from that state. The cost of a step does not depend on how long the text has grown.
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+lab.draw_boxes(
+    "A prompt is read in chunks, and its state is handed to single steps",
+    {
+        "The prompt, by chunks": [
+            lab.Boxes(["chunk"] * 3, 0, width=3),
+            lab.Boxes(["S"], 3),
+            lab.Boxes([""] * 3, width=2),
+        ],
+        "The reply, by steps": [lab.Boxes([""] * 3, width=3), lab.Boxes(["S"], 3), lab.Boxes(["step"] * 3, 1, width=2)],
+    },
+)
+
+# %% [markdown]
+# There is nothing to derive, since a step is the rule as [we first wrote it](01_wy_representation.py), and the
+# reference is the one that we have.
+#
+# $$
+# \begin{aligned}
+# S &\leftarrow e^g\, S, \\
+# u &= \beta\, (v - S^\top k), \\
+# S &\leftarrow S + k\, u^\top, \\
+# o &= \text{scale} \cdot S^\top q .
+# \end{aligned}
+# $$
+#
+# ## The cost
+#
+# As for [the recurrence](../4_dplr/01_dplr_recurrent.py), a step is a copy of the state. We take the sizes of
+# Qwen3-Next, a published model whose delta-rule layers have 32 value heads of 128 × 128, in groups of two. For 256
+# sequences:
+
+# %%
+bytes_per_ms = lab.recorded("squared_relu_speed").machine.bytes_per_second / 1e3
+state_bytes = 32 * 128 * 128 * 4
+print(f"{256 * 2 * state_bytes / bytes_per_ms:.3f} ms, and {2000 * state_bytes / bytes_per_ms:.1f} µs for one sequence")
+
+
+# %% [markdown]
+# With few sequences the card needs less time than the host takes to launch a kernel. We could call the DPLR kernel, but
+# making its $a$, $b$ and $w$, normalising, and copying the keys of a group would take many launches. So we write one
+# kernel that does it all.
+#
+# ## The kernel
+#
+# A program holds some columns of one state, as always. It has all of $q$ and $k$, so it can normalise them itself,
+# which it does unless `EPS` is `None`.
+
+
+# %% tags=["ops"] module="recurrences.delta.recurrent"
+@jit(do_not_specialize=["given", "T"])
+def delta_step_kernel(
+    input_ptrs: tl.tuple,
+    initial_ptr: tl.tensor,
+    output_ptrs: tl.tuple,
+    cu_seqlens: tl.tensor,
+    scale: tl.float64,
+    given: tl.int64,
+    T: tl.int64,
+    GROUP: tl.constexpr,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    EPS: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr = input_ptrs
+    o_ptr, final_ptr = output_ptrs
+    head, j = slot_and_channels(V, BV)
+    n, h, i = head // H, head % H, tl.arange(0, BK)
+    first, stop = sequence_bounds(cu_seqlens, n, T)
+    state, inside = state_tile(head, i, j, K, V)
+    S = load(initial_ptr, state, inside & (n < given), ACC)
+    for t in tl.range(first, stop, num_stages=3):
+        place = t * H + h
+        q, k = load(q_ptr, place // GROUP * K + i, i < K, ACC), load(k_ptr, place // GROUP * K + i, i < K, ACC)
+        v, beta = load(v_ptr, place * V + j, j < V, ACC), tl.load(beta_ptr + place).to(ACC)
+        if EPS is not None:
+            q, k = q / tl.sqrt(tl.sum(q * q) + EPS), k / tl.sqrt(tl.sum(k * k) + EPS)
+        if g_ptr is not None:
+            S *= tl.exp(tl.load(g_ptr + place).to(ACC))
+
+        u = beta * (v - tl.sum(k[:, None] * S, axis=0))
+        S += k[:, None] * u[None, :]
+        store_if_wanted(o_ptr, place * V + j, scale.to(ACC) * tl.sum(q[:, None] * S, axis=0), j < V)
+    store_if_wanted(final_ptr, state, S, inside)
+
+
+# %% [markdown]
+# ### Borrowing a backward
+#
+# The chunked operator saves nothing but its inputs, so its backward does not care how the outputs were made. This
+# operator computes the same function, and can use the same backward.
+
+
+# %% tags=["ops"] module="recurrences.delta.recurrent"
+@operator
+def delta_by_steps(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    options: Delta,
+) -> tuple[Tensor, Tensor]:
+    N, (_, T, H, V), K = count_sequences(v, cu_seqlens), v.shape, k.shape[3]
+    check_bounds(cu_seqlens, total=T)
+    o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
+    if not is_traced(v):
+        BK, (initial, given) = next_power_of_2(K), states_or_none(initial, v)
+        BV, eps = min(next_power_of_2(V), 4096 // BK), NORM_EPS if options.normalise else None
+        inputs, outputs = all_contiguous((q, k, v, g, beta)), tuple(unless_empty(o, final))
+        numbers = options.scale, given, T, group_size(k, v), H, K, V, BK, BV, eps, accumulator(v.dtype)
+        grid = (N * H * cdiv(V, BV),)
+        delta_step_kernel[grid](inputs, initial, outputs, contiguous(cu_seqlens), *numbers, num_warps=2)
+        clear_tail(cu_seqlens, o)
+    return o, final
+
+
+@delta_by_steps.backward(saving=[*DELTA_INPUTS, "cu_seqlens"], outputs=["o", "final"])
+def step_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> Any:
+    return delta_gradients(call, do, dfinal)
+
+
+# %% [markdown]
+# The gated function takes `g` and `beta` by keyword only. fla has other arguments between them, so a call by position
+# would mean something else there.
+
+
+# %% tags=["api"] module="recurrences.delta.recurrent"
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    g: Tensor | None,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`chunk_gated_delta_rule` one token at a time, for decoding. Its backward pass is the chunked one."""
+    asked = scale, use_qk_l2norm_in_kernel, output_final_state
+    return checked_delta(delta_by_steps, (q, k, v, g, beta), initial_state, cu_seqlens, *asked)
+
+
+def fused_recurrent_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    *,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`fused_recurrent_gated_delta_rule` with no decay."""
+    asked = scale, use_qk_l2norm_in_kernel, output_final_state
+    return checked_delta(delta_by_steps, (q, k, v, None, beta), initial_state, cu_seqlens, *asked)
+
+
+def fused_recurrent_gated_delta_rule_ref(
+    q: Tensor, k: Tensor, v: Tensor, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    """`fused_recurrent_gated_delta_rule` in plain PyTorch."""
+    return chunk_gated_delta_rule_ref(q, k, v, **kwargs)
+
+
+def fused_recurrent_delta_rule_ref(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    """`fused_recurrent_delta_rule` in plain PyTorch."""
+    return chunk_delta_rule_ref(*args, **kwargs)
+
+
+# %% [markdown]
+# ## Checks
+#
+# The first check has the cases of the chunked form, with fewer tokens. The second is how a model uses the two: a prompt
+# by chunks, and then single tokens, must give what the reference gives in one go.
+
+
+# %% tags=["checks"] module="recurrences.delta.recurrent"
+@lab.check(
+    lab.case(shape=(2, 20, 1, 20, 7), scale=0.3),
+    lab.case(shape=(1, 3, 1, 128, 64), dtype=BF16),
+    lab.case(shape=(1, 12, 1, 8, 12), lengths=[0, 8, 1, 3, 0], g=None),
+    lab.case(shape=(1, 5, 4, 8, 12), group=2, use_qk_l2norm_in_kernel=True),
+    lab.full_size(shape=(64, 1, 32, 128, 128), dtype=BF16, group=2, use_qk_l2norm_in_kernel=True),
+    *(lab.full_size(shape=(1, 200, 16, K, V), dtype=BF16) for K, V in [(16, 16), (64, 64), (256, 256), (100, 201)]),
+)
+def steps_match_reference(**options: Any) -> None:
+    assert_gradients_match(fused_recurrent_gated_delta_rule, chunk_gated_delta_rule_ref, delta_inputs(**options))
+
+
+def prefill_then_decode(initial_state: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
+    tokens = ["q", "k", "v", "g", "beta"]
+    prompt, reply = ({name: inputs[name][:, part] for name in tokens} for part in (slice(35), slice(35, None)))
+    first, S = chunk_gated_delta_rule(**inputs | prompt, initial_state=initial_state)
+    decode = in_pieces(fused_recurrent_gated_delta_rule, [1, 1, 0, 2], tokens, "initial_state")
+    rest, S = decode(**inputs | reply, initial_state=S)
+    return torch.cat([first, rest], dim=1), S
+
+
+@lab.check(lab.case(decays=(-0.01, -0.03)), lab.case(decays=(0, -0.01, -5, -27, -math.inf)))
+def decoding_continues_a_prompt(decays: tuple[float, ...]) -> None:
+    inputs = with_decays(delta_inputs((1, 39, 1, 8, 5)), decays)
+    assert_gradients_match(prefill_then_decode, chunk_gated_delta_rule_ref, inputs)
+
+
+@lab.check()
+def steps_pass_gradcheck() -> None:
+    lab.assert_gradcheck(fused_recurrent_gated_delta_rule, **delta_inputs((1, 5, 1, 3, 2), torch.float64, [2, 0, 3]))
+
+
+# %%
+lab.run(steps_match_reference, decoding_continues_a_prompt, steps_pass_gradcheck)
+
+# %% [markdown]
+# The norm's $\varepsilon$ shows only in very short vectors, so they get a check of their own.
+
+
+# %% tags=["checks"] module="recurrences.delta.recurrent"
+@lab.check()
+def steps_normalise_short_vectors() -> None:
+    inputs = delta_inputs((1, 3, 1, 8, 5), use_qk_l2norm_in_kernel=True, initial_state=None)
+    short = {name: 1e-3 * inputs[name] for name in ("q", "k")}
+    assert_gradients_match(fused_recurrent_gated_delta_rule, chunk_gated_delta_rule_ref, inputs | short)
+
+
+# %%
+lab.run(steps_normalise_short_vectors)
+
+# %% [markdown]
+# We wrote both the kernels and the reference, so they could share a misunderstanding. The package's tests therefore
+# also compare them with the PyTorch code of Qwen3-Next in the `transformers` library. One thing that it settles is
+# which value heads share a key. They are neighbours: four value heads use the keys 0, 0, 1, 1. Dealing them out as 0,
+# 1, 0, 1 gives other results.
+
+# %%
+inputs = delta_inputs((1, 5, 4, 8, 8), group=2)
+in_turn = inputs | {name: inputs[name].repeat(1, 1, 2, 1) for name in ("q", "k")}
+with lab.rejected():
+    lab.assert_close(fused_recurrent_gated_delta_rule(**in_turn)[0], chunk_gated_delta_rule_ref(**inputs)[0])
+
+# %% [markdown]
+# The examples for the contract cover these two functions, and the last chapter's two.
+
+
+# %% tags=["checks"] module="recurrences.delta.recurrent"
+@lab.example(chunk_gated_delta_rule, chunk_gated_delta_rule_ref, roundings=4, chunkwise=True)
+def gated_delta_example(sample: lab.Sample) -> dict[str, Any]:
+    group = sample.choose(1, 1, 2) if sample.H < 32 else 1
+    arguments = attention_example(sample, group)
+    normalise = sample.choose(False, True) and arguments["k"].shape[3] > 4  # a shorter key's gradient cancels
+    k = arguments["k"] if normalise else sample.adjusted(arguments["k"], l2norm_ref)
+    beta = sample.adjusted(sample.tokens(group * sample.H), torch.sigmoid)
+    return arguments | {"k": k, "beta": beta, "use_qk_l2norm_in_kernel": normalise}
+
+
+@lab.example(chunk_delta_rule, chunk_delta_rule_ref, roundings=4, chunkwise=True)
+def delta_example(sample: lab.Sample) -> dict[str, Any]:
+    return {name: value for name, value in gated_delta_example.arguments(sample).items() if name != "g"}
+
+
+BY_STEPS: Any = {"roundings": 4, "stepwise": True, "chunkwise": True}
+gated_steps_example = lab.example(fused_recurrent_gated_delta_rule, fused_recurrent_gated_delta_rule_ref, **BY_STEPS)(
+    gated_delta_example.arguments
+)
+steps_example = lab.example(fused_recurrent_delta_rule, fused_recurrent_delta_rule_ref, **BY_STEPS)(
+    delta_example.arguments
+)
+
+# %% [markdown]
+# ## Performance
+#
+# We time one step, with the norm. The alternative is the chunked form on that one token.
+
+
+# %% tags=["checks"] module="recurrences.delta.recurrent"
+@lab.benchmark("One gated delta step, B × 1 × 32 × 128", sizes=[1, 4, 16, 64, 256, 1024], decodes=True)
+def delta_decoding_speed(B: int = 256) -> lab.Workload:
+    inputs = delta_inputs((B, 1, 32, 128, 128), BF16, group=2, use_qk_l2norm_in_kernel=True)
+    return lab.Workload(
+        fused_recurrent_gated_delta_rule,
+        chunk_gated_delta_rule_ref,
+        inputs,
+        least_bytes=2 * inputs["initial_state"].nbytes + 3 * inputs["v"].nbytes,
+        peers=lab.installed_peer("fla.ops", "fused_recurrent_gated_delta_rule"),
+        alternatives={"by chunks": chunk_gated_delta_rule},
+    )
+
+
+# %%
+lab.show(delta_decoding_speed)
+
+# %% [markdown]
+# With many sequences a step runs at the speed of a copy. With sixteen or fewer the time hardly changes, because it is
+# the host's, and a server would put the step in a CUDA graph. Chunks are over twice as slow on a single token. But
+# their time grows far more slowly with the length, so use them for prompts.
+#
+# ## Takeaways
+#
+# - Chunks and steps are two ways to compute one function, so they can share a state, a reference and a backward.
+# - Decoding is a copy of the state. With few sequences, what counts is the number of launches.
+# - Check your conventions against code that someone else wrote.
+#
+# ## Exercises
+#
+# **1.** A server pads some rows of its batch with a dummy token. Which $g$ and $\beta$ leave those states exactly as
+# they were?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# Both zero. The factor is then 1, and the correction is 0.
+#
+# </details>
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 1, in code
+inputs = delta_inputs((2, 1, 2, 8, 8))
+_, S = fused_recurrent_gated_delta_rule(**inputs | {"g": 0 * inputs["g"], "beta": 0 * inputs["beta"]})
+assert torch.equal(S, inputs["initial_state"])
+
+# %% [markdown]
+# **2.** Softmax attention keeps a key and a value for every token. With heads of 128 in `bfloat16`, at what length does
+# one head's store reach the size of one of our `float32` states?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# The state is 128 × 128 × 4 bytes, and a token takes 2 × 128 × 2. They are equal at 128 tokens.
+#
+# </details>
+#
+# ## Sources
+#
+# - The sizes, and the outside reference, are from the Qwen3-Next model in Hugging Face's
+#   [`transformers`](https://github.com/huggingface/transformers).
+# - The functions' names and arguments are [fla's](https://github.com/fla-org/flash-linear-attention).

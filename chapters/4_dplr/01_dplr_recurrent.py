@@ -1,0 +1,599 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # The recurrence
+#
+# [Linear attention](../2_linear_attention/01_recurrent_form.py) keeps a matrix of fixed size, and edits it as each
+# token arrives. This chapter derives the most general rule for that edit in the book, which is RWKV-7's, and runs it
+# one token after another. That is how a model generates text. The [next chapter](02_dplr_recurrent_backward.py) adds
+# the backward pass, and the public functions.
+
+# %%
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.checks.common.inputs import BF16, FP16, FP32
+from fla_book.ops.common.l2norm import l2norm_ref
+from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
+from fla_book.ops.common.varlen import clear_tail, count_sequences, each_sequence, sequence_bounds, with_zero_tail
+from fla_book.ops.recurrences.arguments import default_scale, require_recurrence
+from fla_book.ops.recurrences.states import allocate_outputs, starting_state, state_tile, states_or_none
+from fla_book.runtime import (
+    accumulator,
+    accumulator_dtype,
+    all_contiguous,
+    cdiv,
+    check_bounds,
+    contiguous,
+    is_traced,
+    jit,
+    multiprocessors,
+    next_power_of_2,
+    require_flag,
+    unless_empty,
+)
+
+# %% [markdown]
+# ## A matrix as a memory
+#
+# Linear attention files a value $v$ under a key $k$ by adding $k\, v^\top$ to its $K \times V$ state $S$, and reads
+# with $S^\top q$. Vectors are columns here, as they were there. Three steps lead from that to the general rule.
+#
+# **Erase.** Writing twice under one key leaves the sum of the two values, where we usually want the newer. So first
+# read what is there, $S^\top k$, and take a fraction $\alpha$ of it away. This is called a *delta rule*, and the code
+# tries it with $\alpha = 1$.
+#
+# $$
+# S \leftarrow S - \alpha\, k\, (S^\top k)^\top + k\, v^\top .
+# $$
+
+# %%
+k1, k2, v1, v2, v3 = torch.tensor([[0.6, 0.8], [-0.8, 0.6], [1, 2], [3, 4], [5, 6]])
+S = k1.outer(v1) + k2.outer(v2)
+lab.assert_close(S.T @ k1, v1)
+lab.assert_close((S + k1.outer(v3)).T @ k1, v1 + v3)
+
+S = S - k1.outer(S.T @ k1) + k1.outer(v3)
+lab.assert_close(S.T @ k1, v3)
+lab.assert_close(S.T @ k2, v2)
+
+# %% [markdown]
+# **Fade.** Give each row of the state a decay $w_i$ of its own, so that row $i$ shrinks by the factor $e^{w_i}$ at each
+# step.
+#
+# **Untie.** The key now plays three parts: where to read the old value, where to take it away, and where to write the
+# new one. Let these be three separate vectors, $a$, $b$ and $k$, so that erasing as above is the case $a = -k$ and
+# $b = \alpha\, k$. With the fading, and a query for the output, this is the whole rule:
+#
+# $$
+# \begin{aligned}
+# u_t &= S_{t-1}^\top\, a_t, \\
+# S_t &= \operatorname{diag}(e^{w_t})\, S_{t-1} + b_t\, u_t^\top + k_t\, v_t^\top, \\
+# o_t &= \text{scale} \cdot S_t^\top\, q_t .
+# \end{aligned}
+# $$
+#
+# Mind the order. The old value $u$ is read *before* the state fades, and the output $o$ is read *after* the write.
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+lab.draw_flow(
+    "One step: the old state is read and faded, two outer products are added, and the new state is read",
+    [
+        [lab.Step("the state before token t", 0, 7.8, 3)],
+        [lab.Step("fade by exp(w)", 0, 3.7, inputs={1.85: ""}), lab.Step("read with a", 4.1, 7.8, inputs={5.95: ""})],
+        [lab.Step("write u under b", 4.1, 7.8, inputs={5.95: "u"}), lab.Step("write v under k", 8.2, 12)],
+        [lab.Step("their sum: the state after token t", 0, 12, 3, {1.85: "", 5.95: "", 10.1: ""})],
+        [lab.Step("read with q, to get o", 3, 9, inputs={6: ""})],
+    ],
+)
+
+# %% [markdown]
+# Put $u$ back into the second line, and the old state is multiplied by the $K \times K$ matrix
+# $\operatorname{diag}(e^w) + b\, a^\top$. It is a diagonal matrix plus one of rank one, which gives the rule its name:
+# *diagonal plus low rank*, or DPLR. We never form that matrix, since multiplying by it would take $K$ times the work.
+#
+# The reference is the three lines in a loop. It can also walk from the last token to the first, for models that read
+# both ways. As before, `each_sequence` extends it to packed input.
+
+
+# %% tags=["ops"] module="recurrences.dplr.reference"
+def walk_batch(v: Tensor, q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, S: Tensor, reverse: bool) -> Any:
+    tokens = list(zip(*(each.unbind(1) for each in (q, k, v, a, b, w)), strict=True))
+    direction, outputs = -1 if reverse else 1, []
+    for q_t, k_t, v_t, a_t, b_t, w_t in tokens[::direction]:
+        u = (a_t[..., None] * S).sum(-2)
+        S = w_t[..., None].exp() * S + b_t[..., None] * u[..., None, :] + k_t[..., None] * v_t[..., None, :]
+        outputs.append((q_t[..., None] * S).sum(-2))
+    return torch.stack(outputs[::direction], dim=1) if outputs else v, S
+
+
+# %% [markdown]
+# The public reference has fla's arguments, where $w$ is called `gk`.
+
+
+# %% tags=["api"] module="recurrences.dplr.reference"
+def fused_recurrent_dplr_delta_rule_ref(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    gk: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`fused_recurrent_dplr_delta_rule` in plain PyTorch."""
+    S = starting_state(k, v, initial_state, cu_seqlens)
+    tensors = [each.to(S.dtype) for each in (v, q, k, a, b, gk)]
+    o, S = each_sequence(functools.partial(walk_batch, reverse=reverse), tensors, S, cu_seqlens)
+    return (default_scale(scale, k.shape[3]) * o).to(v.dtype), S if output_final_state else None
+
+
+# %% [markdown]
+# ## RWKV-7 is one case
+#
+# RWKV-7 calls its query $r$, and erases in a direction $\kappa$ of length one, which need not be its key. Its rate
+# $\alpha$ is a vector, with a number for each feature:
+#
+# $$
+# q = r, \qquad a = -\kappa, \qquad b = \kappa\, \alpha \quad \text{(elementwise)} .
+# $$
+#
+# In code $\kappa$ is `kk`. Beware that fla's name for the rate $\alpha$ is `a`, which is not the $a$ above.
+
+
+# %% tags=["api"] module="recurrences.dplr.reference"
+def fused_mul_recurrent_rwkv7_ref(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kk: Tensor,
+    a: Tensor,
+    scale: float | None = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`fused_mul_recurrent_rwkv7` in plain PyTorch."""
+    kk, a = with_zero_tail(kk, cu_seqlens), with_zero_tail(a, cu_seqlens)
+    b = kk.to(accumulator_dtype(v.dtype)) * a
+    options = scale, initial_state, output_final_state, reverse, cu_seqlens
+    return fused_recurrent_dplr_delta_rule_ref(r, k, v, -kk, b, w, *options)
+
+
+# %% [markdown]
+# The model's authors publish their own kernels, in RWKV-LM. Those compute the same thing in other conventions, and
+# mixing the two gives numbers that look plausible and are wrong.
+#
+# | | Here, and in fla | In RWKV-LM's `wkv7` kernel |
+# |---|---|---|
+# | The decay factor | $e^{w}$ | $e^{-e^{w}}$, so pass us `-w.exp()` |
+# | From the linear map's output $x$ | $w = -e^{-1/2}\, \text{sigmoid}(x)$ | $w = -\text{softplus}(-x) - 1/2$ |
+# | The state | $K \times V$, read as $S^\top r$ | $V \times K$, read as $S\, r$, so pass us `state.mT` |
+# | The update's last two terms | $b\, a^\top S + k\, v^\top$ | $S\, a\, b^\top + v\, k^\top$ |
+# | The scale | $K^{-1/2}$ if it is `None` | There is none, so our RWKV-7 functions default to `scale=1.0` |
+#
+# Since $K = V$ in the model, no shape check can catch a transposed state. Here is one step in their conventions, and in
+# ours.
+
+# %%
+r, x, k, v, a, b = lab.randn(6, 4, dtype=torch.float64)
+their_state, their_w = lab.randn(4, 4, dtype=torch.float64), -torch.nn.functional.softplus(-x) - 0.5
+after = their_state @ ((-their_w.exp()).exp().diag() + a.outer(b)) + v.outer(k)
+
+w = -their_w.exp()
+lab.assert_close(w, -(torch.e**-0.5) * x.sigmoid())
+token = [each.view(1, 1, 1, 4) for each in (r, k, v, a, b, w)]
+o, S = fused_recurrent_dplr_delta_rule_ref(*token, 1.0, their_state.mT[None, None], output_final_state=True)
+lab.assert_close(o.flatten(), after @ r)
+lab.assert_close(S[0, 0].mT, after)
+
+# %% [markdown]
+# ## The cost
+#
+# Two quite different cases matter. *Decoding* takes one token for each of many sequences. The state comes from memory
+# and goes back, and it is far larger than the token, so a step should cost just what copying the state would.
+#
+# On a *long sequence* the state can stay in registers throughout, and only the vectors move. The six inputs and $o$
+# make seven passes. But each element of the state takes five instructions a step, counting a multiply-and-add as one:
+# one for $u$, three for the update and one for $o$. None of them is a matrix product that the tensor cores could take.
+# An H100 has 132 multiprocessors, each of which does 128 such instructions in a cycle, at up to 1.98 GHz. With 64 heads
+# of 64 × 64:
+
+# %%
+bytes_per_ms = lab.recorded("squared_relu_speed").machine.bytes_per_second / 1e3
+print(f"Decoding 256 sequences: {256 * 64 * (2 * 64 * 64 * 4 + 7 * 64 * 2) / bytes_per_ms:.3f} ms of memory")
+print(f"8 × 4,096 tokens: {8 * 4096 * 64 * 7 * 64 * 2 / bytes_per_ms:.2f} ms of memory", end=", ")
+print(f"and {8 * 4096 * 64 * 5 * 64 * 64 / (132 * 128 * 1.98e6):.2f} ms of arithmetic")
+
+# %% [markdown]
+# For the first time, a kernel of ours will be limited by arithmetic, and cannot reach the floor. It has a second
+# problem too. Each step needs the one before, so any wait within a step is paid $T$ times over.
+#
+# ## The kernel
+#
+# The columns of a state still never meet: $u_j$, $o_j$ and the update of column $j$ all use only column $j$. So a
+# program again takes all $K$ rows and `BV` of the columns.
+#
+# At each step it needs five vectors of length $K$: $q$, $k$, $a$, $b$ and $w$. We shape them as columns, so that they
+# broadcast across the tile. When the flag `RATE` is set, the pointers for $a$ and $b$ hold RWKV-7's $\kappa$ and
+# $\alpha$ instead, and we convert them here. That saves the caller a kernel that writes $a$ and $b$.
+
+
+# %% tags=["ops"] module="recurrences.dplr.recurrent"
+@jit
+def load_keys(
+    ptrs: tl.tuple, place: tl.tensor, i: tl.tensor, K: tl.constexpr, RATE: tl.constexpr, ACC: tl.constexpr
+) -> Any:
+    q_ptr, k_ptr, a_ptr, b_ptr, w_ptr = ptrs
+    at, inside = place * K + i, i < K
+    q, k = load(q_ptr, at, inside, ACC), load(k_ptr, at, inside, ACC)
+    a, b = load(a_ptr, at, inside, ACC), load(b_ptr, at, inside, ACC)
+    if RATE:
+        a, b = -a, a * b
+    return q[:, None], k[:, None], a[:, None], b[:, None], tl.exp(load(w_ptr, at, inside, ACC))[:, None]
+
+
+# %% [markdown]
+# `place_at` finds the [place](../2_linear_attention/01_recurrent_form.py) for a given step of the walk, from either
+# end.
+
+
+# %% tags=["ops"] module="recurrences.dplr.recurrent"
+@jit
+def place_at(
+    step: tl.tensor, first: tl.tensor, stop: tl.tensor, h: tl.tensor, H: tl.constexpr, REVERSE: tl.constexpr
+) -> Any:
+    return (stop - 1 - step if REVERSE else first + step) * H + h
+
+
+# %% [markdown]
+# The loop's body is the three lines of the rule. The kernel can also write $u$, and a copy of the state every $C$
+# steps. Those are for the next chapter, and cost nothing while their pointers are `None`. Two more details serve speed,
+# and are explained below: `given`, the number of sequences that have an initial state, and `next_v`, which is loaded a
+# step early.
+
+
+# %% tags=["ops"] module="recurrences.dplr.recurrent"
+@jit(do_not_specialize=["given", "T", "C"])
+def walk_kernel(
+    key_ptrs: tl.tuple,
+    v_ptr: tl.tensor,
+    initial_ptr: tl.tensor,
+    o_ptr: tl.tensor,
+    final_ptr: tl.tensor,
+    u_ptr: tl.tensor,
+    checkpoints_ptr: tl.tensor,
+    cu_seqlens: tl.tensor,
+    scale: tl.float64,
+    given: tl.int64,
+    T: tl.int64,
+    C: tl.int64,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    RATE: tl.constexpr,
+    REVERSE: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    head, j = slot_and_channels(V, BV)
+    n, h, i = head // H, head % H, tl.arange(0, BK)
+    first, stop = sequence_bounds(cu_seqlens, n, T)
+    state, inside = state_tile(head, i, j, K, V)
+    S = load(initial_ptr, state, inside & (n < given), ACC)
+    v = load(v_ptr, place_at(0, first, stop, h, H, REVERSE) * V + j, (j < V) & (first < stop), ACC)
+    for step in tl.range(0, stop - first, num_stages=STAGES):
+        if checkpoints_ptr is not None and step & (C - 1) == 0:
+            tl.store(checkpoints_ptr + state + (first + step) // C * H * K * V, S, mask=inside)
+        place, next_place = place_at(step, first, stop, h, H, REVERSE), place_at(step + 1, first, stop, h, H, REVERSE)
+        next_v = load(v_ptr, next_place * V + j, (j < V) & (step + 1 < stop - first), ACC)
+        q, k, a, b, factor = load_keys(key_ptrs, place, i, K, RATE, ACC)
+
+        u = tl.sum(a * S, axis=0)
+        S = factor * S + b * u[None, :] + k * v[None, :]
+        store_if_wanted(o_ptr, place * V + j, scale.to(ACC) * tl.sum(q * S, axis=0), j < V)
+        store_if_wanted(u_ptr, place * V + j, u, j < V)
+        v = next_v
+    store_if_wanted(final_ptr, state, S, inside)
+
+
+# %% [markdown]
+# ### Removing the waits
+#
+# Launched with the usual four warps, this kernel spends most of each step waiting. Four things shorten the wait.
+#
+# - **Ask early.** A load from memory takes longer than a whole step's arithmetic. No address depends on the state, so
+#   with `num_stages` the vectors of the next steps are already [on their way](../1_triton/04_local_cumsum.py). The
+#   compiler does this only for loads of at least four bytes a thread. Our piece of $v$ is smaller, so the kernel
+#   fetches `next_v` itself.
+# - **One warp.** With 32 threads, a 64-element `bfloat16` vector has those four bytes a thread. And the two sums stay
+#   within a warp, whose threads can exchange registers directly, where several warps would have to meet.
+# - **Always load the state.** Triton decides which thread holds which element from the way a tile is loaded. A loaded
+#   tile gives each thread four neighbouring columns, which share the work of converting $a_i$, $b_i$ and the rest, and
+#   of the exponential. A tile from `tl.zeros` gives it one column, and nearly twice the instructions. So when there is
+#   no initial state we load it all the same, under a mask that is false because `given` is 0.
+# - **Narrower tiles for few heads.** A tile of 2,048 elements shares that work best. But a multiprocessor can advance
+#   four warps in each cycle, and so needs four of our programs to be busy. When there are too few heads for that, we
+#   take narrower tiles, which makes more programs.
+
+
+# %% tags=["ops"] module="recurrences.dplr.recurrent"
+class Tuning(NamedTuple):
+    elements: int
+    warps: int = 1
+    stages: int = 4
+
+
+def tune_walk(v: Tensor, state_elements: int) -> Tuning:
+    return Tuning(min(max(next_power_of_2(state_elements // (4 * multiprocessors(v))), 512), 2048))
+
+
+# %% [markdown]
+# ### Launching
+#
+# `Walk` holds the options. `by_columns` works out the grid and the constants, which the next chapter needs too, and
+# `run_walk` allocates the results and launches the kernel.
+
+
+# %% tags=["ops"] module="recurrences.dplr.recurrent"
+class Walk(NamedTuple):
+    scale: float
+    rate: bool
+    reverse: bool
+    keep_final: bool
+
+
+def by_columns(k: Tensor, v: Tensor, N: int, options: Walk, tuning: Tuning | None = None) -> tuple[Any, dict[str, Any]]:
+    """The grid and the constants of a kernel whose programs hold whole columns of a state."""
+    (H, K), V, BK = k.shape[2:], v.shape[3], next_power_of_2(k.shape[3])
+    tuning = tuning or tune_walk(v, N * H * K * V)
+    BV = min(next_power_of_2(V), tuning.elements // BK)
+    sizes = {"H": H, "K": K, "V": V, "BK": BK, "BV": BV, "ACC": accumulator(v.dtype)}
+    flags = {"RATE": options.rate, "REVERSE": options.reverse, "STAGES": tuning.stages, "num_warps": tuning.warps}
+    return (N * H * cdiv(V, BV),), sizes | flags
+
+
+def run_walk(
+    keys: tuple[Tensor, ...],
+    v: Tensor,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    options: Walk,
+    tuning: Tuning | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`keys` are q, k, a, b and w."""
+    N, T = count_sequences(v, cu_seqlens), v.shape[1]
+    check_bounds(cu_seqlens, total=T)
+    o, final = allocate_outputs(keys[0], v, cu_seqlens, options.keep_final)
+    if not is_traced(v):
+        grid, constants = by_columns(keys[0], v, N, options, tuning)
+        states, given = states_or_none(initial, v)
+        pointers = all_contiguous(keys), v.contiguous(), states, o, *unless_empty(final), None, None
+        walk_kernel[grid](*pointers, contiguous(cu_seqlens), options.scale, given, T, 1, **constants)
+        clear_tail(cu_seqlens, o)
+    return o, final
+
+
+# %% [markdown]
+# `checked_walk` checks the tensors with `require_recurrence`, under the caller's names for them, and then the options.
+
+
+# %% tags=["ops"] module="recurrences.dplr.recurrent"
+def checked_walk(
+    keys: dict[str, Tensor], v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, asked: Any
+) -> Walk:
+    """`asked` is a `Walk` as the caller gave it. The result is safe to use."""
+    require_recurrence(keys, v, initial_state, cu_seqlens)
+    require_flag("reverse", asked.reverse)
+    require_flag("output_final_state", asked.keep_final)
+    return asked._replace(scale=default_scale(asked.scale, next(iter(keys.values())).shape[3]))
+
+
+# %% [markdown]
+# ## Checks
+#
+# The inputs matter more here than in any earlier chapter. The direction $\kappa$ must have length one, or the state
+# grows until it overflows. And decays must be slow, so that a token still matters hundreds of steps later, and small
+# errors have time to build up. Across a head's features, ours range from those of a real model down to a thousand times
+# slower.
+
+
+# %% tags=["checks"] module="recurrences.dplr.recurrent"
+def rwkv7_inputs(
+    shape: tuple[int, ...], dtype: torch.dtype = FP32, lengths: list[int] | None = None, slowest: float = 1e-3
+) -> dict[str, Any]:
+    """The arguments of `fused_mul_recurrent_rwkv7`, for a shape of B, T, H, K, V."""
+    B, T, H, K, V = shape
+    r, w, k, kk, alpha = (lab.randn(B, T, H, K, dtype=dtype) for _ in range(5))
+    v, cu_seqlens = lab.sequences((B, T, H, V), dtype, lengths)
+    w = -0.6065 * w.sigmoid() * slowest ** torch.linspace(0, 1, K, dtype=dtype, device=lab.DEVICE)
+    S = lab.randn(count_sequences(v, cu_seqlens), H, K, V, dtype=accumulator_dtype(dtype))
+    tensors = {"r": r, "w": w, "k": k, "v": v, "kk": l2norm_ref(kk), "a": alpha.uniform_()}
+    return tensors | {"initial_state": S, "output_final_state": True, "cu_seqlens": cu_seqlens}
+
+
+def rwkv7_forward(r: Tensor, w: Tensor, k: Tensor, v: Tensor, kk: Tensor, a: Tensor, **options: Any) -> Any:
+    """`fused_mul_recurrent_rwkv7`, so far without a backward pass."""
+    keys = {"r": r, "k": k, "kk": kk, "a": a, "w": w}
+    initial, cu_seqlens = options.get("initial_state"), options.get("cu_seqlens")
+    asked = Walk(1.0, True, options.get("reverse", False), options.get("output_final_state", False))
+    walk = checked_walk(keys, v, initial, cu_seqlens, asked)
+    o, final = run_walk(tuple(keys.values()), v, initial, cu_seqlens, walk, options.get("tuning"))
+    return o, final if walk.keep_final else None
+
+
+def assert_forward_matches(function: Any, inputs: dict[str, Any]) -> None:
+    o, S = function(**inputs)
+    exact_o, exact_S = lab.evaluate_exactly(fused_mul_recurrent_rwkv7_ref, inputs, None).values()
+    lab.assert_close(o, exact_o, dtype=inputs["v"].dtype, name="o")
+    lab.assert_close(S, exact_S, dtype=FP32, name="the final state")
+
+
+@lab.check(
+    lab.case(shape=(2, 40, 2, 20, 7)),
+    lab.case(shape=(3, 1, 2, 64, 64), dtype=BF16),
+    lab.case(shape=(1, 9, 1, 256, 20), dtype=FP16, reverse=True),
+    lab.case(shape=(1, 40, 2, 8, 12), lengths=[0, 16, 24, 0], reverse=True),
+    lab.case(shape=(1, 3, 2, 8, 12), lengths=[0, 2, 1], initial_state=None),
+    lab.full_size(shape=(8, 4096, 64, 64, 64), dtype=BF16),
+    lab.full_size(shape=(256, 1, 64, 64, 64), dtype=BF16),
+    *(
+        lab.full_size(shape=(9, T, 3, K, V))
+        for T in (1, 300)
+        for K, V in [(16, 16), (128, 128), (256, 256), (100, 201)]
+    ),
+)
+def walk_matches_reference(
+    shape: tuple[int, ...], dtype: torch.dtype = FP32, lengths: list[int] | None = None, **changes: Any
+) -> None:
+    assert_forward_matches(rwkv7_forward, rwkv7_inputs(shape, dtype, lengths) | changes)
+
+
+# %%
+lab.run(walk_matches_reference)
+
+# %% [markdown]
+# Why insist on slow decays? Here is a "recurrence" that has no memory at all: it treats each token as a sequence of its
+# own. With $w = -9$ and a small rate, the state has all but vanished after one step, and it passes in `bfloat16`. With
+# our inputs it does not.
+
+
+# %%
+def without_memory(r, k, v, **others):
+    return (r.double() * k).sum(-1, keepdim=True).mul(v).to(v.dtype)
+
+
+inputs = rwkv7_inputs((1, 50, 2, 64, 64), BF16) | {"initial_state": None}
+easy = inputs | {"w": torch.full_like(inputs["w"], -9), "a": inputs["a"] / 10_000}
+lab.assert_close(without_memory(**easy), fused_mul_recurrent_rwkv7_ref(**easy)[0])
+with lab.rejected():
+    lab.assert_close(without_memory(**inputs), fused_mul_recurrent_rwkv7_ref(**inputs)[0])
+
+# %% [markdown]
+# ## Performance
+#
+# We time both cases, with decays like a real model's. The alternatives are the steps on the way to our kernel: four
+# warps that do not ask early, then one warp, then one warp that asks early. That last one lacks only the narrower
+# tiles.
+
+
+# %% tags=["checks"] module="recurrences.dplr.recurrent"
+SIMPLER = {
+    "four warps": Tuning(elements=4096, warps=4, stages=1),
+    "one warp": Tuning(elements=2048, warps=1, stages=1),
+    "asking early": Tuning(elements=2048, warps=1, stages=4),
+}
+
+
+def walk_workload(inputs: dict[str, Any], states: int) -> lab.Workload:
+    return lab.Workload(
+        rwkv7_forward,
+        fused_mul_recurrent_rwkv7_ref,
+        inputs,
+        least_bytes=7 * inputs["v"].nbytes + states,
+        peers=lab.installed_peer("fla.ops.rwkv7.fused_recurrent", "fused_mul_recurrent_rwkv7"),
+        alternatives={name: functools.partial(rwkv7_forward, tuning=each) for name, each in SIMPLER.items()},
+    )
+
+
+@lab.benchmark(
+    "One decoding step, B × 1 × 64 × 64", sizes=[4, 16, 64, 256, 1024, 2560], target=lab.NearFloor(1.05), decodes=True
+)
+def decoding_speed(B: int = 256) -> lab.Workload:
+    inputs = rwkv7_inputs((B, 1, 64, 64, 64), BF16, slowest=1)
+    return walk_workload(inputs, 2 * inputs["initial_state"].nbytes)
+
+
+@lab.benchmark(
+    "The recurrence, forward, B × 4096 × 64 × 64",
+    sizes=[1, 2, 4, 8, 16, 32],
+    target=lab.FasterThan(2, "fla"),
+    variants={"packed sequences": {"packed": True}, "an odd length": {"T": 4099}, "ten times the length": {"T": 40960}},
+)
+def walk_speed(B: int = 8, T: int = 4096, packed: bool = False) -> lab.Workload:
+    shape, lengths = ((1, B * T, 64, 64, 64), lab.mixed_lengths(B * T)) if packed else ((B, T, 64, 64, 64), None)
+    inputs = rwkv7_inputs(shape, BF16, lengths, slowest=1) | {"initial_state": None, "output_final_state": False}
+    return walk_workload(inputs, 0)
+
+
+# %%
+lab.show(decoding_speed)
+lab.show(walk_speed)
+
+# %% [markdown]
+# Decoding is a copy of the state, as we predicted, and once there are enough sequences both we and fla run at a copy's
+# speed. Below that, the time is the host's.
+#
+# The second plot has a logarithmic scale, as everyone is far from the floor. At the table's size, four warps that do
+# not ask early are about as fast as fla's kernel. One warp alone gains nothing, but it is what lets the compiler ask
+# early, and the two together are over twice as fast. The narrower tiles help on the left, where there are few heads.
+#
+# The result still takes about three times our estimate for the arithmetic, and six times the floor. Only about half of
+# the loop's instructions touch the state, and the rest fetch and convert the vectors. Packed sequences of mixed lengths
+# are slower still: the longest here has about twice 4,096 tokens, and nothing can shorten a chain of steps. To do much
+# better we must stop taking one token at a time.
+#
+# ## Takeaways
+#
+# - The DPLR rule reads an old value, fades the state, and adds two outer products. RWKV-7 is one choice of $a$ and $b$.
+# - The columns of a state never meet, so they can go to separate programs.
+# - In a long chain of small steps, remove the waits: keep the sums within a warp, and ask early for every load.
+# - Test a memory with inputs that it has to remember.
+#
+# ## Exercises
+#
+# **1.** Choose $a$, $b$ and $w$ so that the rule is plain linear attention. Then write its outputs with no loop.
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# Set all three to zero. Then $o_t = \text{scale} \cdot \sum_{s \le t} (q_t \cdot k_s)\, v_s$, which is the matrix of
+# all the matches, cut off above its diagonal, times the values.
+#
+# </details>
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 1, in code
+q, k, v = lab.randn(3, 1, 9, 1, 4)
+o, _ = rwkv7_forward(q, 0 * k, k, v, 0 * k, 0 * k)
+lab.assert_close(o.squeeze(), (q.squeeze() @ k.squeeze().T).tril() @ v.squeeze())
+
+# %% [markdown]
+# **2.** With no decay and one rate $\alpha$ for all features, the state is multiplied by $I - \alpha\, \kappa\,
+# \kappa^\top$. What does that do to a column of the state, and what goes wrong if $\kappa$ has length 2?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# It leaves alone whatever is at right angles to $\kappa$, and multiplies the part along $\kappa$ by
+# $1 - \alpha \lVert \kappa \rVert^2$. With length one that lies between 0 and 1. With length 2 and $\alpha = 1$ it is
+# −3, so the state can triple at every step. This is why the block has an `l2norm`.
+#
+# </details>
+#
+# ## Sources
+#
+# - Bo Peng and others introduce RWKV-7 as a generalised delta rule. The conventions in our table are those of RWKV-LM's
+#   [demonstration model](https://github.com/BlinkDL/RWKV-LM/blob/main/RWKV-v7/rwkv_v7_demo.py) and
+#   [CUDA kernel](https://github.com/BlinkDL/RWKV-LM/blob/main/RWKV-v7/train_temp/cuda/wkv7_cuda_fp32.cu).
+# - The name DPLR for this rule, and the functions' arguments, are
+#   [fla's](https://github.com/fla-org/flash-linear-attention).

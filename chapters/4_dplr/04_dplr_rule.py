@@ -1,0 +1,603 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # The DPLR rule, by chunks
+#
+# [The last chapter](03_dplr_weights.py) turned a chunk of the DPLR rule into matrix products. Here we carry a state
+# through the chunks, in a single kernel that is right for any decay and fast for mild ones.
+
+# %%
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.checks.common.inputs import BF16, FP16, FP32
+from fla_book.checks.recurrences.dplr.recurrent import rwkv7_inputs
+from fla_book.checks.recurrences.dplr.weights import chunk_example
+from fla_book.checks.recurrences.linear.forward import DECAYS, assert_outputs_match, with_decays
+from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
+from fla_book.ops.common.numerics import as_operand, dither_to_bfloat16, product, quick_exp
+from fla_book.ops.common.varlen import count_sequences, sequence_bounds
+from fla_book.ops.recurrences.chunks import chunk_rows, load_rows
+from fla_book.ops.recurrences.decay import bounded
+from fla_book.ops.recurrences.dplr.recurrent_backward import fused_recurrent_rwkv7
+from fla_book.ops.recurrences.dplr.reference import fused_recurrent_dplr_delta_rule_ref
+from fla_book.ops.recurrences.dplr.weights import (
+    causal,
+    dplr_chunk,
+    load_stack,
+    mild_weights,
+    spans,
+    stack_index,
+    stack_rows,
+    store_stack,
+    strong_weights,
+    total_decay,
+    weights_by_definition,
+    weights_by_one_split,
+)
+from fla_book.ops.recurrences.states import allocate_outputs, state_tile, states_or_none
+from fla_book.ops.recurrences.tiles import Tiles, is_tuned, tile_side
+from fla_book.ops.recurrences.triangular.inverse import invert
+from fla_book.runtime import cdiv, jit, unless_empty
+
+
+# %% [markdown]
+# ## One chunk, in order
+#
+# A kernel cannot cheaply take half of a tile, so we arrange the chunk to need only whole ones. Pad $v$ to a stack with
+# zeros in its *top* half, and $X$ to $2C \times 2C$ with zeros everywhere but its top left quarter. With one split, a
+# chunk is then four lines:
+#
+# $$
+# \begin{aligned}
+# \hat o &\leftarrow \mathit{fq}\, (\sqrt\tau \odot S) + W v, \\
+# u &\leftarrow X \hat o, \\
+# \hat o &\leftarrow \hat o + W u, \\
+# S &\leftarrow \tau \odot S + \sqrt\tau \odot \mathit{zk}^\top (u + v) .
+# \end{aligned}
+# $$
+#
+# After the first line, the top half of $\hat o$ is $y$. The second makes $u$ from that, with zeros in its *bottom*
+# half, so that $u + v$ is the stack $\hat v$. The third adds what the readers get from $u$. The same lines serve a
+# chunk that goes by halves. There $\mathit{fq}$ and $\mathit{zk}$ have the plain $f$ and $z$ in them, and 1 stands in
+# place of $\sqrt\tau$.
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+lab.draw_flow(
+    "The weights and the inverse need only the chunk's inputs; the rest waits for the state",
+    [
+        [lab.Step("Scale the stacks", 0, 6, 0, {1: "q̂", 3: "k̂", 5: "w"})],
+        [lab.Step("Weigh the pairs", 0, 3.6, 0, {1.8: "fq, zk"})],
+        [lab.Step("Invert", 0, 1.8, 0, {0.9: "W"})],
+        [lab.Step("Solve for u, read o, write S′", 0, 10, 1, {0.9: "X", 2.7: "W", 4.6: "fq, zk", 7.3: "v", 9: "S"})],
+    ],
+)
+
+# %% [markdown]
+# The four lines must agree with the last chapter's `dplr_chunk`. In the code, `root` is $\sqrt\tau$.
+
+# %%
+S, q_hat, k_hat, v, w = chunk_example()
+(F, Z), root = spans(6, w), (w.sum(0) / 2).exp()[:, None]
+fq, zk = ((F - 0.5) @ w).exp() * q_hat, ((Z - 0.5) @ w).exp() * k_hat
+W, padded_v = causal(6, w) * (fq @ zk.T), torch.cat([0 * v, v])
+X = torch.block_diag((torch.eye(6).to(W) - W[:6, :6]).inverse(), W.new_zeros(6, 6))
+
+o_hat = fq @ (root * S) + W @ padded_v
+u = X @ o_hat
+results = o_hat + W @ u, root**2 * S + root * (zk.T @ (u + padded_v))
+for ours, exact in zip(results, dplr_chunk(S, q_hat, k_hat, v, w, weights_by_definition), strict=True):
+    lab.assert_close(ours, exact)
+
+# %% [markdown]
+# ## Reference
+#
+# The reference is [the recurrence's](01_dplr_recurrent.py), under the names and arguments of the two functions that we
+# are building, `chunk_dplr_delta_rule` and `chunk_rwkv7`. We will come to `lower_bound` shortly.
+
+
+# %% tags=["api"] module="recurrences.dplr.reference"
+def chunk_dplr_delta_rule_ref(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    gk: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    lower_bound: float | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`chunk_dplr_delta_rule` in plain PyTorch, one token at a time. It has no use for the hint."""
+    state = initial_state, output_final_state
+    return fused_recurrent_dplr_delta_rule_ref(q, k, v, a, b, gk, scale, *state, cu_seqlens=cu_seqlens)
+
+
+def chunk_rwkv7_ref(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float | None = 1.0,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """`chunk_rwkv7` in plain PyTorch, one token at a time."""
+    return chunk_dplr_delta_rule_ref(r, k, v, a, b, w, scale, *args, **kwargs)
+
+
+# %% [markdown]
+# ## The cost
+#
+# Six tensors come in and one goes out, which makes seven passes. We take $C = 32$, so that a stack has the 64 rows that
+# `wgmma` wants. With heads of 64, every product is then 64 × 64 × 64. There are five in the four lines, one for $W$,
+# and two of half the size for $f$ and $z$. Every element of $f$ and $z$ also takes an exponential, and each of the
+# H100's 132 multiprocessors does 16 exponentials in a cycle, at up to 1.98 GHz. For 8 × 4,096 tokens with 64 heads:
+
+# %%
+machine, chunks = lab.recorded("squared_relu_speed").machine, 8 * 4096 * 64 // 32
+print(f"Memory: {7 * chunks * 32 * 64 * 2 / machine.bytes_per_second * 1e3:.2f} ms")
+print(f"Products: {7 * chunks * 2 * 64**3 / machine.flops_per_second * 1e3:.2f} ms")
+print(f"Exponentials: {2 * chunks * 64**2 / (132 * 16 * 1.98e6):.2f} ms")
+
+# %% [markdown]
+# Memory sets the floor. But within a program these things mostly wait for one another, so their times add up, to about
+# a millisecond. That is the time to expect, and we have yet to count the inverse.
+#
+# The delta rule made $W$ and $X$ in a launch of their own, for all the chunks at once. Here that launch would read five
+# tensors and write $W$, which is as large as two, and the second launch would read all of those again. With $v$ and $o$
+# that is 16 passes in place of seven, even without $X$. So this time one kernel does everything.
+#
+# ## The kernel
+#
+# ### Which way?
+#
+# One split works if no feature decays too far within the chunk. We call a chunk *mild* if, for every feature, the mean
+# of its decays is at least −1.25. Over 32 tokens the factors then stay within $e^{\pm 20}$, which leaves plenty of
+# range for the inputs. `float16` itself ends at $e^{11}$, but
+# [its operands](../2_linear_attention/02_linear_attention.py#a-product-of-tiles) are tf32.
+#
+# The host cannot know whether a chunk is mild without waiting for the card. So the kernel decides, for each chunk, with
+# an `if`. A model may *reset* its state at the start of each document, with a decay of $-\infty$ and $a = 0$. It then
+# pays for the slow way only in those chunks.
+#
+# The `if` is not free, because the compiler must keep room for both branches. A caller who knows a `lower_bound` on the
+# decays can say so, and we call that promise a *hint*. If the bound is safely within the limit, we compile the fast way
+# alone.
+#
+# What if the hint is false? An overflow might or might not follow, and a plausible wrong answer is the worst outcome.
+# So the kernel still looks at each total, and makes $\sqrt\tau$ NaN if it is not mild.
+#
+# `Dplr` holds these choices. Its last two fields are for later chapters.
+
+
+# %% tags=["ops"] module="recurrences.dplr.forward"
+class Dplr(NamedTuple):
+    scale: float
+    limit: float
+    hinted: bool
+    keep_final: bool = False
+    saving: bool = False
+    stretch: int | None = None
+
+
+def limit_and_hint(lower_bound: float | None) -> tuple[float, bool]:
+    limit = -1.25
+    return limit, lower_bound is not None and lower_bound >= 0.8 * limit
+
+
+@jit
+def is_mild(total: tl.tensor, start: tl.tensor, stop: tl.tensor, C: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    """For each feature. A NaN is not mild."""
+    return total >= LIMIT * tl.minimum(stop - start, C).to(tl.float32)
+
+
+@jit
+def root_if_mild(total: tl.tensor, mild: tl.tensor) -> tl.tensor:
+    return tl.where(mild, quick_exp(total / 2), float("nan"))
+
+
+# %% [markdown]
+# ### The inverse
+#
+# This is the one place where we do take a quarter of a tile, since inverting a padded $A$ would be eight times the
+# arithmetic. We cut it out with `tl.split`, [invert it](../3_delta_rules/02_ut_transform.py) and
+# [dither it](../3_delta_rules/03_delta_rule.py) as before, and put the zeros around it with `tl.join`. With 16-bit
+# inputs the inverse is made in `float16`, so we round to that before cutting, and the threads have half the bytes to
+# exchange.
+
+
+# %% tags=["ops"] module="recurrences.dplr.forward"
+@jit
+def invert_corner(W: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
+    """A tile like W, with X in its top left quarter and zeros in the others."""
+    C: tl.constexpr = W.shape[0] // 2
+    narrow = W.to(tl.float16) if DOT.primitive_bitwidth == 16 else W
+    left, _ = tl.split(narrow.reshape(2, C, 2, C).permute(1, 3, 0, 2))
+    corner, _ = tl.split(left)
+    X = invert(-corner.to(W.dtype), DOT)
+    X = (dither_to_bfloat16(X) if DOT == tl.bfloat16 else X).to(DOT)
+    zeros = tl.zeros_like(X)
+    return tl.join(tl.join(X, zeros), tl.join(zeros, zeros)).permute(2, 0, 3, 1).reshape(2 * C, 2 * C)
+
+
+# %% [markdown]
+# ### Keeping the states
+#
+# For the backward pass, the kernel can write down the state at each boundary between chunks. We number the boundaries
+# like [slots](../1_triton/03_finding_chunks.py). But a sequence has one more boundary than it has chunks, so sequence
+# $n$ begins at `first // C + 2 * n`, where its slots begin at `first // C + n`. The forward needs only the state
+# *before* each chunk. It fills the numbers that are left over all the same, so that no result holds stale memory.
+
+
+# %% tags=["ops"] module="recurrences.states"
+@jit
+def boundary(start: tl.tensor, n: tl.tensor, h: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """The number of the state before a chunk. The one after it is H further on."""
+    return (start // C + 2 * n) * H + h
+
+
+@jit
+def keep_state(
+    ptr: tl.tensor, number: tl.tensor, St: tl.tensor, j: tl.tensor, K: tl.constexpr, V: tl.constexpr
+) -> None:
+    if ptr is not None:
+        at, inside = state_tile(0, j, tl.arange(0, St.shape[1]), V, K)
+        tl.store(ptr + number * K * V + at, St, inside)
+
+
+# %% [markdown]
+# ### Through the chunks
+#
+# As for [the delta rule](../3_delta_rules/03_delta_rule.py), a program holds the transpose of some columns of a state,
+# so that each fresh result is the left side of the next product. The last six lines of the loop are our four,
+# transposed. The scale goes into $q$, the bottom half of its stack, and `tl.min(mild)` asks whether all the features
+# are mild. `COLUMNS` and `REVERSE` are for the next two chapters, so for now read them as `V` and false.
+#
+# One option is new. A compiler likes to *hoist* whatever is the same in each round out of a loop, and to keep it in
+# registers. Here that is a crowd of masks and addresses, and there are no registers to spare, so some are
+# [spilled](../5_layers_and_losses/02_normalisation.py) to memory. `disable_licm` tells the compiler to work them out
+# afresh in each round.
+
+
+# %% tags=["ops"] module="recurrences.dplr.forward"
+@jit
+def scale_queries(stack: tl.tensor, scale: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
+    _, top = stack_index(stack.shape[0] // 2)
+    return tl.where(top, 1, scale.to(ACC))[:, None] * stack
+
+
+@jit(do_not_specialize=["given", "T"])
+def dplr_kernel(
+    input_ptrs: tl.tuple,
+    X_ptr: tl.tensor,
+    initial_ptr: tl.tensor,
+    output_ptrs: tl.tuple,
+    cu_seqlens: tl.tensor,
+    scale: tl.float64,
+    given: tl.int64,
+    T: tl.int64,
+    COLUMNS: tl.constexpr,
+    REVERSE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    HINTED: tl.constexpr,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    C: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+    HOIST: tl.constexpr = False,
+) -> None:
+    q_ptr, k_ptr, v_ptr, a_ptr, b_ptr, w_ptr = input_ptrs
+    o_ptr, final_ptr, u_ptr, states_ptr = output_ptrs
+    DOT: tl.constexpr = v_ptr.dtype.element_ty
+    head, j = slot_and_channels(COLUMNS, BV)
+    n, h, i = head // H, head % H, tl.arange(0, BK)
+    first, stop = sequence_bounds(cu_seqlens, n, T)
+    state, inside = state_tile(head, i, j, K, COLUMNS)
+    St = load(initial_ptr, state, inside & (n < given), ACC).T
+    chunks, top = tl.cdiv(stop - first, C), stack_index(C)[1]
+    if not REVERSE:
+        for spare in range(first // C + chunks, stop // C + 2):
+            keep_state(states_ptr, boundary(spare * C, n, h, H, C), St, j, K, V)
+    for c in tl.range(0, chunks, num_stages=STAGES, disable_licm=not HOIST):
+        start = first + (chunks - 1 - c if REVERSE else c) * C
+        rows = stack_rows(start, stop, h, H, C)
+        q_hat, k_hat = load_stack(a_ptr, q_ptr, rows, i, K), load_stack(b_ptr, k_ptr, rows, i, K)
+        v, w = load_stack(None, v_ptr, rows, j, V), load_rows(w_ptr, chunk_rows(start, stop, h, H, C), i, K)
+        keep_state(states_ptr, boundary(start, n, h, H, C) + REVERSE * H, St, j, K, V)
+
+        total = total_decay(w if HINTED else bounded(w), DOT, ACC)
+        mild, q_hat = is_mild(total, start, stop, C, LIMIT), scale_queries(q_hat, scale, ACC)
+        if HINTED or tl.min(mild):
+            W, fq, zk = mild_weights(q_hat, k_hat, w, REVERSE, DOT)
+            root = root_if_mild(total, mild)
+        else:
+            W, fq, zk = strong_weights(q_hat, k_hat, w, REVERSE, DOT)
+            root = tl.full([BK], 1, ACC)
+        if REVERSE:
+            fq, zk, X = zk, fq, load_stack(X_ptr, None, rows, tl.arange(0, 2 * C), C).T
+        else:
+            X = invert_corner(W, DOT)
+            store_stack(X_ptr, None, rows, tl.arange(0, 2 * C), C, X)
+
+        Wt = as_operand(W, DOT).T
+        ot = product(root[None, :] * St, fq.T, DOT) + product(v.T, Wt, DOT)
+        ut = as_operand(product(ot, X.T, DOT), DOT)
+        ot += product(ut, Wt, DOT)
+        store_stack(u_ptr, o_ptr, rows, j, V, tl.where(top[None, :], ut, as_operand(ot, DOT)).T)
+        St = quick_exp(total)[None, :] * St + root[None, :] * product(ut + v.T, zk, DOT)
+    if REVERSE:
+        keep_state(states_ptr, boundary(first, n, h, H, C), St, j, K, V)
+    store_if_wanted(final_ptr, state, St.T, inside)
+
+
+# %% [markdown]
+# ### Launching
+#
+# Heads of 64 get three stages, so that a chunk is on its way from memory while the one before is worked on. Two such
+# programs still fit in a multiprocessor's shared memory, and each works while the other waits. With keys of 128, two
+# fit only with one stage. All other shapes, keys of 256 among them, take chunks of 16 and at most 32 columns. That
+# keeps them clear of `wgmma` and [its faults](../3_delta_rules/04_delta_rule_backward.py), however many warps they need
+# for their registers. `changes` replaces any of the kernel's constants, for experiments.
+
+
+# %% tags=["ops"] module="recurrences.dplr.forward"
+def dplr_tiles(k: Tensor, v: Tensor, reverse: bool = False) -> Tiles:
+    BK = tile_side(k.shape[3])
+    if is_tuned(k, v) and BK <= 128:
+        return Tiles(32, BK, 64, stages=1 if BK == 128 else 2 if reverse else 3, warps=4)
+    row_bytes = BK * v.itemsize
+    stages, warps = 2 if row_bytes <= 256 else 1, min(max(row_bytes // 64, 2), 8)
+    return Tiles(16, BK, tile_side(v.shape[3], 32), stages, warps)
+
+
+def carry_dplr(
+    inputs: tuple[Tensor, ...],
+    X: Tensor | None,
+    initial: Tensor | None,
+    outputs: tuple[Tensor | None, ...],
+    cu_seqlens: Tensor | None,
+    options: Dplr,
+    reverse: bool = False,
+    **changes: Any,
+) -> None:
+    """From contiguous q, k, v, a, b and w, fill o, the final state, u and the chunks' states. Any may be None."""
+    k, v = inputs[1:3]
+    N, (_, T, H, V) = count_sequences(v, cu_seqlens), v.shape
+    columns, (initial, given) = V if initial is None else initial.shape[3], states_or_none(initial, v)
+    constants = dplr_tiles(k, v, reverse).constants(k, v)
+    constants |= {"LIMIT": options.limit, "HINTED": options.hinted} | changes
+    dplr_kernel[(N * H * cdiv(columns, constants["BV"]),)](
+        inputs, X, initial, outputs, cu_seqlens, options.scale, given, T, columns, reverse, **constants
+    )
+
+
+# %% [markdown]
+# ## Checks
+#
+# The inputs are those of [the recurrence](01_dplr_recurrent.py), with decays that range over the features from RWKV-7's
+# strongest to very slow ones.
+
+
+# %% tags=["checks"] module="recurrences.dplr.forward"
+def dplr_inputs(
+    shape: tuple[int, ...],
+    dtype: torch.dtype = FP32,
+    lengths: list[int] | None = None,
+    slowest: float = 1e-3,
+    **changes: Any,
+) -> dict[str, Any]:
+    """The arguments of `chunk_rwkv7`, for a shape of B, T, H, K, V."""
+    inputs = rwkv7_inputs(shape, dtype, lengths, slowest)
+    kk, rate = inputs.pop("kk"), inputs.pop("a")
+    return inputs | {"a": -kk, "b": kk * rate} | changes
+
+
+def dplr_forward(
+    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, carry: Any = carry_dplr, **others: Any
+) -> Any:
+    """`chunk_rwkv7`, so far without a backward pass."""
+    cu_seqlens, limits = others.get("cu_seqlens"), limit_and_hint(others.get("lower_bound"))
+    options = Dplr(others.get("scale", 1.0), *limits, stretch=others.get("stretch"))
+    o, final = allocate_outputs(k, v, cu_seqlens, others.get("output_final_state", False))
+    outputs = o, *unless_empty(final), None, None
+    carry((r, k, v, a, b, w), None, others.get("initial_state"), outputs, cu_seqlens, options)
+    return o, *unless_empty(final)
+
+
+@lab.check(
+    lab.case(shape=(2, 35, 1, 20, 7), scale=0.3),
+    lab.case(shape=(1, 70, 1, 64, 128), dtype=BF16, lower_bound=-0.61),
+    lab.case(shape=(1, 40, 1, 64, 64), dtype=FP16),
+    lab.case(shape=(1, 50, 2, 8, 12), lengths=[0, 16, 1, 33, 0]),
+    lab.full_size(shape=(8, 4096, 64, 64, 64), dtype=BF16, lower_bound=-0.61),
+)
+def dplr_forward_matches_reference(**options: Any) -> None:
+    assert_outputs_match(dplr_forward, chunk_rwkv7_ref, dplr_inputs(**options))
+
+
+# %% [markdown]
+# Then come the strong decays, which are drawn afresh for each feature and step. We add two kinds that test the
+# decision: decays right at the limit, and rare resets, which leave some chunks mild and others not.
+
+# %% tags=["checks"] module="recurrences.dplr.forward"
+DPLR_DECAYS = [*DECAYS, (-1.24, -1.25), (*[-0.1] * 200, -math.inf)]
+
+
+@lab.check(*(lab.case(kind=kind) for kind in range(len(DPLR_DECAYS))))
+def dplr_forward_takes_any_decay(kind: int) -> None:
+    inputs = with_decays(dplr_inputs((1, 64, 1, 8, 5)), DPLR_DECAYS[kind], "w")
+    assert_outputs_match(dplr_forward, chunk_rwkv7_ref, inputs)
+
+
+# %%
+lab.run(dplr_forward_matches_reference, dplr_forward_takes_any_decay)
+
+# %% [markdown]
+# Two things hardly show in the outputs: that a short last chunk is judged by its own length, and that every boundary
+# gets its state.
+
+
+# %% tags=["checks"] module="recurrences.dplr.forward"
+@lab.check()
+def a_short_chunk_is_judged_by_its_own_length() -> None:
+    inputs = dplr_inputs((1, 33, 1, 8, 5), lower_bound=-0.61)
+    inputs["w"][0, 32, 0, 3] = -2
+    assert dplr_forward(**inputs)[1].isnan().any()
+
+
+@lab.check()
+def every_boundary_is_written() -> None:
+    inputs = dplr_inputs((1, 20, 1, 8, 5), lengths=[17, 0, 3])
+    tensors = tuple(inputs[name] for name in ("r", "k", "v", "a", "b", "w"))
+    states = torch.full((20 // 16 + 2 * 3, 1, 5, 8), torch.nan, device=lab.DEVICE)
+    carry_dplr(tensors, None, None, (None, None, None, states), inputs["cu_seqlens"], Dplr(1.0, -1.25, False))
+    assert not states.isnan().any()
+
+
+# %%
+lab.run(a_short_chunk_is_judged_by_its_own_length, every_boundary_is_written)
+
+# %% [markdown]
+# Here is a false hint, with one strong decay in the second chunk. The first chunk is right, and the others are NaN.
+
+# %%
+inputs = dplr_inputs((1, 48, 1, 8, 5), lower_bound=-0.61)
+inputs["w"][0, 20, 0, 3] = -50
+o, exact = dplr_forward(**inputs)[0], chunk_rwkv7_ref(**inputs)[0]
+lab.assert_close(o[:, :16], exact[:, :16])
+assert o[:, 16:].isnan().all()
+
+# %% [markdown]
+# The easiest slip in this rule is to let $a$ read *after* the state has faded, as the gated delta rule does. That is
+# the same as multiplying $a$ by its token's factor, and the check notices.
+
+# %%
+inputs = dplr_inputs((1, 48, 1, 8, 5))
+with lab.rejected():
+    lab.assert_close(dplr_forward(**inputs | {"a": inputs["a"] * inputs["w"].exp()})[0], chunk_rwkv7_ref(**inputs)[0])
+
+# %% [markdown]
+# ## Performance
+#
+# The alternatives form a ladder. "Token by token" is the recurrence's kernel. "By halves" takes chunks of 16, all the
+# slow way, which we force with a limit of +1 that no chunk can meet. Each rung with a plus adds one idea to the rung
+# before, and the last step up, to `fla_book`, is the hint. Errors are measured against `dplr_chunk` in `float64`.
+
+# %% tags=["checks"] module="recurrences.dplr.forward"
+SPEED_LENGTHS = [256, 1024, 4096, 8192]
+SPEED_VARIANTS: Any = {"packed sequences": {"packed": True}, "an odd length": {"T": 4099}}
+
+
+def rwkv7_speed_inputs(
+    B: int, T: int, H: int = 64, K: int = 64, packed: bool = False, dtype: torch.dtype = BF16, **changes: Any
+) -> dict[str, Any]:
+    shape, lengths = ((1, B * T, H, K, K), lab.mixed_lengths(B * T)) if packed else ((B, T, H, K, K), None)
+    inputs = dplr_inputs(shape, dtype, lengths, slowest=1, initial_state=None, output_final_state=False)
+    return inputs | {"scale": 1.0, "lower_bound": -0.61} | changes
+
+
+def rwkv7_by_chunks(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, **_: Any) -> Tensor:
+    S, outputs = v.new_zeros(k.shape[3], v.shape[3]), []
+    pieces = (each.transpose(1, 2).split(32, dim=2) for each in (r, w, k, v, a, b))
+    for q_c, w_c, k_c, v_c, a_c, b_c in zip(*pieces, strict=True):
+        o_hat, S = dplr_chunk(S, torch.cat([a_c, q_c], 2), torch.cat([b_c, k_c], 2), v_c, w_c, weights_by_one_split)
+        outputs.append(o_hat.chunk(2, dim=2)[1])
+    return torch.cat(outputs, dim=2).transpose(1, 2)
+
+
+def dplr_workload(function: Any, inputs: dict[str, Any], backward: bool = False, **others: Any) -> lab.Workload:
+    least_bytes = (20 if backward else 7) * inputs["v"].nbytes
+    return lab.Workload(function, rwkv7_by_chunks, inputs, least_bytes, backward=backward, **others)
+
+
+def by_steps(lower_bound: float, **inputs: Any) -> Any:
+    return fused_recurrent_rwkv7(**inputs)
+
+
+@lab.benchmark("The DPLR rule, forward, 8 × T × 64 × 64", sizes=SPEED_LENGTHS)
+def dplr_speed(T: int = 4096) -> lab.Workload:
+    rungs: dict[str, dict[str, Any]] = {
+        "by halves": {"LIMIT": 1.0, "HINTED": False, "HOIST": True, "STAGES": 1, "C": 16, "BV": 32, "num_warps": 2},
+        "+ wgmma": {"LIMIT": 1.0, "HINTED": False, "HOIST": True, "STAGES": 1},
+        "+ one split": {"HINTED": False, "HOIST": True, "STAGES": 1},
+        "+ no hoisting": {"HINTED": False, "STAGES": 1},
+        "+ three stages": {"HINTED": False},
+    }
+    carries = {name: functools.partial(carry_dplr, **changes) for name, changes in rungs.items()}
+    ladder = {name: functools.partial(dplr_forward, carry=carry) for name, carry in carries.items()}
+    return dplr_workload(dplr_forward, rwkv7_speed_inputs(8, T), alternatives={"token by token": by_steps, **ladder})
+
+
+# %%
+lab.show(dplr_speed)
+
+# %% [markdown]
+# The top rung, with the hint, lands close to our estimate. The lowest ones are a warning: by halves, chunks are
+# *slower* than the recurrence, even with `wgmma`. It takes one split to get ahead, and three smaller steps then nearly
+# double the speed again. The hint is the largest of those, although both versions take the same branch in every chunk
+# here. But without it, all the warps must agree on the decision, and the other branch claims registers too.
+#
+# ## Takeaways
+#
+# - Padding with zeros lets every step be a product of whole tiles.
+# - Decide on the card, for each chunk, and let a hint remove the decision but never the safety.
+# - When a kernel is short of registers, it can be cheaper to compute a thing again than to keep it.
+#
+# ## Exercises
+#
+# **1.** After the third line, the top half of $\hat o$ is $y + W_{ab}\, u$, which is $u$. Why does the kernel store
+# `ut` there, and not simply all of `ot`?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# They are equal only before rounding. `ut` is what was written into the state, and the backward pass should see that
+# one. In $y + W_{ab}\, u$, the rounding errors of up to 31 earlier tokens are added up, and with repeated keys each has
+# a weight near 1.
+#
+# </details>
+#
+# **2.** Why is the test on the mean of a chunk's decays, and not on the strongest of them?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# The factors depend only on sums, and since no decay is positive, no sum is below the chunk's total. So one decay of
+# −20 among slow ones does no harm in a chunk of 32, and such a chunk can still go the fast way. We also needed the
+# total anyway, for $\tau$.
+#
+# </details>
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 2, in code: the hint would give NaN if this chunk were not mild
+inputs = dplr_inputs((1, 32, 1, 64, 64), BF16, lower_bound=-0.61)
+inputs["w"][0, 9] = -20
+assert_outputs_match(dplr_forward, chunk_rwkv7_ref, inputs)
+
+# %% [markdown]
+# ## Sources
+#
+# - The functions' names and arguments, `lower_bound` among them, are
+#   [fla's](https://github.com/fla-org/flash-linear-attention).

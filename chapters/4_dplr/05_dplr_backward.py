@@ -1,0 +1,687 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Back through the DPLR rule
+#
+# The DPLR rule has seven gradients: those of $q$, $k$, $v$, $a$, $b$, $w$ and the initial state. In
+# [stacks](03_dplr_weights.py) they come to four short formulas and one for the decay. Two of the four turn out to be
+# [the forward kernel](04_dplr_rule.py) again, so we need only one new kernel.
+
+# %%
+import functools
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.checks.common.inputs import BF16, FP32
+from fla_book.checks.recurrences.dplr.forward import (
+    DPLR_DECAYS,
+    by_steps,
+    dplr_inputs,
+    dplr_workload,
+    rwkv7_speed_inputs,
+)
+from fla_book.checks.recurrences.dplr.weights import chunk_example
+from fla_book.checks.recurrences.linear.backward import assert_gradients_match
+from fla_book.checks.recurrences.linear.forward import with_decays
+from fla_book.ops.common.memory import load_operand, slot_and_channels
+from fla_book.ops.common.numerics import as_operand, operand_dtype, product, quick_exp
+from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, find_chunk
+from fla_book.ops.recurrences.chunks import chunk_rows, load_rows
+from fla_book.ops.recurrences.decay import bounded
+from fla_book.ops.recurrences.dplr.forward import Dplr, dplr_tiles, is_mild, limit_and_hint, root_if_mild, scale_queries
+from fla_book.ops.recurrences.dplr.reference import chunk_rwkv7_ref
+from fla_book.ops.recurrences.dplr.weights import (
+    causal,
+    dplr_chunk,
+    load_stack,
+    pairs,
+    span_masks,
+    span_sums,
+    spans,
+    stack_factors,
+    stack_index,
+    stack_rows,
+    store_stack,
+    total_decay,
+    weights_by_definition,
+)
+from fla_book.ops.recurrences.segments import PROGRAMS, SHORTEST, carry_in_stretches, in_one_row
+from fla_book.ops.recurrences.states import allocate_outputs, boundary, state_tile, upstream_of
+from fla_book.ops.recurrences.tiles import Tiles, tile_side
+from fla_book.runtime import (
+    Call,
+    allocate,
+    allocate_gradients,
+    cdiv,
+    check_bounds,
+    contiguous,
+    is_traced,
+    jit,
+    operator,
+    unless_empty,
+)
+
+
+# %% [markdown]
+# ## The gradients
+#
+# Here is a chunk again. We leave the scale out, as part of $q$.
+#
+# $$
+# \begin{aligned}
+# \hat o &= (f \odot \hat q)\, S + W \hat v, \\
+# S' &= \tau \odot S + (z \odot \hat k)^\top \hat v .
+# \end{aligned}
+# $$
+#
+# We are given $do$, and the gradient $dS'$ that the next chunk hands back.
+#
+# ### The chain
+#
+# Suppose that we knew all of $d\hat o$. Then $\hat v$ and $S$ each appear once in each line, and as for
+# [linear attention](../2_linear_attention/04_linear_attention_backward.py),
+#
+# $$
+# \begin{aligned}
+# d\hat v &= (z \odot \hat k)\, dS' + W^\top d\hat o, \\
+# dS &= \tau \odot dS' + (f \odot \hat q)^\top d\hat o .
+# \end{aligned}
+# $$
+#
+# We know only the bottom half of $d\hat o$. Its top half is the gradient of $u$ as an *output*, and the only use of
+# that output is to be the top half of $\hat v$. So the two top halves are the same thing, $du$:
+#
+# $$
+# d\hat o = \begin{bmatrix} du \\ do \end{bmatrix}, \qquad d\hat v = \begin{bmatrix} du \\ dv \end{bmatrix} .
+# $$
+#
+# Now compare with the forward. *It is the same recurrence.* The writers read and the readers write, time runs
+# backwards, and $W$ is transposed. The top half of the first line says that $du$ is some known terms plus
+# $W_{ab}^\top\, du$. So there is a triangular system again. Its matrix is $I - W_{ab}^\top$, whose inverse is $X^\top$.
+#
+# | | Readers | Writers | Given | Inverse | Gives |
+# |---|---|---|---|---|---|
+# | Forward | $f \odot \hat q$ | $z \odot \hat k$ | $v$, $S$ | $X$ | $o$, $S'$ |
+# | Reverse | $z \odot \hat k$ | $f \odot \hat q$ | $do$, $dS'$ | $X^\top$ | $dv$, $dS$ |
+#
+# That is all that `REVERSE` does in `dplr_kernel`. The $dS$ of the first chunk is the gradient of the initial state.
+# Here are that kernel's four lines in reverse, against autograd.
+
+# %%
+S, q_hat, k_hat, v, w = inputs = [each.requires_grad_() for each in chunk_example()]
+o_hat, S_next = dplr_chunk(*inputs, weights_by_definition)
+do, dS_next = torch.randn_like(v), torch.randn_like(S)
+dS, dq_hat, dk_hat, dv, dw = torch.autograd.grad((o_hat[6:], S_next), inputs, (do, dS_next))
+
+(F, Z), W = spans(6, w), weights_by_definition(q_hat, k_hat, w)
+f, z, tau = (F @ w).exp(), (Z @ w).exp(), w.sum(0).exp()[:, None]
+X, padded_do = torch.block_diag((torch.eye(6).to(W) - W[:6, :6]).inverse(), W.new_zeros(6, 6)), torch.cat([0 * do, do])
+
+dv_hat = (z * k_hat) @ dS_next + W.T @ padded_do
+du = X.T @ dv_hat
+lab.assert_close((dv_hat + W.T @ du)[6:], dv)
+lab.assert_close(tau * dS_next + (f * q_hat).T @ (du + padded_do), dS)
+
+# %% [markdown]
+# Being the same recurrence, it too is an affine map over any [stretch](04_segments.py). So long sequences can be cut
+# in this direction as well, with the same code, if the maps are joined from the last to the first.
+#
+# ### The readers and the writers
+#
+# Once the chain has given $du$ and every $dS'$, the chunks no longer depend on each other. $W$ multiplies $\hat v$, so
+# its gradient, where the mask lets anything through, is
+#
+# $$
+# dW = M \odot d\hat o\, \hat v^\top .
+# $$
+#
+# The inverse needs no gradient of its own, since $du$ has already been through the system.
+#
+# With one split, the stacks $\mathit{fq}$ and $\mathit{zk}$ each appear twice: in
+# $W = M \odot \mathit{fq}\; \mathit{zk}^\top$, and in a product with a state. So
+#
+# $$
+# \begin{aligned}
+# d\mathit{fq} &= d\hat o\, (\sqrt\tau \odot S)^\top + dW\, \mathit{zk}, \\
+# d\mathit{zk} &= \hat v\, (\sqrt\tau \odot dS')^\top + dW^\top \mathit{fq} .
+# \end{aligned}
+# $$
+#
+# Multiply each by the factor that made its stack, and we have $d\hat q$ and $d\hat k$. Their halves are $da$ and $dq$,
+# and $db$ and $dk$.
+
+# %%
+v_hat, do_hat, root = torch.cat([o_hat[:6], v]), du + padded_do, tau.sqrt()
+fq, zk, dW = f / root.T * q_hat, z / root.T * k_hat, causal(6, w) * (do_hat @ v_hat.T)
+lab.assert_close(f / root.T * (do_hat @ (root * S).T + dW @ zk), dq_hat)
+lab.assert_close(z / root.T * (v_hat @ (root * dS_next).T + dW.T @ fq), dk_hat)
+
+# %% [markdown]
+# ### The decay
+#
+# [Recall](../2_linear_attention/04_linear_attention_backward.py) that each path has a *share*, which it hands to every
+# step that it crosses. Now a path belongs to one feature, and so does its share. For mild chunks we can afford the
+# shortcut that failed there. It counts the paths as a doorman counts the guests inside: those who have come in, less
+# those who have left.
+#
+# A share is a product that has one entry of its reader as a factor, and the rest of that product is what the path adds
+# to the entry's gradient. So the shares of all the paths that *end* at a reader add up to $\hat q \odot d\hat q$, which
+# we call `reads`. Likewise, those that *begin* at a writer add up to $\hat k \odot d\hat k$, or `writes`. And those
+# that begin at row $i$ of the old state add up to $\sum_j S_{ij}\, dS_{ij}$, or `entering`. Unlike their namesakes in
+# that chapter, `reads` and `writes` include the paths between tokens. In the picture, each vector stands for its
+# `reads` or `writes`.
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+lab.draw_boxes(
+    "The gradient of step 2 is what entered, plus the writes before it, less the reads before it",
+    {
+        "The shares that are under way at step 2" if t == 0 else " " * t: [
+            lab.Boxes(["+ entering"], 3, 1.6) if t == 0 else lab.Boxes([""], width=1.6),
+            lab.Boxes([f"− a{sub}"], 0),
+            lab.Boxes([f"step {t}"], 2 if t == 2 else None, 1.3),
+            lab.Boxes([f"+ b{sub}", f"+ k{sub}"], 1) if t < 2 else lab.Boxes(["", ""]),
+            lab.Boxes([f"− q{sub}"], 0) if t < 2 else lab.Boxes([""]),
+        ]
+        for t, sub in enumerate("₀₁₂")
+    },
+)
+
+# %% [markdown]
+# The paths that cross step $r$ have begun before it, and have not yet ended. Before it come all the reads and writes of
+# the earlier tokens, and token $r$'s own read with $a$:
+#
+# $$
+# \begin{aligned}
+# dw_r = {} & \text{entering} - a_r \odot da_r \\
+# & + \sum_{\text{tokens} < r} (\text{writes} - \text{reads}) .
+# \end{aligned}
+# $$
+
+# %%
+reads, writes, entering = q_hat * dq_hat, k_hat * dk_hat, (S * dS).sum(1)
+for r in range(6):
+    earlier = (writes - reads).view(2, 6, 4)[:, :r].sum((0, 1))
+    lab.assert_close(entering - reads[r] + earlier, dw[r])
+
+# %% [markdown]
+# This subtracts, so it loses accuracy when the terms dwarf the result. If the decays are strong, almost no path crosses
+# a step, but a $q$ still reads its own token's write at full weight. Then $dw$ is a tiny difference of ordinary
+# numbers, and rounding swamps it. So that is a second reason to keep one split to mild chunks.
+#
+# For the other chunks we go by halves, and never subtract. Each size of block has its own $F$, its own $f = \exp(F w)$,
+# and its own part of $d\hat q$. That part times $\hat q$ is the shares of the pairs that it serves, and a product with
+# $F^\top$ hands them to the steps that $F$ marks. The writers do the same with $Z$, and the state's products count as
+# one more size, the whole chunk. Last comes the share of $\tau$, which goes to every step.
+
+# %%
+token = torch.arange(6, device=lab.DEVICE).repeat(2)
+differ, total = token[:, None] ^ token, tau.T * (S * dS_next).sum(1)
+total = total + F.T @ (q_hat * f * (do_hat @ S.T)) + Z.T @ (k_hat * z * (v_hat @ dS_next.T))
+for size in (1, 2, 4):
+    F_block, Z_block = F * (differ[:, :6] < size), Z * (differ[:, :6] < size)
+    fq, zk, part = (F_block @ w).exp() * q_hat, (Z_block @ w).exp() * k_hat, dW * (differ // size == 1)
+    total = total + F_block.T @ (fq * (part @ zk)) + Z_block.T @ (zk * (part.T @ fq))
+lab.assert_close(total, dw)
+
+# %% [markdown]
+# ## What to save, and the cost
+#
+# The backward needs $W$, $X$, $u$ and each chunk's $S$. For each we can choose between keeping it and making it again.
+#
+# | | Size, in passes | To make it again | So it is |
+# |---|---|---|---|
+# | $W$, $f$, $z$ | 2 each | One product each, from tiles that are loaded anyway | Made again |
+# | $X$ | ½ | Eight products in a row | Kept |
+# | $u$ and the states | 1 and 2 | The whole forward pass | Kept |
+#
+# The delta rule chose otherwise, and kept nothing. Here a second forward pass would be a fourth launch as heavy as the
+# first. With $K = V = 64$, our three launches move this much:
+#
+# | Launch | Reads | Writes | Passes |
+# |---|---|---|---|
+# | Forward | The six inputs | $o$, $u$, $X$, $S$ | 6 + 4½ |
+# | Reverse | Five inputs, $do$, $X$ | $dv$, $du$, $dS$ | 6½ + 4 |
+# | Gradients | The six inputs, $do$, $u$, $du$, $S$, $dS$ | Five gradients | 13 + 5 |
+
+# %%
+pass_ms = 8 * 4096 * 64 * 64 * 2 / lab.recorded("squared_relu_speed").machine.bytes_per_second * 1e3
+passes = {"forward": 10.5, "reverse": 10.5, "gradients": 18}
+for name, count in (passes | {"in all": sum(passes.values()), "the floor": 20}).items():
+    print(f"{name}: {count} passes, {count * pass_ms:.2f} ms")
+
+# %% [markdown]
+# The floor counts only inputs, outputs and their gradients, so this design cannot come closer to it than a factor of
+# two.
+#
+# It remains to make room for what we keep. A stretch's boundaries are numbered like a sequence's, so each cut needs two
+# more. How many cuts there are depends on the length, and `torch.compile` must know the shapes without branching on
+# that. So we allow for the most that `stretch_length` can ask for.
+
+
+# %% tags=["ops"] module="recurrences.dplr.backward"
+def count_boundaries(k: Tensor, v: Tensor, N: Any) -> int:
+    return v.shape[0] * v.shape[1] // dplr_tiles(k, v).C + 2 * N
+
+
+def allocate_saved(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, options: Dplr) -> tuple[Tensor, Tensor, Tensor]:
+    """X, u and the transposed states, which are empty unless a backward pass will follow."""
+    (B, T, H, V), C = v.shape, dplr_tiles(k, v).C
+    narrow, wide = (v.dtype, operand_dtype(v)) if options.saving else (None, None)
+    cuts = B * T // options.stretch if options.stretch else torch.sym_min(PROGRAMS // max(H, 1), B * T // SHORTEST)
+    states = count_boundaries(k, v, count_sequences(v, cu_seqlens) + cuts), H, V, k.shape[3]
+    return allocate(v, (B, T, H, C), narrow), allocate(v, v.shape, wide), allocate(v, states, wide)
+
+
+# %% [markdown]
+# ## The kernel
+#
+# ### Mild chunks
+#
+# These are the formulas above. The states were stored transposed, which is how the products want them. `dw` has a
+# stack's height, of which only the top half will be stored. That is also where `reads` has $a \odot da$.
+#
+# Notice that `reads` and `writes` are made from the *rounded* stacks, and that `span_sums` takes them in two parts. So
+# a pair's share is added at its writer and taken away at its reader as almost exactly the same number.
+
+
+# %% tags=["ops"] module="recurrences.dplr.backward"
+@jit
+def mild_gradients(chunk: tl.tuple, root: tl.tensor, DOT: tl.constexpr) -> Any:
+    q_hat, k_hat, w, v_hat, do_hat, dW, St, dSt, dSt_next = chunk
+    entering = tl.sum(St.to(root.dtype) * dSt, axis=0)
+    f, z = stack_factors(w, w.shape[0], DOT, 0.5)
+    fq, zk = as_operand(f * q_hat, DOT), as_operand(z * k_hat, DOT)
+
+    dfq = root[None, :] * product(do_hat, St, DOT) + product(dW, zk, DOT)
+    dq_hat, reads = f * dfq, fq * dfq
+    dzk = root[None, :] * product(v_hat, dSt_next, DOT) + product(dW.T, fq, DOT)
+    dk_hat, writes = z * dzk, zk * dzk
+
+    t, _ = stack_index(w.shape[0])
+    dw = entering[None, :] - reads + span_sums(t[None, :] < t[:, None], writes - reads, DOT)
+    return dq_hat, dk_hat, dw
+
+
+# %% [markdown]
+# ### Strong chunks
+#
+# The readers and the writers mirror each other, so one function serves both, and we call it twice. It is the last cell
+# of the derivation, for one side. `own` is the stack whose gradient we want, and `other` is the stack that it pairs
+# with. It begins with the paths that touch a state, whose product it is given as `by_state`. Then it takes the sizes 0,
+# 1, 2, 4, …, which is what `1 << level >> 1` counts. Size 0 is the diagonal, which has a part in the stack's gradient
+# but none in $dw$. In the loop, `f` stands for this side's factor and `z` for the other's, so the writers swap them.
+
+
+# %% tags=["ops"] module="recurrences.dplr.backward"
+@jit
+def to_steps(shares: tl.tensor, size: tl.tensor, READERS: tl.constexpr, DOT: tl.constexpr) -> tl.tensor:
+    """`F.T @ shares` or `Z.T @ shares`. They do not cancel, so a rounding to bfloat16 does no harm."""
+    t, top = stack_index(shares.shape[0] // 2)
+    Ft, Zt = span_masks(t[:, None], t[None, :], top[None, :], size)
+    return span_sums(Ft if READERS else Zt, shares.to(DOT) if DOT == tl.bfloat16 else shares, DOT)
+
+
+@jit
+def one_side(
+    own: tl.tensor,
+    other: tl.tensor,
+    w: tl.tensor,
+    by_state: tl.tensor,
+    dW: tl.tensor,
+    dw: tl.tensor,
+    READERS: tl.constexpr,
+    DOT: tl.constexpr,
+) -> Any:
+    """The gradient of the stack `own`, and `dw` with that side's shares added. dW has a row for each row of `own`."""
+    C: tl.constexpr = w.shape[0]
+    t, _ = stack_index(C)
+    f, z = stack_factors(w, C, DOT)
+    gradient = (f if READERS else z) * by_state
+    dw += to_steps(own * gradient, C, READERS, DOT)
+    for level in tl.range(0, 6 if C == 32 else 5, disable_licm=True):
+        size, differ = 1 << level >> 1, t[:, None] ^ t[None, :]
+        f, z = stack_factors(w, size, DOT)
+        if not READERS:
+            f, z = z, f
+        part = f * product(tl.where((differ >= size) & (differ < 1 << level), dW, 0), z * other, DOT)
+        gradient += part
+        dw += to_steps(own * part, size, READERS, DOT)
+    return gradient, dw
+
+
+@jit
+def strong_gradients(chunk: tl.tuple, tau: tl.tensor, DOT: tl.constexpr) -> Any:
+    q_hat, k_hat, w, v_hat, do_hat, dW, St, _, dSt_next = chunk
+    through = tau * tl.sum(St.to(tau.dtype) * dSt_next, axis=0)
+    dw, w = through[None, :].broadcast_to(q_hat.shape), bounded(w)
+    dq_hat, dw = one_side(q_hat, k_hat, w, product(do_hat, St, DOT), dW, dw, True, DOT)
+    dk_hat, dw = one_side(k_hat, q_hat, w, product(v_hat, dSt_next, DOT), dW.T, dw, False, DOT)
+    return dq_hat, dk_hat, dw
+
+
+# %% [markdown]
+# ### One program for each chunk
+#
+# These formulas never mix one key feature with another, so a program takes one chunk and up to 64 of its features. It
+# decides for itself whether those are mild. That need not agree with what the forward kernel decided, since both ways
+# save the same $u$ and states.
+
+
+# %% tags=["ops"] module="recurrences.dplr.backward"
+@jit(do_not_specialize=["N", "T"])
+def dplr_gradients_kernel(
+    input_ptrs: tl.tuple,
+    chain_ptrs: tl.tuple,
+    gradient_ptrs: tl.tuple,
+    cu_seqlens: tl.tensor,
+    scale: tl.float64,
+    N: tl.int64,
+    T: tl.int64,
+    LIMIT: tl.constexpr,
+    HINTED: tl.constexpr,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    C: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    q_ptr, k_ptr, v_ptr, a_ptr, b_ptr, w_ptr = input_ptrs
+    u_ptr, do_ptr, du_ptr, states_ptr, dstates_ptr = chain_ptrs
+    dq_ptr, dk_ptr, da_ptr, db_ptr, dw_ptr = gradient_ptrs
+    DOT: tl.constexpr = v_ptr.dtype.element_ty
+    program, i = slot_and_channels(K, BK)
+    n, _, start, end = find_chunk(program // H, cu_seqlens, N, T, C)
+    if start == end:
+        return
+    h, j = program % H, tl.arange(0, BV)
+    rows, before = stack_rows(start, end, h, H, C), boundary(start, n, h, H, C) * K * V
+    q_hat, k_hat = load_stack(a_ptr, q_ptr, rows, i, K), load_stack(b_ptr, k_ptr, rows, i, K)
+    w = load_rows(w_ptr, chunk_rows(start, end, h, H, C), i, K)
+    at, inside = state_tile(0, j, i, V, K)
+    St, dSt = load_operand(states_ptr + before, at, inside), load_operand(dstates_ptr + before, at, inside)
+    dSt_next = load_operand(dstates_ptr + before + H * K * V, at, inside)
+    v_hat, do_hat = load_stack(u_ptr, v_ptr, rows, j, V), load_stack(du_ptr, do_ptr, rows, j, V)
+
+    total = total_decay(w if HINTED else bounded(w), DOT, ACC)
+    mild, dW = is_mild(total, start, end, C, LIMIT), as_operand(pairs(do_hat, v_hat, False, DOT), DOT)
+    chunk = scale_queries(q_hat, scale, ACC), k_hat, w, v_hat, do_hat, dW, St, dSt, dSt_next
+    if HINTED or tl.min(mild):
+        dq_hat, dk_hat, dw = mild_gradients(chunk, root_if_mild(total, mild), DOT)
+    else:
+        dq_hat, dk_hat, dw = strong_gradients(chunk, quick_exp(total), DOT)
+    store_stack(da_ptr, dq_ptr, rows, i, K, scale_queries(dq_hat, scale, ACC))
+    store_stack(db_ptr, dk_ptr, rows, i, K, dk_hat)
+    store_stack(dw_ptr, None, rows, i, K, dw)
+
+
+# %% [markdown]
+# If a gradient is not wanted, its pointer is `None`.
+
+
+# %% tags=["ops"] module="recurrences.dplr.backward"
+def launch_gradients(
+    inputs: tuple[Tensor, ...],
+    chain: tuple[Tensor | None, ...],
+    gradients: tuple[Tensor | None, ...],
+    cu_seqlens: Tensor | None,
+    options: Dplr,
+) -> None:
+    k, v = inputs[1:3]
+    (_, T, H, K), C = k.shape, dplr_tiles(k, v).C
+    tiles = Tiles(C, tile_side(K, 64 if C == 32 else 32), tile_side(v.shape[3]), stages=1, warps=4)
+    constants = tiles.constants(k, v) | {"LIMIT": options.limit, "HINTED": options.hinted}
+    dplr_gradients_kernel[(count_slots(v, cu_seqlens, tiles.C) * H * cdiv(K, tiles.BK),)](
+        inputs, chain, gradients, cu_seqlens, options.scale, count_sequences(v, cu_seqlens), T, **constants
+    )
+
+
+# %% [markdown]
+# If only $dv$ or the initial state's gradient is wanted, the chain is all that runs.
+
+
+# %% tags=["ops"] module="recurrences.dplr.backward"
+def run_dplr_backward(
+    inputs: tuple[Tensor, ...],
+    saved: tuple[Tensor, ...],
+    upstream: tuple[Any, ...],
+    gradients: tuple[Any, ...],
+    cu_seqlens: Tensor | None,
+    options: Dplr,
+) -> None:
+    """From X, u and the states, and from do and dfinal, fill the gradients of the inputs and the initial state."""
+    (q, k, _, a, b, w), (X, u, states), (do, dfinal) = inputs, saved, upstream
+    dq, dk, dv, da, db, dw, dinitial = gradients
+    of_keys = dq, dk, da, db, dw
+    du, dstates = (torch.empty_like(each) if any(x is not None for x in of_keys) else None for each in (u, states))
+    outputs = dv, dinitial, du, dstates
+    bounds = carry_in_stretches((q, k, do, a, b, w), X, dfinal, outputs, cu_seqlens, options, reverse=True)
+    if du is not None:
+        inputs = inputs if bounds is None else in_one_row(inputs)
+        launch_gradients(inputs, (u, do, du, states, dstates), of_keys, bounds, options)
+
+
+# %% [markdown]
+# ### Joining PyTorch
+#
+# The forward returns what it saves, as by-products. Any states that were not needed are cleared, so that the same call
+# always returns the same bits. In inference, `options.saving` is false, and nothing is saved.
+
+
+# %% tags=["ops"] module="recurrences.dplr.backward"
+@operator
+def dplr(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    w: Tensor,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    options: Dplr,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    check_bounds(cu_seqlens, total=v.shape[1])
+    o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
+    X, u, states = allocate_saved(k, v, cu_seqlens, options)
+    if not is_traced(v):
+        inputs, outputs = tuple(each.contiguous() for each in (q, k, v, a, b, w)), unless_empty(o, final, u, states)
+        bounds = carry_in_stretches(
+            inputs, unless_empty(X)[0], initial, tuple(outputs), contiguous(cu_seqlens), options
+        )
+        clear_tail(cu_seqlens, o)
+        if options.saving:
+            states[count_boundaries(k, v, count_sequences(v, bounds)) :].zero_()
+    return o, final, X, u, states
+
+
+@operator
+def dplr_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    w: Tensor,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    X: Tensor,
+    u: Tensor,
+    states: Tensor,
+    do: Tensor,
+    dfinal: Tensor | None,
+    wanted: list[bool],
+    options: Dplr,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    gradients: Any = tuple(allocate_gradients([q, k, v, a, b, w, initial], wanted))
+    if not is_traced(v):
+        inputs, upstream = tuple(each.contiguous() for each in (q, k, v, a, b, w)), (do.contiguous(), dfinal)
+        results = tuple(unless_empty(*gradients))
+        run_dplr_backward(inputs, (X, u, states), upstream, results, contiguous(cu_seqlens), options)
+        clear_tail(cu_seqlens, *gradients[:6])
+    return gradients
+
+
+DPLR_INPUTS = "q", "k", "v", "a", "b", "w", "initial"
+SAVED = "X", "u", "states"
+
+
+@dplr.backward(saving=[*DPLR_INPUTS, "cu_seqlens", *SAVED], outputs=["o", "final"], by_products=SAVED)
+def dplr_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
+    inputs, saved = call.values(*DPLR_INPUTS, "cu_seqlens"), call.values(*SAVED)
+    if not call.options.saving:  # the call was traced while no gradient was wanted
+        again: Any = *inputs, call.options._replace(saving=True)
+        saved = list(dplr(*again)[2:])
+    upstream = upstream_of(call.v, do, dfinal, call.options.keep_final)
+    arguments: Any = *inputs, *saved, *upstream, call.wants(*DPLR_INPUTS), call.options
+    return dict(zip(DPLR_INPUTS, dplr_backward(*arguments), strict=True))
+
+
+# %% [markdown]
+# ## Checks
+#
+# `with_options` calls the operator with any options that we like. First come all seven gradients in the ordinary cases,
+# whole and in stretches, and then with every kind of decay. When all the features fade fast, a row of a result is
+# little more than one dot product times a vector. That can cancel by chance, so in `bfloat16` we judge each result as a
+# whole.
+
+
+# %% tags=["checks"] module="recurrences.dplr.backward"
+def with_options(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, **others: Any) -> Any:
+    """`chunk_rwkv7`, which also takes the fields of `Dplr`."""
+    keep_final = others.get("output_final_state", False)
+    options = Dplr(1.0, *limit_and_hint(others.get("lower_bound")), keep_final, saving=True)
+    options = options._replace(**{name: others[name] for name in Dplr._fields if name in others})
+    o, final, *_ = dplr(r, k, v, a, b, w, others.get("initial_state"), others.get("cu_seqlens"), options)
+    return o, final if keep_final else None
+
+
+@lab.check(
+    lab.case(shape=(2, 20, 1, 20, 7), scale=0.3),
+    lab.case(shape=(1, 70, 1, 64, 64), dtype=BF16, lower_bound=-0.61),
+    lab.case(shape=(2, 35, 1, 8, 3), stretch=16),
+    lab.case(shape=(1, 20, 2, 6, 4), lengths=[17, 0, 3]),
+    lab.case(shape=(1, 38, 1, 6, 4), lengths=[0, 3, 33, 0, 2], stretch=16),
+)
+def dplr_matches_reference(stretch: int = 0, **options: Any) -> None:
+    assert_gradients_match(functools.partial(with_options, stretch=stretch), chunk_rwkv7_ref, dplr_inputs(**options))
+
+
+@lab.check(*(lab.case(kind=kind) for kind in range(len(DPLR_DECAYS))))
+def dplr_takes_any_decay(kind: int) -> None:
+    inputs = with_decays(dplr_inputs((1, 32, 1, 8, 5)), DPLR_DECAYS[kind], "w")
+    assert_gradients_match(with_options, chunk_rwkv7_ref, inputs)
+
+
+def assert_wholes_match(function: Any, inputs: dict[str, Any], tolerance: float) -> None:
+    upstream = [torch.randn_like(inputs[name]) for name in ("v", "initial_state")]
+    results = lab.evaluate(function, inputs, upstream)
+    for name, exact in lab.evaluate_exactly(chunk_rwkv7_ref, inputs, upstream).items():
+        lab.assert_close(results[name].double().flatten(), exact.flatten(), tolerance=tolerance, name=name)
+
+
+@lab.check(*((lab.case if kind in (3, 5) else lab.full_size)(kind=kind) for kind in range(len(DPLR_DECAYS))))
+def tuned_tiles_take_any_decay(kind: int) -> None:
+    inputs = with_decays(dplr_inputs((1, 64, 1, 64, 64), BF16), DPLR_DECAYS[kind], "w")
+    assert_wholes_match(with_options, inputs, 2 * lab.TOLERANCES[BF16])
+
+
+@lab.check(lab.case(strength=1), lab.case(strength=20))
+def dplr_passes_gradcheck(strength: float) -> None:
+    inputs = dplr_inputs((1, 18, 1, 3, 2), torch.float64)
+    lab.assert_gradcheck(with_options, **inputs | {"w": strength * inputs["w"]})
+
+
+# %%
+lab.run(dplr_matches_reference, dplr_takes_any_decay, tuned_tiles_take_any_decay, dplr_passes_gradcheck)
+
+# %% [markdown]
+# To see that the limit is needed, loosen it. In chunks of 16, a decay of −7 does not yet overflow, and the outputs are
+# still right. But $dw$ is not.
+
+# %%
+inputs = with_decays(dplr_inputs((1, 32, 1, 8, 5)), (-7,), "w")
+upstream = [torch.randn_like(inputs[name]) for name in ("v", "initial_state")]
+ours = lab.evaluate(functools.partial(with_options, limit=-8.0), inputs, upstream)
+exact = lab.evaluate_exactly(chunk_rwkv7_ref, inputs, upstream)
+lab.assert_close(ours["output 0"], exact["output 0"], dtype=FP32)
+with lab.rejected():
+    lab.assert_close(ours["gradient of w"], exact["gradient of w"], dtype=FP32, name="dw")
+
+# %% [markdown]
+# ## Performance
+#
+# The ladder has only the rungs that `Dplr`'s options can reach. Again the last step, to `fla_book`, is the hint.
+
+
+# %% tags=["checks"] module="recurrences.dplr.backward"
+@lab.benchmark("The DPLR rule, forward and backward, 8 × T × 64 × 64", sizes=[256, 1024, 4096])
+def dplr_backward_speed(T: int = 4096) -> lab.Workload:
+    ladder: Any = {
+        "token by token": by_steps,
+        "by halves": functools.partial(with_options, limit=1.0, hinted=False),
+        "+ one split": functools.partial(with_options, hinted=False),
+    }
+    return dplr_workload(with_options, rwkv7_speed_inputs(8, T), backward=True, alternatives=ladder)
+
+
+# %%
+lab.show(dplr_backward_speed)
+
+# %% [markdown]
+# With the hint, the three launches take about 1.4 times what their 39 passes would at the speed of a copy. Going by
+# halves everywhere takes about three times as long, but that is still more than twice as fast as the recurrence. At 256
+# tokens our time is the host's.
+#
+# ## Takeaways
+#
+# - The gradient of a linear recurrence is a linear recurrence. Here it is the same one, with the readers and the
+#   writers exchanged.
+# - A decay's gradient is a running count of the paths that are under way. That is cheap, but it subtracts.
+# - Keep what is small and slow to make, and make again what is large and quick.
+#
+# ## Exercises
+#
+# **1.** Show that the map of a stretch in reverse has the matrix $\Phi^\top$. What could that save?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# Forwards, $S' = \Phi\, S + \Psi$, so by the rule for a product $dS$ is $\Phi^\top dS'$, plus whatever comes from the
+# stretch's outputs. Had we kept $\Phi$, the reverse's first phase would need only $V$ columns. That would save a third
+# of the reverse chain's work.
+#
+# </details>
+#
+# **2.** The count for $dw$ could simply run on from one chunk into the next. Why do we start it afresh in each, by
+# taking `entering` from the states?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# The rounding errors of every earlier token would stay in the count, and grow with the square root of the length, while
+# $dw$ does not grow. And the chunks would depend on each other again.
+#
+# </details>
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 2, in code: the count at a chunk's end is the next chunk's `entering`
+lab.assert_close(entering + (writes - reads).sum(0), (S_next * dS_next).sum(1))
+
+# %% [markdown]
+# ## Sources
+#
+# - [fla](https://github.com/fla-org/flash-linear-attention) also gets the decay's gradient from running sums of
+# $q \odot dq$ and its like.

@@ -1,0 +1,500 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Chunked RWKV-7
+#
+# We have [the algebra](03_dplr_weights.py), [a forward kernel](04_dplr_rule.py), [stretches](04_segments.py) and
+# [a backward](05_dplr_backward.py). This chapter gives them their public face, tries every configuration that we ship,
+# and measures what it all came to.
+
+# %%
+import itertools
+import math
+from typing import Any
+
+import torch
+from IPython.display import Markdown
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.checks.common.inputs import BF16, FP16, FP32, in_pieces
+from fla_book.checks.recurrences.dplr.backward import assert_wholes_match
+from fla_book.checks.recurrences.dplr.forward import (
+    SPEED_LENGTHS,
+    SPEED_VARIANTS,
+    dplr_inputs,
+    dplr_workload,
+    rwkv7_speed_inputs,
+)
+from fla_book.checks.recurrences.linear.backward import assert_gradients_match, attention_example
+from fla_book.checks.recurrences.linear.forward import with_decays
+from fla_book.lab.reports import table
+from fla_book.ops.common.l2norm import l2norm_ref
+from fla_book.ops.recurrences.arguments import default_scale, require_recurrence
+from fla_book.ops.recurrences.dplr.backward import dplr
+from fla_book.ops.recurrences.dplr.forward import Dplr, limit_and_hint
+from fla_book.ops.recurrences.dplr.recurrent_backward import fused_recurrent_rwkv7
+from fla_book.ops.recurrences.dplr.reference import chunk_dplr_delta_rule_ref, chunk_rwkv7_ref
+from fla_book.runtime import by_narrow_heads, require_flag, require_number, wants_gradient
+
+
+# %% [markdown]
+# ## The functions
+#
+# Forward and backward together are three launches: the chain, the same chain in reverse, and the gradients of all the
+# chunks at once. If a sequence is cut into stretches, each chain takes several.
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+lab.draw_flow(
+    "The forward saves X, u and the states; the reverse adds du and the states' gradients; the last launch uses them",
+    [
+        [lab.Step("dplr_kernel gives o", 0, 6, 0, {3: "q, k, v, a, b, w"})],
+        [lab.Step("In reverse, it gives dv", 3.4, 10, 1, {4.7: "X", 8: "do"})],
+        [lab.Step("dplr_gradients_kernel gives dq, dk, da, db, dw", 0, 10, 2, {1.5: "u, S", 6.5: "du, dS"})],
+    ],
+)
+
+# %% [markdown]
+# The arguments are checked as for [the recurrence](01_dplr_recurrent.py). The two halves of a stack are loaded
+# together, so the readers and writers take that of $v$. The decays keep theirs, since many models make them in
+# `float32` on purpose.
+
+
+# %% tags=["ops"] module="recurrences.dplr.chunk"
+def checked_dplr(
+    keys: dict[str, Tensor],
+    v: Tensor,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float | None,
+    keep_final: bool,
+    lower_bound: float | None,
+) -> tuple[Tensor, Tensor | None]:
+    """`keys` are q, k, a, b and w, under the caller's names."""
+    require_recurrence(keys, v, initial, cu_seqlens)
+    require_flag("output_final_state", keep_final)
+    if lower_bound is not None and not (isinstance(lower_bound, float) and lower_bound == -math.inf):
+        lower_bound = require_number("lower_bound", lower_bound, at_most=0)
+    shared = list(keys.values())
+    saving = any(map(wants_gradient, (*shared, v, initial)))
+    options = Dplr(default_scale(scale, shared[0].shape[3]), *limit_and_hint(lower_bound), keep_final, saving)
+
+    def recurrence(q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, v: Tensor, initial: Tensor | None) -> Any:
+        q, k, a, b = (each.to(v.dtype) for each in (q, k, a, b))
+        return dplr(q, k, v, a, b, w, initial, cu_seqlens, options)
+
+    o, final = by_narrow_heads(recurrence, shared, v, initial)
+    return o, final if keep_final else None
+
+
+# %% tags=["api"] module="recurrences.dplr.chunk"
+def chunk_dplr_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    gk: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    lower_bound: float | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The DPLR rule, by chunks: for each token `S ← diag(exp gk) S + b (aᵀS) + k vᵀ`, and then `o = scale · qᵀS`.
+
+    Args:
+        q: `[B, T, H, K]`, with K at most 256. So are `k`, `a` and `b`. All four are rounded to the dtype of `v`.
+        v: `[B, T, H, V]`.
+        gk: Shaped like `q`: the natural logarithm of the decay factor, from 0 to −inf. It keeps its own dtype.
+        scale: None means `K ** -0.5`.
+        initial_state: `[N, H, K, V]`. None stands for zeros.
+        output_final_state: Return the state after each sequence. For an empty one, that is its initial state.
+        cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
+        lower_bound: A promise that no decay is below this. From −1 up it saves time. If the promise is broken, each
+            result is still right, or else NaN.
+
+    Returns:
+        The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
+    """
+    keys = {"q": q, "k": k, "a": a, "b": b, "gk": gk}
+    return checked_dplr(keys, v, initial_state, cu_seqlens, scale, output_final_state, lower_bound)
+
+
+def chunk_rwkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float | None = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    lower_bound: float | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`chunk_dplr_delta_rule(r, k, v, a, b, w, ...)`, with a default scale of 1.
+
+    In an RWKV-7 model, `a` is `-kk`, `b` is `kk` times the rate, and `w` is the logarithm of the decay factor. That
+    is never below −0.607, so pass `lower_bound=-0.61`.
+    """
+    keys = {"r": r, "k": k, "a": a, "b": b, "w": w}
+    return checked_dplr(keys, v, initial_state, cu_seqlens, scale, output_final_state, lower_bound)
+
+
+# %% [markdown]
+# ## Checks
+#
+# The kernels use `wgmma`, so [the compiler's work](../3_delta_rules/04_delta_rule_backward.py) needs checking as well
+# as ours. (They also met a fault in another part of the compiler, LLVM, which `fla_book.runtime.compiler` works
+# around.) On a GPU, every tuned pair of head sizes runs in both 16-bit types, with the hint and without. In the cases
+# with no hint, we plant some strong decays and some of $-\infty$, so that both branches run. Inference saves nothing,
+# so it is compiled separately, and must agree.
+
+
+# %% tags=["checks"] module="recurrences.dplr.chunk"
+def assert_rwkv7_matches(hinted: bool = False, **options: Any) -> None:
+    inputs = dplr_inputs(**options)
+    if hinted:
+        inputs |= {"w": inputs["w"] / 8, "lower_bound": -0.1}
+    else:
+        inputs["w"][:, :64] /= 8
+        inputs["w"][:, 70:71, :, ::2], inputs["w"][:, 140:150, :, ::4] = -math.inf, -9
+    assert_gradients_match(chunk_rwkv7, chunk_rwkv7_ref, inputs)
+    o, _ = chunk_rwkv7(**inputs | {"v": inputs["v"].detach().requires_grad_()})
+    lab.assert_close(chunk_rwkv7(**inputs)[0], o)
+
+
+TUNED, HINTS = [(K, V) for K in (64, 128) for V in (64, 128, 256)], (False, True)
+UNTUNED = [(16, 16), (32, 48), (100, 201), (256, 256)]
+
+
+@lab.check(
+    lab.case(shape=(1, 75, 1, 64, 64), dtype=BF16),
+    lab.case(shape=(1, 33, 1, 128, 64), dtype=FP16, hinted=True),
+    lab.case(shape=(1, 5, 1, 256, 20), initial_state=None, output_final_state=False),
+    *(
+        lab.full_size(shape=(1, 200, 16, K, V), dtype=dtype, hinted=hinted)
+        for K, V in TUNED
+        for dtype in (BF16, FP16)
+        for hinted in HINTS
+    ),
+    *(lab.full_size(shape=(1, 200, 3, K, V), dtype=BF16, hinted=hinted) for K, V in UNTUNED for hinted in HINTS),
+    *(lab.full_size(shape=(1, 200, 3, K, K)) for K in (16, 64, 128)),
+    *(lab.full_size(shape=(1, 400, 3, K, K), dtype=BF16, lengths=[130, 0, 270]) for K in (64, 128)),
+)
+def rwkv7_matches_reference(**options: Any) -> None:
+    assert_rwkv7_matches(**options)
+
+
+# %% [markdown]
+# Long sequences with slow decays are where rounding errors have the most time to add up. With 64 heads these are taken
+# whole, and with two they are cut into stretches.
+
+
+# %% tags=["checks"] module="recurrences.dplr.chunk"
+@lab.check(
+    *(lab.full_size(shape=(1, 4096, H, 64, 64), dtype=BF16, hinted=hinted) for H in (2, 64) for hinted in HINTS),
+    *(
+        lab.full_size(shape=(1, 4096, 2, K, V), dtype=BF16, hinted=hinted)
+        for K, V in [(64, 128), (128, 64), (128, 128)]
+        for hinted in HINTS
+    ),
+    *(lab.full_size(shape=(1, 4096, 2, 64, 64), dtype=FP16, hinted=hinted) for hinted in HINTS),
+    lab.full_size(shape=(1, 12500, 2, 64, 64), dtype=BF16, lengths=[8500, 0, 4000]),
+)
+def rwkv7_stays_accurate(**options: Any) -> None:
+    assert_rwkv7_matches(slowest=1e-4, **options)
+
+
+# %% [markdown]
+# A model that meets the same token again and again erases in the same direction each time, which is
+# [the inverse's](../3_delta_rules/02_ut_transform.py) hardest input. There is then little left to erase, so $da$ and
+# $db$ are small differences, and the first check below allows an error of 3%. The second does what a model does with a
+# prompt: it reads that in pieces, and then hands the state to the recurrence's kernel.
+
+
+# %% tags=["checks"] module="recurrences.dplr.chunk"
+@lab.check(lab.case(T=64), lab.full_size(T=1024))
+def rwkv7_takes_a_repeated_key(T: int) -> None:
+    inputs = dplr_inputs((1, T, 1, 64, 64), BF16, lower_bound=-0.61)
+    a = inputs["a"][:, :1].expand(1, T, 1, 64)
+    assert_wholes_match(chunk_rwkv7, inputs | {"a": a, "b": -a, "w": inputs["w"].float()}, tolerance=0.03)
+
+
+def prompt_then_steps(initial_state: Tensor, **inputs: Any) -> Any:
+    tokens = ["r", "w", "k", "v", "a", "b"]
+    prompt, reply = ({name: inputs[name][:, part] for name in tokens} for part in (slice(20), slice(20, None)))
+    read = in_pieces(chunk_rwkv7, [17, 0, 3], tokens, "initial_state")
+    first, S = read(**inputs | prompt, initial_state=initial_state)
+    rest, S = fused_recurrent_rwkv7(**inputs | reply, initial_state=S)
+    return torch.cat([first, rest], dim=1), S
+
+
+@lab.check()
+def rwkv7_hands_over_its_state() -> None:
+    assert_gradients_match(prompt_then_steps, chunk_rwkv7_ref, dplr_inputs((1, 23, 1, 8, 5)))
+
+
+# %% [markdown]
+# Last, a false hint must leave every output and every gradient right or NaN, whether it is false by a little or by a
+# lot.
+
+
+# %% tags=["checks"] module="recurrences.dplr.chunk"
+@lab.check(*(lab.case(decay=decay) for decay in (-2, -30, -math.inf)))
+def a_false_hint_is_never_plausible(decay: float) -> None:
+    inputs = dplr_inputs((1, 40, 1, 8, 5), lower_bound=-0.61)
+    inputs["w"][0, 20, 0, 3] = decay
+    upstream = [torch.randn_like(inputs[name]) for name in ("v", "initial_state")]
+    results = lab.evaluate(chunk_rwkv7, inputs, upstream)
+    for name, exact in lab.evaluate_exactly(chunk_rwkv7_ref, inputs, upstream).items():
+        ours = results[name]
+        lab.assert_close(torch.where(ours.isnan(), exact.float(), ours), exact, dtype=FP32, name=name)
+    assert results["output 1"].isnan().any() == (decay < -2)
+
+
+# %%
+lab.run(
+    rwkv7_matches_reference,
+    rwkv7_stays_accurate,
+    rwkv7_takes_a_repeated_key,
+    rwkv7_hands_over_its_state,
+    a_false_hint_is_never_plausible,
+)
+
+# %% [markdown]
+# Both functions join the contract.
+
+
+# %% tags=["checks"] module="recurrences.dplr.chunk"
+@lab.example(chunk_dplr_delta_rule, chunk_dplr_delta_rule_ref, roundings=4, chunkwise=True)
+def chunk_dplr_example(sample: lab.Sample) -> dict[str, Any]:
+    arguments = {name: value for name, value in attention_example(sample).items() if name != "g"}
+    if sample.H >= 32 and sample.device.type == "cuda":  # or a test of 2³¹ elements would not fit on the card
+        narrowed = [name for name in ("v", "initial_state") if arguments[name] is not None]
+        arguments |= {name: arguments[name][..., :16].contiguous() for name in narrowed}
+    a, b, w = (sample.tokens(*arguments["k"].shape[2:]) for _ in range(3))
+    a = sample.adjusted(a, l2norm_ref)
+    strength, lower_bound = sample.choose((1 / 16, -0.1), (1 / 16, None), (4 if w.itemsize > 2 else 1 / 4, None))
+    b, w = sample.adjusted(b, lambda x: -a * x.sigmoid()), sample.adjusted(w, lambda x: -strength * x.sigmoid())
+    return arguments | {"a": a, "b": b, "gk": w, "lower_bound": lower_bound}
+
+
+@lab.example(chunk_rwkv7, chunk_rwkv7_ref, roundings=4, chunkwise=True)
+def chunk_rwkv7_example(sample: lab.Sample) -> dict[str, Any]:
+    arguments, names = chunk_dplr_example.arguments(sample), {"q": "r", "gk": "w"}
+    return {names.get(name, name): value for name, value in arguments.items()}
+
+
+# %% [markdown]
+# ## Performance
+#
+# The size is a layer of a model with 7 billion parameters: 64 heads of 64, on 8 × 4,096 tokens. fla gets the same
+# arguments as we do, the hint included.
+
+
+# %% tags=["checks"] module="recurrences.dplr.chunk"
+def against_fla(inputs: dict[str, Any], backward: bool = True) -> lab.Workload:
+    return dplr_workload(chunk_rwkv7, inputs, backward, peers=lab.installed_peer("fla.ops.rwkv7", "chunk_rwkv7"))
+
+
+VARIANTS = SPEED_VARIANTS | {"ten times the length": {"T": 40960}}
+
+
+@lab.benchmark(
+    "RWKV-7, forward, 8 × T × 64 × 64", sizes=SPEED_LENGTHS, target=lab.FasterThan(3.5, "fla"), variants=VARIANTS
+)
+def rwkv7_forward_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
+    return against_fla(rwkv7_speed_inputs(8, T, packed=packed), backward=False)
+
+
+@lab.benchmark(
+    "RWKV-7, forward and backward, 8 × T × 64 × 64",
+    sizes=SPEED_LENGTHS,
+    target=lab.FasterThan(3.7, "fla"),
+    variants=VARIANTS,
+)
+def rwkv7_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
+    return against_fla(rwkv7_speed_inputs(8, T, packed=packed))
+
+
+# %%
+lab.show(rwkv7_forward_speed)
+lab.show(rwkv7_speed)
+
+# %% [markdown]
+# In both plots, from about 1,000 tokens on, our time is in proportion to the length, and about a quarter of fla's. fla
+# has a launch for each stage of the algebra, and hands the scaled tensors and the four quarters of $W$ from one to the
+# next through memory. That also explains the column of megabytes. In return its error is a little lower than ours.
+# Packed sequences cost almost nothing here, since there are more programs than the card can run at once, and the short
+# ones fill in behind the long.
+#
+# ### Without the hint
+#
+# Here the variants are other decays and other types. The strong decays are ten times the usual ones, so that no chunk
+# is mild. The resets come once in 1,000 tokens.
+
+
+# %% tags=["checks"] module="recurrences.dplr.chunk"
+@lab.benchmark(
+    "RWKV-7 with no hint, forward and backward, 8 × T × 64 × 64",
+    sizes=SPEED_LENGTHS[:3],
+    target=lab.FasterThan(3, "fla"),
+    variants=VARIANTS
+    | {
+        "strong decays": {"strength": 10},
+        "resets": {"resets": True},
+        "float16": {"dtype": FP16},
+        "float32": {"dtype": FP32},
+    },
+)
+def rwkv7_unhinted_speed(T: int = 4096, strength: float = 1, resets: bool = False, **options: Any) -> lab.Workload:
+    inputs = rwkv7_speed_inputs(8, T, lower_bound=None, **options)
+    inputs["w"] *= strength
+    if resets:
+        inputs["w"][:, 500::1000], inputs["a"][:, 500::1000] = -math.inf, 0
+    return against_fla(inputs)
+
+
+# %%
+lab.show(rwkv7_unhinted_speed)
+
+# %% [markdown]
+# Deciding on the card takes about 30% longer than with the hint, and rare resets add little to that. With strong decays
+# every chunk goes by halves, and we still need less time than fla does for the usual ones. `float16` is nearly as slow
+# as that, since its tf32 operands take twice the registers and twice the memory. `float32` is not tuned, and takes
+# about eight times as long as `bfloat16`.
+#
+# ### One long sequence
+#
+# This is the case that [stretches](04_segments.py) were made for: one sequence with 16 heads. The plot has a
+# logarithmic scale.
+
+
+# %% tags=["checks"] module="recurrences.dplr.chunk"
+@lab.benchmark(
+    "RWKV-7, forward and backward, 1 × T × 16 × 64",
+    sizes=[2048, 4096, 8192, 32768, 131072],
+    target=lab.FasterThan(2, "fla"),
+    variants=SPEED_VARIANTS | {"an odd length": {"T": 32771}, "ten times the length": {"T": 327680}},
+)
+def rwkv7_long_speed(T: int = 32768, packed: bool = False) -> lab.Workload:
+    return against_fla(rwkv7_speed_inputs(1, T, H=16, packed=packed))
+
+
+# %%
+lab.show(rwkv7_long_speed)
+
+# %% [markdown]
+# From 4,096 tokens on, this sequence is cut into stretches. Up to 8,192 the time is still the host's, for fla as for
+# us, and cutting raises it, since it takes more launches. So at those lengths the cut can pay only if the host runs
+# ahead of the card, or the step is in a CUDA graph. On longer sequences, the stretches' triple work leaves us at about
+# half the speed of a full batch.
+#
+# ### Other head sizes
+#
+# The model's width stays at 4,096, so larger heads are fewer. fla tunes itself for minutes at each new size, so we time
+# it only at the two that models use.
+
+
+# %% tags=["checks"] module="recurrences.dplr.chunk"
+@lab.benchmark(
+    "RWKV-7, forward and backward, 8 × 4,096 tokens, heads of K",
+    sizes=[16, 32, 64, 128, 256],
+    target=lab.NearPeer(1, "fla"),
+)
+def rwkv7_head_speed(K: int = 128) -> lab.Workload:
+    inputs = rwkv7_speed_inputs(8, 4096, 4096 // K, K)
+    return against_fla(inputs) if K in (64, 128) else dplr_workload(chunk_rwkv7, inputs, backward=True)
+
+
+# %%
+lab.show(rwkv7_head_speed)
+
+# %% [markdown]
+# Heads of 64 suit the design best. At 128, each state takes two programs that both make $W$, the stacks no longer fit
+# in registers, and the saved states are twice as large. Smaller heads have less to do but miss `wgmma`. At 256 eight
+# programs repeat one another's work, with chunks of 16: it is right, but slow.
+#
+# ### What each trick buys
+#
+# This table gathers the ladders of the last three chapters. Each line has the time before and after one change.
+
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+def rungs(benchmark, *names):
+    ms = lab.recorded(benchmark).headline.ms
+    return [f"{ms[before]:.2f} → {ms[after]:.2f}" for before, after in itertools.pairwise(names)]
+
+
+forward = rungs(
+    "dplr_speed", "token by token", "by halves", "+ wgmma", "+ one split", "+ no hoisting", "+ three stages", "fla_book"
+)
+both = rungs("dplr_backward_speed", "by halves", "+ one split", "fla_book")
+tricks = {
+    "Chunks of 16, by halves": (forward[0], ""),
+    "Stacks of 64 rows, for `wgmma`": (forward[1], ""),
+    "One split where the chunk is mild": (forward[2], both[0]),
+    "No hoisting": (forward[3], ""),
+    "Three stages": (forward[4], ""),
+    "The hint": (forward[5], both[1]),
+    "Stretches, on 4 × 32,768 × 4 × 64": (*rungs("stretch_speed", "whole", "fla_book"), ""),
+}
+Markdown(table(["Trick", "Forward, ms", "With the backward, ms"], [(name, *ms) for name, ms in tricks.items()]))
+
+# %% [markdown]
+# The first trick loses, taken alone, and no one of the others is enough to reach the target. Stretches aside, the
+# largest gain is that of the one split, which comes from the algebra and not from tuning.
+#
+# ## Takeaways
+#
+# - A good notation is a kind of speed. Stacks gave the tiles their size, and let the backward reuse the forward kernel.
+# - Count the passes first. They ruled out a separate launch for $W$ before we wrote it, and they say how much is left
+#   to gain.
+# - Let the common case be fast and the rare case be right, and choose between them where the data is.
+#
+# ## Exercises
+#
+# **1.** The reverse chain could make the other gradients as it goes, since it has $du$ and $dS'$ in hand. How many
+# passes would that save, and what stands in the way?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# The one launch would read the six inputs, $do$, $u$, $X$ and the states, and write six gradients. That is 16½ passes
+# in place of 28½. But each of the two kernels is already short of registers. And $d\hat q$ and $d\hat k$ are sums over
+# all the columns of the state, which for wider heads no one program holds.
+#
+# </details>
+#
+# **2.** A model's decays go down to −5. Is there any use in passing `lower_bound=-5`?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# No, and no harm. A hint counts only if it makes every chunk mild, so this one is ignored, and the kernels decide chunk
+# by chunk.
+#
+# </details>
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 2, in code
+inputs = with_decays(dplr_inputs((1, 20, 1, 8, 5)), (0, -5), "w")
+assert torch.equal(chunk_rwkv7(**inputs, lower_bound=-5)[0], chunk_rwkv7(**inputs)[0])
+
+# %% [markdown]
+# ## Sources
+#
+# - [`wind_rwkv`](https://github.com/johanwind/wind_rwkv) has a chunked RWKV-7 kernel in CUDA, for `bfloat16` and
+#   lengths that are multiples of 16. It too saves a state for each chunk, in 16 bits.
+# - The functions' names and arguments are [fla's](https://github.com/fla-org/flash-linear-attention).

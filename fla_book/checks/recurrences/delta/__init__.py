@@ -1,0 +1,3 @@
+# Extracted from chapters/contents.toml
+# Edit there, and run `fla-book extract`.
+"""For checks and benchmarks. The delta rules of DeltaNet and Gated DeltaNet."""

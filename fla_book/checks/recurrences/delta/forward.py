@@ -1,0 +1,106 @@
+# Extracted from chapters/3_delta_rules/03_delta_rule.py
+# Edit there, and run `fla-book extract`.
+"""For checks and benchmarks. The delta rules' chunked forward pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.checks.common.inputs import BF16, FP16, FP32
+from fla_book.checks.recurrences.linear.forward import (
+    DECAYS,
+    LENGTHS,
+    VARIANTS,
+    assert_outputs_match,
+    attention_inputs,
+    by_chunks,
+    factors,
+    linear_chunk,
+    speed_inputs,
+    with_decays,
+)
+from fla_book.ops.recurrences.arguments import default_scale
+from fla_book.ops.recurrences.delta.forward import Delta, run_delta
+from fla_book.ops.recurrences.delta.reference import chunk_gated_delta_rule_ref
+from fla_book.runtime import unless_empty
+
+
+def delta_chunk(S: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    f, E, _, _ = factors(g)
+    A, y = (beta * E * (k @ k.mT)).tril(-1), beta * (v - f * (k @ S))
+    u = torch.linalg.solve_triangular(A, y, upper=False, unitriangular=True)  # this puts ones on the diagonal
+    return linear_chunk(S, q, k, u, g)
+
+
+def delta_by_matrices(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor | None = None) -> Tensor:
+    return by_chunks(delta_chunk, q, k, v, g, beta)
+
+
+def delta_inputs(
+    shape: tuple[int, ...], dtype: torch.dtype = FP32, lengths: list[int] | None = None, group: int = 1, **changes: Any
+) -> dict[str, Any]:
+    """The arguments of `chunk_gated_delta_rule`, for a shape of B, T, H, K, V."""
+    inputs = attention_inputs(shape, dtype, lengths) | {"beta": lab.randn(*shape[:3], dtype=dtype).sigmoid()}
+    length = 3 if changes.get("use_qk_l2norm_in_kernel") else 1
+    return inputs | {name: length * inputs[name][:, :, ::group] for name in ("q", "k")} | changes
+
+
+def delta_forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor, **options: Any) -> Any:
+    """`chunk_gated_delta_rule`, so far without a backward pass."""
+    flags = (options.get(name, False) for name in ("use_qk_l2norm_in_kernel", "output_final_state"))
+    state, cu_seqlens = options.get("initial_state"), options.get("cu_seqlens")
+    o, final = run_delta((q, k, v, g, beta), state, cu_seqlens, Delta(default_scale(None, k.shape[3]), *flags))
+    return o, *unless_empty(final)
+
+
+@lab.check(
+    lab.case(shape=(2, 70, 2, 20, 7)),
+    lab.case(shape=(1, 150, 1, 64, 128), dtype=BF16),
+    lab.case(shape=(1, 40, 1, 256, 20), dtype=FP16, g=None),
+    lab.case(shape=(1, 98, 1, 8, 12), lengths=[0, 32, 1, 65, 0]),
+    lab.case(shape=(1, 40, 6, 8, 12), group=3, use_qk_l2norm_in_kernel=True),
+    lab.full_size(shape=(8, 4096, 16, 128, 128), dtype=BF16),
+    lab.full_size(shape=(1, 20000, 2, 128, 128)),
+)
+def delta_forward_matches_reference(**options: Any) -> None:
+    assert_outputs_match(delta_forward, chunk_gated_delta_rule_ref, delta_inputs(**options))
+
+
+@lab.check(*(lab.case(decays=each) for each in DECAYS))
+def delta_forward_takes_any_decay(decays: tuple[float, ...]) -> None:
+    assert_outputs_match(delta_forward, chunk_gated_delta_rule_ref, with_decays(delta_inputs((1, 64, 1, 8, 5)), decays))
+
+
+@lab.check(lab.case(dtype=BF16), lab.case(dtype=FP32))
+def one_key_holds_the_last_value(dtype: torch.dtype) -> None:
+    v = lab.randn(1, 130, 1, 64, dtype=dtype)
+    k = torch.full_like(v, 1 / 8)
+    o, _ = delta_forward(8 * k, k, v, None, torch.ones_like(v[..., 0]))
+    lab.assert_close(o, v, tolerance=4 * lab.TOLERANCES[dtype])
+
+
+@lab.check(lab.case(beta=0.9, tolerance=0.03), lab.case(beta=1.5, tolerance=0.05), lab.case(beta=1.95, tolerance=0.2))
+def repeated_keys_stay_bounded(beta: float, tolerance: float) -> None:
+    inputs = delta_inputs((1, 384, 1, 64, 64), BF16, g=None, initial_state=None, output_final_state=False)
+    k = inputs["k"][:, :1].expand_as(inputs["k"])
+    inputs |= {"q": k, "k": k, "beta": torch.full_like(inputs["beta"], beta)}
+    (o, _), (exact,) = delta_forward(**inputs), lab.evaluate_exactly(chunk_gated_delta_rule_ref, inputs, None).values()
+    lab.assert_close(o.flatten(), exact.flatten(), dtype=BF16, tolerance=tolerance)
+
+
+def delta_speed_inputs(T: int, packed: bool, gated: bool) -> dict[str, Any]:
+    inputs = speed_inputs(T, packed, gated)
+    return inputs | {"beta": torch.randn_like(inputs["v"][..., 0]).sigmoid()}
+
+
+@lab.benchmark(
+    "The gated delta rule, forward, 8 × T × 16 × 128",
+    sizes=LENGTHS,
+    target=lab.FasterThan(1.4, "fla"),
+    variants=VARIANTS,
+)
+def gated_delta_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
+    inputs, peers = delta_speed_inputs(T, packed, True), lab.installed_peer("fla.ops", "chunk_gated_delta_rule")
+    return lab.Workload(delta_forward, delta_by_matrices, inputs, 4 * inputs["v"].nbytes, peers=peers)

@@ -1,0 +1,79 @@
+# Extracted from chapters/4_dplr/05_dplr_backward.py
+# Edit there, and run `fla-book extract`.
+"""For checks and benchmarks. The DPLR rule's chunked backward pass."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.checks.common.inputs import BF16
+from fla_book.checks.recurrences.dplr.forward import (
+    DPLR_DECAYS,
+    by_steps,
+    dplr_inputs,
+    dplr_workload,
+    rwkv7_speed_inputs,
+)
+from fla_book.checks.recurrences.linear.backward import assert_gradients_match
+from fla_book.checks.recurrences.linear.forward import with_decays
+from fla_book.ops.recurrences.dplr.backward import dplr
+from fla_book.ops.recurrences.dplr.forward import Dplr, limit_and_hint
+from fla_book.ops.recurrences.dplr.reference import chunk_rwkv7_ref
+
+
+def with_options(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, **others: Any) -> Any:
+    """`chunk_rwkv7`, which also takes the fields of `Dplr`."""
+    keep_final = others.get("output_final_state", False)
+    options = Dplr(1.0, *limit_and_hint(others.get("lower_bound")), keep_final, saving=True)
+    options = options._replace(**{name: others[name] for name in Dplr._fields if name in others})
+    o, final, *_ = dplr(r, k, v, a, b, w, others.get("initial_state"), others.get("cu_seqlens"), options)
+    return o, final if keep_final else None
+
+
+@lab.check(
+    lab.case(shape=(2, 20, 1, 20, 7), scale=0.3),
+    lab.case(shape=(1, 70, 1, 64, 64), dtype=BF16, lower_bound=-0.61),
+    lab.case(shape=(2, 35, 1, 8, 3), stretch=16),
+    lab.case(shape=(1, 20, 2, 6, 4), lengths=[17, 0, 3]),
+    lab.case(shape=(1, 38, 1, 6, 4), lengths=[0, 3, 33, 0, 2], stretch=16),
+)
+def dplr_matches_reference(stretch: int = 0, **options: Any) -> None:
+    assert_gradients_match(functools.partial(with_options, stretch=stretch), chunk_rwkv7_ref, dplr_inputs(**options))
+
+
+@lab.check(*(lab.case(kind=kind) for kind in range(len(DPLR_DECAYS))))
+def dplr_takes_any_decay(kind: int) -> None:
+    inputs = with_decays(dplr_inputs((1, 32, 1, 8, 5)), DPLR_DECAYS[kind], "w")
+    assert_gradients_match(with_options, chunk_rwkv7_ref, inputs)
+
+
+def assert_wholes_match(function: Any, inputs: dict[str, Any], tolerance: float) -> None:
+    upstream = [torch.randn_like(inputs[name]) for name in ("v", "initial_state")]
+    results = lab.evaluate(function, inputs, upstream)
+    for name, exact in lab.evaluate_exactly(chunk_rwkv7_ref, inputs, upstream).items():
+        lab.assert_close(results[name].double().flatten(), exact.flatten(), tolerance=tolerance, name=name)
+
+
+@lab.check(*((lab.case if kind in (3, 5) else lab.full_size)(kind=kind) for kind in range(len(DPLR_DECAYS))))
+def tuned_tiles_take_any_decay(kind: int) -> None:
+    inputs = with_decays(dplr_inputs((1, 64, 1, 64, 64), BF16), DPLR_DECAYS[kind], "w")
+    assert_wholes_match(with_options, inputs, 2 * lab.TOLERANCES[BF16])
+
+
+@lab.check(lab.case(strength=1), lab.case(strength=20))
+def dplr_passes_gradcheck(strength: float) -> None:
+    inputs = dplr_inputs((1, 18, 1, 3, 2), torch.float64)
+    lab.assert_gradcheck(with_options, **inputs | {"w": strength * inputs["w"]})
+
+
+@lab.benchmark("The DPLR rule, forward and backward, 8 × T × 64 × 64", sizes=[256, 1024, 4096])
+def dplr_backward_speed(T: int = 4096) -> lab.Workload:
+    ladder: Any = {
+        "token by token": by_steps,
+        "by halves": functools.partial(with_options, limit=1.0, hinted=False),
+        "+ one split": functools.partial(with_options, hinted=False),
+    }
+    return dplr_workload(with_options, rwkv7_speed_inputs(8, T), backward=True, alternatives=ladder)

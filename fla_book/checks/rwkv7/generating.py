@@ -1,0 +1,92 @@
+# Extracted from chapters/6_models/03_generating.py
+# Edit there, and run `fla-book extract`.
+"""For checks and benchmarks. Sampling, checkpoints, and the class `RWKV7`."""
+
+import copy
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.checks.common.inputs import BF16, FP32
+from fla_book.checks.rwkv7.language_model import random_model
+from fla_book.ops.rwkv7.generating import RWKV7, Decoder, draw_tokens
+from fla_book.ops.rwkv7.language_model import LanguageModel, State
+
+
+@lab.check(
+    lab.case(sizes=(50, 16, 2, 16), B=1, T=3, count=3),
+    lab.case(sizes=(50, 32, 2, 16), B=2, T=1, count=9, kernels=False),
+    lab.full_size(sizes=(65536, 768, 12, 64), B=3, T=5000, count=40, dtype=BF16),
+    lab.full_size(sizes=(256, 256, 4, 64), B=1, T=1, count=40, autocast=True),
+)
+def greedy_tokens_are_the_likeliest(
+    sizes: Any, B: int, T: int, count: int, kernels: bool = True, dtype: torch.dtype = FP32, autocast: bool = False
+) -> None:
+    model = random_model(*sizes, kind=RWKV7).to(dtype).requires_grad_(False)  # type: ignore[misc]
+    model.kernels, prompt = kernels, lab.labels(sizes[0], B, T)
+    with torch.autocast(lab.DEVICE.type, BF16, enabled=autocast):
+        text = model.generate(prompt, count, temperature=0)
+        logits = model.head(model.features(text[:, :-1])[0][:, T - 1 :])
+    lab.assert_close(text[:, :T], prompt)
+    lab.assert_close(
+        logits.gather(2, text[:, T:, None]), logits.amax(2, keepdim=True), tolerance=2 * lab.TOLERANCES[logits.dtype]
+    )
+
+
+@lab.check(
+    lab.case(temperature=1, top_p=0.8, expected=[0.15, 0.5, 0, 0.25, 0]),
+    lab.case(temperature=0.5, top_p=1, expected=[0.15**2, 0.5**2, 0.04**2, 0.25**2, 0.06**2]),
+    lab.case(temperature=1e-20, top_p=1, expected=[0, 1, 0, 0, 0]),
+    lab.case(temperature=9, top_p=1e-9, expected=[0, 1, 0, 0, 0]),
+)
+def draws_have_the_right_shares(temperature: float, top_p: float, expected: list[float]) -> None:
+    p, weights = torch.tensor([[0.15, 0.5, 0.04, 0.25, 0.06], expected], device=lab.DEVICE)
+    shares = draw_tokens(p.log().expand(50_000, 5), temperature, top_p).flatten().bincount(minlength=5) / 50_000
+    lab.assert_close(shares, weights / weights.sum(), tolerance=0.02)
+
+
+@lab.check(lab.case(layers=1, dtype=FP32), lab.case(layers=3, dtype=BF16))
+def checkpoints_keep_every_bit(layers: int, dtype: torch.dtype) -> None:
+    model = random_model(layers=layers, dtype=dtype, kind=RWKV7)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(Path(folder, "model.pth"))
+        loaded = RWKV7.load(Path(folder, "model.pth"), device=lab.DEVICE).state_dict()
+    for name, weight in model.state_dict().items():
+        lab.assert_close(loaded[name], weight.float(), tolerance=0, name=name)
+
+
+def decoding_step(model: LanguageModel, start: State, kernels: bool, use_graph: bool) -> Any:
+    model = copy.copy(model)
+    model.kernels = kernels
+    decoder = Decoder(model, start, use_graph)
+
+    def step(tokens: Tensor, restart: bool) -> Tensor:
+        if restart:
+            torch._foreach_copy_(sum(decoder.state, ()), sum(start, ()))
+        return decoder(tokens)
+
+    return step
+
+
+@lab.benchmark("RWKV-7 model, one token for each of B sequences", sizes=[1, 8, 64, 512])
+def generation_speed(B: int = 1) -> lab.Workload:
+    model, tokens = random_model(65536, 768, 12, 64, BF16).requires_grad_(False), lab.labels(65536, B, 1)
+    state = model(tokens, model(tokens)[1])[1]
+    wide_state = [(x.double(), S.double(), y.double()) for x, S, y in state]
+    weight_bytes = sum(each.nbytes for name, each in model.named_parameters() if name != "emb.weight")
+    return lab.Workload(
+        decoding_step(model, state, kernels=True, use_graph=True),
+        decoding_step(copy.deepcopy(model).double(), wide_state, kernels=False, use_graph=False),
+        {"tokens": lab.labels(65536, B, 1), "restart": False},
+        least_bytes=weight_bytes + 2 * sum(each.nbytes for each in sum(state, ())),
+        peers={"eager": decoding_step(model, state, kernels=False, use_graph=False)},
+        alternatives={
+            "no graph": decoding_step(model, state, kernels=True, use_graph=False),
+            "eager in a graph": decoding_step(model, state, kernels=False, use_graph=True),
+        },
+        when_compared={"restart": True},
+    )

@@ -1,0 +1,97 @@
+# Extracted from chapters/5_layers_and_losses/09_keys_and_gates.py
+# Edit there, and run `fla-book extract`.
+"""For checks and benchmarks. The output gate."""
+
+from typing import Any
+
+import torch
+
+from fla_book import lab
+from fla_book.checks.common.inputs import BF16, FP16, FP32
+from fla_book.ops.rwkv7.key_update import fused_k_rwkv7, k_update_ref
+from fla_book.ops.rwkv7.output_gate import gate_output_correction, gate_output_correction_ref
+
+
+def key_inputs(shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Any]:
+    k, a = lab.randn(*shape, dtype=dtype), lab.randn(*shape, dtype=dtype).sigmoid()
+    return {"k": k, "a": a, "ka": lab.randn(shape[-1], dtype=dtype)}
+
+
+def gate_inputs(shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Any]:
+    B, T, H, K, V = shape
+    key, joined = (B, T, H, K), (B, T, H * V)
+    shapes = {"o": joined, "r": key, "k": key, "r_k": (H, K), "v": (B, T, H, V), "g": joined}
+    return {name: lab.randn(*each, dtype=dtype) for name, each in shapes.items()}
+
+
+@lab.check(
+    lab.case(shape=(2, 37, 100), dtype=FP32),
+    lab.case(shape=(1, 5, 1100), dtype=BF16),
+    lab.full_size(shape=(8, 4096, 4096), dtype=BF16),
+    lab.full_size(shape=(2, 65540, 101), dtype=FP32),
+)
+def key_update_matches_reference(shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    lab.assert_matches_reference(fused_k_rwkv7, k_update_ref, **key_inputs(shape, dtype))
+
+
+@lab.check(
+    lab.case(shape=(2, 5, 3, 20, 7), dtype=FP32),
+    lab.case(shape=(1, 3, 7, 64, 256), dtype=BF16),
+    lab.full_size(shape=(8, 4096, 64, 64, 64), dtype=BF16),
+    lab.full_size(shape=(1, 65537, 2, 8, 8), dtype=FP32),
+    lab.full_size(shape=(3, 1001, 12, 256, 100), dtype=FP16),
+)
+def gate_matches_reference(shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    lab.assert_matches_reference(gate_output_correction, gate_output_correction_ref, **gate_inputs(shape, dtype))
+
+
+@lab.check()
+def keys_and_gates_pass_gradcheck() -> None:
+    lab.assert_gradcheck(fused_k_rwkv7, **key_inputs((2, 3, 5), torch.float64))
+    lab.assert_gradcheck(gate_output_correction, **gate_inputs((1, 3, 2, 5, 3), torch.float64))
+
+
+@lab.example(fused_k_rwkv7, k_update_ref)
+def key_update_example(sample: lab.Sample) -> dict[str, Any]:
+    D = sample.H * sample.D
+    return {"k": sample.tokens(D), "a": sample.tokens(D), "ka": sample.parameter(*sample.choose((D,), (1, 1, D)))}
+
+
+@lab.example(gate_output_correction, gate_output_correction_ref)
+def gate_example(sample: lab.Sample) -> dict[str, Any]:
+    H, V, K = sample.H, sample.D, sample.choose(sample.D, sample.D // 2 + 1)
+    o, g = (sample.tokens(*sample.choose((H * V,), (H, V))) for _ in range(2))
+    r, k, v = sample.tokens(H, K), sample.tokens(H, K), sample.tokens(H, V)
+    return {"o": o, "r": r, "k": k, "r_k": sample.parameter(H, K), "v": v, "g": g}
+
+
+SIZES, VARIANTS = [256, 1024, 4096, 16384], {"an odd length": {"T": 4099}, "ten times the length": {"T": 40960}}
+
+
+def workload_of(function: Any, reference: Any, in_fla: str, inputs: dict[str, Any], passes: int) -> lab.Workload:
+    peers = lab.installed_peer(in_fla, function.__name__) | lab.torch_peers(reference)
+    least_bytes = passes * next(iter(inputs.values())).nbytes
+    return lab.Workload(function, reference, inputs, least_bytes, backward=True, peers=peers)
+
+
+@lab.benchmark(
+    "Key update, forward and backward, 8 × T × 4096",
+    sizes=SIZES,
+    target=lab.NearFloor(1.12),
+    variants=VARIANTS,
+    decodes=True,
+)
+def key_update_speed(T: int = 4096) -> lab.Workload:
+    return workload_of(fused_k_rwkv7, k_update_ref, "fla.ops.rwkv7.fused_k_update", key_inputs((8, T, 4096), BF16), 8)
+
+
+@lab.benchmark(
+    "Gate, forward and backward, 8 × T × 64 × 64",
+    sizes=SIZES,
+    target=lab.NearFloor(1.1),
+    variants=VARIANTS,
+    decodes=True,
+)
+def gate_speed(T: int = 4096) -> lab.Workload:
+    inputs, in_fla = gate_inputs((8, T, 64, 64, 64), BF16), "fla.ops.rwkv7.gate_output_correction"
+    return workload_of(gate_output_correction, gate_output_correction_ref, in_fla, inputs, 17)

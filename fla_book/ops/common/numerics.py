@@ -1,0 +1,58 @@
+# Extracted from chapters/2_linear_attention/02_linear_attention.py
+# Extracted from chapters/3_delta_rules/03_delta_rule.py
+# Extracted from chapters/4_dplr/03_dplr_weights.py
+# Edit there, and run `fla-book extract`.
+"""Matmuls of tiles, the rounding of their operands, and the exponential."""
+
+import torch
+from torch import Tensor
+
+from fla_book.runtime import jit
+from fla_book.runtime.stand_ins import tl
+
+
+@jit
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
+    return ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+
+
+@jit
+def as_operand(x: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
+    """`x`, rounded to the precision of `DOT` for a product."""
+    if DOT == tl.float16 and x.dtype != tl.float16:
+        wide = x.to(tl.float32)
+        operand = tl.where(wide == wide, round_to_tf32(wide), wide)  # the bits of a NaN could wrap around to zero
+    else:
+        operand = x.to(DOT)
+    return operand
+
+
+def operand_dtype(v: Tensor) -> torch.dtype:
+    """The dtype in which one kernel leaves an operand for another."""
+    return torch.float32 if v.dtype == torch.float16 else v.dtype
+
+
+@jit
+def product(a: tl.tensor, b: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
+    """`a @ b`, with both rounded to the precision of `DOT`, and summed in float32 or better."""
+    a, b = as_operand(a, DOT), as_operand(b, DOT)
+    if DOT == tl.float32:
+        a_high, b_high = round_to_tf32(a), round_to_tf32(b)
+        result = tl.dot(a_high, b_high, tl.dot(a - a_high, b_high, tl.dot(a_high, b - b_high)))
+    elif a.dtype != DOT or b.dtype != DOT:
+        result = tl.dot(a.to(tl.float32), b.to(tl.float32))
+    else:
+        result = tl.dot(a, b, input_precision="ieee")  # or AMD's compiler would try tf32 on float64
+    return result
+
+
+@jit
+def dither_to_bfloat16(X: tl.tensor) -> tl.tensor:
+    offsets = (tl.arange(0, X.shape[0])[:, None] * 40503) & 0xFFFF
+    rounded = ((X.to(tl.int32, bitcast=True) + offsets) & -0x10000).to(tl.float32, bitcast=True)
+    return tl.where(X == X, rounded, X)  # the bits of a NaN could wrap around to zero
+
+
+@jit
+def quick_exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * 1.4426950408889634)  # 1 / ln 2

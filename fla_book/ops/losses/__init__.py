@@ -1,0 +1,3 @@
+# Extracted from chapters/contents.toml
+# Edit there, and run `fla-book extract`.
+"""Losses over a vocabulary."""

@@ -1,0 +1,3 @@
+# Extracted from chapters/contents.toml
+# Edit there, and run `fla-book extract`.
+"""The rules that carry a state from token to token."""

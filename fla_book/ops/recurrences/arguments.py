@@ -1,0 +1,40 @@
+# Extracted from chapters/2_linear_attention/01_recurrent_form.py
+# Extracted from chapters/2_linear_attention/04_linear_attention_backward.py
+# Edit there, and run `fla-book extract`.
+"""The checks of a recurrence's arguments."""
+
+from torch import Tensor
+
+from fla_book.ops.common.arguments import require_heads
+from fla_book.ops.common.varlen import count_sequences
+from fla_book.runtime import require_number, require_sequences, require_shape, require_tensor
+
+
+def default_scale(scale: float | None, K: int) -> float:
+    return max(K, 1) ** -0.5 if scale is None else require_number("scale", scale)
+
+
+def require_recurrence(
+    keys: dict[str, Tensor], v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, grouped: bool = False
+) -> None:
+    """If `grouped`, several heads of v may share one of the keys, as the delta rule will allow."""
+    (query, q), *others = keys.items()
+    require_heads(query, q, "B T H K")
+    require_sequences(query, q, cu_seqlens)
+    for name, tensor in others:
+        require_shape(name, tensor, q.shape, f"like {query}", q.device)
+    require_tensor("v", v, "B T H V", device=q.device)
+    (B, T, H, K), V = q.shape, v.shape[3]
+    if grouped and H > 0 and v.shape[2] > 0:
+        if v.shape[2] % H:
+            raise ValueError(f"v has {v.shape[2]} heads; expected a multiple of {query}'s {H}")
+        H = v.shape[2]
+    require_shape("v", v, (B, T, H, V), f"to match {query}", q.device)
+    if initial_state is not None:
+        shape = count_sequences(q, cu_seqlens), H, K, V
+        require_shape("initial_state", initial_state, shape, "which is [N, H, K, V]", q.device)
+
+
+def require_scalars(v: Tensor, **scalars: Tensor) -> None:
+    for name, tensor in scalars.items():
+        require_shape(name, tensor, v.shape[:3], "one number for each token and head of v", v.device)

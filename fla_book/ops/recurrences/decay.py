@@ -1,0 +1,47 @@
+# Extracted from chapters/2_linear_attention/02_linear_attention.py
+# Extracted from chapters/2_linear_attention/04_linear_attention_backward.py
+# Edit there, and run `fla-book extract`.
+"""The factors of a scalar decay within a chunk, and its gradient."""
+
+from typing import Any
+
+from fla_book.ops.common.numerics import product
+from fla_book.ops.recurrences.chunks import load_scalars
+from fla_book.runtime import jit
+from fla_book.runtime.stand_ins import tl
+
+
+@jit
+def bounded(g: tl.tensor) -> tl.tensor:
+    return tl.where(g < -800, -800, g).to(g.dtype)  # not tl.maximum, which would hide a NaN
+
+
+@jit
+def chunk_factors(g_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.constexpr) -> Any:
+    t, s = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
+    if g_ptr is None:
+        f, E, z, tau = tl.full([C], 1, ACC), (t >= s).to(ACC), tl.full([C], 1, ACC), tl.full([], 1, ACC)
+    else:
+        g = bounded(load_scalars(g_ptr, rows, tl.float64))
+        G, whole = tl.cumsum(g, axis=0), tl.sum(g, axis=0)
+        high = G.to(ACC)
+        low = (G - high).to(ACC)
+        between = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
+        f, E = tl.exp(high), tl.where(t >= s, tl.exp(between), 0)
+        z, tau = tl.exp((whole - G).to(ACC)), tl.exp(whole.to(ACC))
+    return f, E, z, tau
+
+
+@jit
+def crossing_pairs(pairs: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
+    """For each token, the sum of the pairs whose writer is before it, and whose reader is not."""
+    t, s = tl.arange(0, pairs.shape[0])[:, None], tl.arange(0, pairs.shape[0])[None, :]
+    ones = (s >= t).to(pairs.dtype)
+    return tl.sum(tl.where(s < t, product(ones, pairs, DOT), 0), axis=1)
+
+
+@jit
+def crossing_ends(reads: tl.tensor, writes: tl.tensor) -> tl.tensor:
+    """For each token, the sum of the writes before it, and of the reads from it on."""
+    t, s = tl.arange(0, reads.shape[0])[:, None], tl.arange(0, reads.shape[0])[None, :]
+    return tl.sum(tl.where(s < t, writes[None, :], reads[None, :]), axis=1)

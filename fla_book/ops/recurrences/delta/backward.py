@@ -1,0 +1,341 @@
+# Extracted from chapters/3_delta_rules/04_delta_rule_backward.py
+# Edit there, and run `fla-book extract`.
+"""The delta rules' backward pass, and their chunked operators."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fla_book.ops.common.l2norm import launch_l2norm
+from fla_book.ops.common.memory import load, load_operand, slot_and_channels, store_if_wanted
+from fla_book.ops.common.numerics import as_operand, operand_dtype, product
+from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, sequence_bounds
+from fla_book.ops.recurrences.arguments import default_scale, require_recurrence, require_scalars
+from fla_book.ops.recurrences.chunks import (
+    chunk_rows,
+    load_rows,
+    load_scalars,
+    own_chunk,
+    row_products,
+    store_rows,
+    store_scalars,
+)
+from fla_book.ops.recurrences.decay import chunk_factors, crossing_ends, crossing_pairs
+from fla_book.ops.recurrences.delta.forward import (
+    NORM_EPS,
+    Delta,
+    carry,
+    delta_kernel,
+    group_size,
+    key_rows,
+    load_prepared,
+    prepare,
+    queries_and_keys,
+    run_delta,
+)
+from fla_book.ops.recurrences.states import state_product, state_tile, upstream_of
+from fla_book.ops.recurrences.tiles import Tiles, allocate_states, block_tiles, carrying_tiles, is_tuned
+from fla_book.runtime import (
+    Call,
+    allocate_gradients,
+    by_narrow_heads,
+    contiguous,
+    is_traced,
+    jit,
+    operator,
+    require_flag,
+    side_by_side,
+    unless_empty,
+)
+from fla_book.runtime.stand_ins import tl
+
+
+@jit(do_not_specialize=["given", "T"])
+def delta_reverse_kernel(
+    input_ptrs: tl.tuple,
+    prepared_ptrs: tl.tuple,
+    dfinal_ptr: tl.tensor,
+    output_ptrs: tl.tuple,
+    cu_seqlens: tl.tensor,
+    scale: tl.float64,
+    given: tl.int64,
+    T: tl.int64,
+    GROUP: tl.constexpr,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    C: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    q_ptr, k_ptr, do_ptr = input_ptrs
+    dv_ptr, dinitial_ptr, dy_ptr, dstates_ptr = output_ptrs
+    DOT: tl.constexpr = do_ptr.dtype.element_ty
+    head, j = slot_and_channels(V, BV)
+    n, h, i = head // H, head % H, tl.arange(0, BK)
+    first, stop = sequence_bounds(cu_seqlens, n, T)
+    state, inside = state_tile(head, i, j, K, V)
+    dSt = load(dfinal_ptr, state, inside & (n < given), ACC).T
+    chunks = tl.cdiv(stop - first, C)
+    for back in tl.range(0, chunks, num_stages=STAGES):
+        start = first + C * (chunks - 1 - back)
+        rows = chunk_rows(start, stop, h, H, C)
+        keys = key_rows(rows, GROUP)
+        q, k = load_rows(q_ptr, keys, i, K), load_rows(k_ptr, keys, i, K)
+        do = load_rows(do_ptr, rows, j, V)
+        X, W, beta, f, z, tau = load_prepared(prepared_ptrs, rows, C)
+        kept, in_kept = state_tile(head + start // C * H, j, i, V, K)
+        store_if_wanted(dstates_ptr, kept, dSt, in_kept)
+
+        dut = z * product(dSt, k.T, DOT) + product(do.T, W, DOT)
+        dyt = product(dut, X, DOT)
+        dSt = tau * dSt + product(scale.to(ACC) * f * do.T, q, DOT) + product(-f * beta * dyt, k, DOT)
+        store_rows(dv_ptr, rows, j, V, (beta * dyt).T)
+        store_rows(dy_ptr, rows, j, V, dyt.T)
+    store_if_wanted(dinitial_ptr, state, dSt.T, inside)
+
+
+@jit
+def through_states(
+    value_ptrs: tl.tuple,
+    state_ptrs: tl.tuple,
+    rows: tl.tuple,
+    number: tl.tensor,
+    i: tl.tensor,
+    zeros: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> Any:
+    """For the features i of the keys: `do @ S.T`, `dy @ S.T` and `u @ dS.T`."""
+    do_ptr, dy_ptr, u_ptr = value_ptrs
+    DOT: tl.constexpr = do_ptr.dtype.element_ty
+    do_S, dy_S, u_dS = zeros, zeros, zeros
+    for block in tl.range(0, V, BV, num_stages=STAGES):
+        j = block + tl.arange(0, BV)
+        state, inside = state_tile(number, j, i, V, K)
+        St, dSt = load_operand(state_ptrs[0], state, inside), load_operand(state_ptrs[1], state, inside)
+        do_S += product(load_rows(do_ptr, rows, j, V), St, DOT)
+        dy_S += product(load_rows(dy_ptr, rows, j, V), St, DOT)
+        u_dS += product(load_rows(u_ptr, rows, j, V), dSt, DOT)
+    return do_S, dy_S, u_dS
+
+
+@jit(do_not_specialize=["N", "T"])
+def delta_gradients_kernel(
+    input_ptrs: tl.tuple,
+    value_ptrs: tl.tuple,
+    state_ptrs: tl.tuple,
+    gradient_ptrs: tl.tuple,
+    cu_seqlens: tl.tensor,
+    scale: tl.float64,
+    N: tl.int64,
+    T: tl.int64,
+    GROUP: tl.constexpr,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    C: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr = input_ptrs
+    do_ptr, dy_ptr, u_ptr = value_ptrs
+    dq_ptr, dk_ptr, dg_ptr, dbeta_ptr = gradient_ptrs
+    DOT: tl.constexpr = v_ptr.dtype.element_ty
+    rows, number, is_empty = own_chunk(cu_seqlens, N, T, H, C)
+    if is_empty:
+        return
+    keys, t = key_rows(rows, GROUP), tl.arange(0, C)
+    beta = load_scalars(beta_ptr, rows, ACC)
+    f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
+
+    Z = scale.to(ACC) * E * row_products(do_ptr, u_ptr, rows, V, BV, DOT, ACC)
+    faded = tl.where(t[:, None] > t[None, :], -E * row_products(dy_ptr, u_ptr, rows, V, BV, DOT, ACC), 0)
+    by_rate = faded * row_products(k_ptr, k_ptr, keys, K, BK, DOT, ACC)
+    dbeta = tl.sum(by_rate, axis=1)
+    pairs = beta[:, None] * by_rate + Z * row_products(q_ptr, k_ptr, keys, K, BK, DOT, ACC)
+    dg = crossing_pairs(pairs, DOT)
+    Z, Y = as_operand(Z, DOT), as_operand(beta[:, None] * faded, DOT)
+    for block in tl.static_range((V + BV - 1) // BV):
+        j = block * BV + tl.arange(0, BV)
+        dbeta += tl.sum(load_rows(dy_ptr, rows, j, V).to(ACC) * load_rows(v_ptr, rows, j, V), axis=1)
+
+    reads, writes = tl.zeros([C], ACC), tl.zeros([C], ACC)
+    zeros = tl.zeros([C, BK], ACC) + 0 * scale.to(ACC)  # see "When the compiler is wrong"
+    for block in tl.range(0, K, BK, num_stages=1):
+        i = block + tl.arange(0, BK)
+        q, k = load_rows(q_ptr, keys, i, K), load_rows(k_ptr, keys, i, K)
+        do_S, dy_S, u_dS = through_states(value_ptrs, state_ptrs, rows, number, i, zeros, K, V, BV, STAGES)
+        dq, erased, dk = scale.to(ACC) * f[:, None] * do_S, f[:, None] * dy_S, z[:, None] * u_dS
+        p = tl.sum(erased * k, axis=1)
+        dbeta -= p
+        reads += tl.sum(dq * q, axis=1) - beta * p
+        writes += tl.sum(dk * k, axis=1)
+        dk -= beta[:, None] * erased
+        store_rows(dq_ptr, rows, i, K, dq + product(Z, k, DOT))
+        dk = dk + product(Z.T, q, DOT) + product(Y, k, DOT) + product(Y.T, k, DOT)
+        store_rows(dk_ptr, rows, i, K, dk)
+    dg += crossing_ends(reads, writes) + tau * state_product(state_ptrs, number, K * V, ACC)
+    store_scalars(dg_ptr, rows, dg)
+    store_scalars(dbeta_ptr, rows, dbeta)
+
+
+def reverse_tiles(k: Tensor, v: Tensor) -> Tiles:
+    tiles = carrying_tiles(k, v)
+    return tiles._replace(BV=128, warps=8) if is_tuned(k, v) and k.shape[3] == 128 <= v.shape[3] else tiles
+
+
+def key_gradient(x: Tensor, by_value_head: Tensor, options: Delta) -> Tensor:
+    """Back through the sharing of a head of q or k, and then through its norm."""
+    B, T, H, K = x.shape
+    is_shared = by_value_head.shape != x.shape
+    dx = by_value_head.view(B, T, H, group_size(x, by_value_head), K).sum(3) if is_shared else by_value_head
+    return launch_l2norm(x, dx, NORM_EPS) if options.normalise else dx.to(x.dtype)
+
+
+@operator
+def delta_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    do: Tensor,
+    dfinal: Tensor | None,
+    wanted: list[bool],
+    options: Delta,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    (wants_q, wants_k, _, wants_g, wants_beta, _), scale = wanted, options.scale
+    needs_states = wants_q or wants_k or wants_g or wants_beta
+    dv, dg, dbeta, dinitial = allocate_gradients([v, g, beta, initial], [wanted[2], wants_g, needs_states, wanted[5]])
+    dq, dk = (v.new_empty((*v.shape[:3], k.shape[3]) if needs_states else 0, dtype=operand_dtype(v)) for _ in range(2))
+    if not is_traced(v):
+        keys, bounds = queries_and_keys(q, k, options), contiguous(cu_seqlens)
+        v, g, beta, do = v.contiguous(), contiguous(g), beta.contiguous(), do.contiguous()
+        N, prepared = count_sequences(v, bounds), prepare(*keys, v, g, beta, bounds, scale)
+        u, dy = (torch.empty_like(v, dtype=operand_dtype(v)) if needs_states else None for _ in range(2))
+        states, dstates = (allocate_states(k, v, N) if needs_states else None for _ in range(2))
+        back = delta_reverse_kernel, (*keys, do), prepared, dfinal, (*unless_empty(dv, dinitial), dy, dstates)
+        forth = delta_kernel, (*keys, v), prepared, initial, (None, None, u, states)
+        overlap, tiles = needs_states and bounds is not None, carrying_tiles(k, v)
+        go_back = functools.partial(carry, *back, bounds, scale, tiles if overlap else reverse_tiles(k, v))
+        go_forth = functools.partial(carry, *forth, bounds, scale, tiles)
+        if overlap:
+            side_by_side(v, go_back, go_forth)
+        else:
+            go_back()
+            if needs_states:
+                go_forth()
+        if needs_states:
+            tiles, gradients = block_tiles(k, v), (dq, dk, *unless_empty(dg), dbeta)
+            pointers = (*keys, v, g, beta), (do, dy, u), (states, dstates), gradients, bounds
+            delta_gradients_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
+                *pointers, scale, N, v.shape[1], group_size(k, v), **tiles.constants(k, v)
+            )
+    if needs_states:
+        dq, dk = key_gradient(q, dq, options), key_gradient(k, dk, options)
+    clear_tail(cu_seqlens, dq, dk, dv, dg, dbeta)
+    return dq, dk, dv, dg, dbeta, dinitial
+
+
+@operator
+def delta_by_chunks(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    options: Delta,
+) -> tuple[Tensor, Tensor]:
+    return run_delta((q, k, v, g, beta), initial, cu_seqlens, options)
+
+
+DELTA_INPUTS = "q", "k", "v", "g", "beta", "initial"
+
+
+@delta_by_chunks.backward(saving=[*DELTA_INPUTS, "cu_seqlens"], outputs=["o", "final"])
+def delta_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
+    upstream = upstream_of(call.v, do, dfinal, call.options.keep_final)
+    inputs = call.values(*DELTA_INPUTS)
+    arguments: Any = *inputs, call.cu_seqlens, *upstream, call.wants(*DELTA_INPUTS), call.options
+    return dict(zip(DELTA_INPUTS, delta_backward(*arguments), strict=True))
+
+
+def checked_delta(
+    forward: Any, inputs: tuple[Any, ...], initial: Tensor | None, cu_seqlens: Tensor | None, *asked: Any
+) -> tuple[Tensor, Tensor | None]:
+    (q, k, v, g, beta), (scale, normalise, keep_final) = inputs, asked
+    require_recurrence({"q": q, "k": k}, v, initial, cu_seqlens, grouped=True)
+    require_scalars(v, beta=beta, **({} if g is None else {"g": g}))
+    require_flag("use_qk_l2norm_in_kernel", normalise)
+    require_flag("output_final_state", keep_final)
+    options = Delta(default_scale(scale, q.shape[3]), normalise, keep_final)
+
+    def recurrence(g: Tensor | None, beta: Tensor, v: Tensor, initial: Tensor | None) -> Any:
+        return forward(q.to(v.dtype), k.to(v.dtype), v, g, beta, initial, cu_seqlens, options)
+
+    o, final = by_narrow_heads(recurrence, (g, beta), v, initial)  # the kernels share q and k by themselves
+    return o, final if keep_final else None
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    *,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """By chunks: for each token `S ← exp(g) S`, then `S ← S + beta k (v − Sᵀk)ᵀ`, and then `o = scale · qᵀS`.
+
+    Args:
+        q: `[B, T, H / group, K]`, with K at most 256. So is `k`. Both are rounded to the dtype of `v`.
+            Each head serves a group of neighbouring heads of `v`, which is often just one.
+        v: `[B, T, H, V]`.
+        g: `[B, T, H]`, the natural logarithm of the decay factor, from 0 to −inf. None means no decay.
+        beta: `[B, T, H]`. The rule is stable if `beta · ‖k‖²` is from 0 to 2. Near 2, prefer float16 to bfloat16.
+        scale: None means `K ** -0.5`.
+        initial_state: `[N, H, K, V]`. None stands for zeros.
+        output_final_state: Return the state after each sequence. For an empty one, that is its initial state.
+        use_qk_l2norm_in_kernel: Apply `l2norm` to `q` and `k`, after they are rounded.
+        cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
+
+    Returns:
+        The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
+    """
+    asked = scale, use_qk_l2norm_in_kernel, output_final_state
+    return checked_delta(delta_by_chunks, (q, k, v, g, beta), initial_state, cu_seqlens, *asked)
+
+
+def chunk_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    *,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`chunk_gated_delta_rule` with no decay."""
+    asked = scale, use_qk_l2norm_in_kernel, output_final_state
+    return checked_delta(delta_by_chunks, (q, k, v, None, beta), initial_state, cu_seqlens, *asked)

@@ -1,0 +1,271 @@
+# Extracted from chapters/4_dplr/05_dplr_backward.py
+# Edit there, and run `fla-book extract`.
+"""The DPLR rule's chunked backward pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fla_book.ops.common.memory import load_operand, slot_and_channels
+from fla_book.ops.common.numerics import as_operand, operand_dtype, product, quick_exp
+from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, find_chunk
+from fla_book.ops.recurrences.chunks import chunk_rows, load_rows
+from fla_book.ops.recurrences.decay import bounded
+from fla_book.ops.recurrences.dplr.forward import Dplr, dplr_tiles, is_mild, root_if_mild, scale_queries
+from fla_book.ops.recurrences.dplr.weights import (
+    load_stack,
+    pairs,
+    span_masks,
+    span_sums,
+    stack_factors,
+    stack_index,
+    stack_rows,
+    store_stack,
+    total_decay,
+)
+from fla_book.ops.recurrences.segments import PROGRAMS, SHORTEST, carry_in_stretches, in_one_row
+from fla_book.ops.recurrences.states import allocate_outputs, boundary, state_tile, upstream_of
+from fla_book.ops.recurrences.tiles import Tiles, tile_side
+from fla_book.runtime import (
+    Call,
+    allocate,
+    allocate_gradients,
+    cdiv,
+    check_bounds,
+    contiguous,
+    is_traced,
+    jit,
+    operator,
+    unless_empty,
+)
+from fla_book.runtime.stand_ins import tl
+
+
+def count_boundaries(k: Tensor, v: Tensor, N: Any) -> int:
+    return v.shape[0] * v.shape[1] // dplr_tiles(k, v).C + 2 * N
+
+
+def allocate_saved(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, options: Dplr) -> tuple[Tensor, Tensor, Tensor]:
+    """X, u and the transposed states, which are empty unless a backward pass will follow."""
+    (B, T, H, V), C = v.shape, dplr_tiles(k, v).C
+    narrow, wide = (v.dtype, operand_dtype(v)) if options.saving else (None, None)
+    cuts = B * T // options.stretch if options.stretch else torch.sym_min(PROGRAMS // max(H, 1), B * T // SHORTEST)
+    states = count_boundaries(k, v, count_sequences(v, cu_seqlens) + cuts), H, V, k.shape[3]
+    return allocate(v, (B, T, H, C), narrow), allocate(v, v.shape, wide), allocate(v, states, wide)
+
+
+@jit
+def mild_gradients(chunk: tl.tuple, root: tl.tensor, DOT: tl.constexpr) -> Any:
+    q_hat, k_hat, w, v_hat, do_hat, dW, St, dSt, dSt_next = chunk
+    entering = tl.sum(St.to(root.dtype) * dSt, axis=0)
+    f, z = stack_factors(w, w.shape[0], DOT, 0.5)
+    fq, zk = as_operand(f * q_hat, DOT), as_operand(z * k_hat, DOT)
+
+    dfq = root[None, :] * product(do_hat, St, DOT) + product(dW, zk, DOT)
+    dq_hat, reads = f * dfq, fq * dfq
+    dzk = root[None, :] * product(v_hat, dSt_next, DOT) + product(dW.T, fq, DOT)
+    dk_hat, writes = z * dzk, zk * dzk
+
+    t, _ = stack_index(w.shape[0])
+    dw = entering[None, :] - reads + span_sums(t[None, :] < t[:, None], writes - reads, DOT)
+    return dq_hat, dk_hat, dw
+
+
+@jit
+def to_steps(shares: tl.tensor, size: tl.tensor, READERS: tl.constexpr, DOT: tl.constexpr) -> tl.tensor:
+    """`F.T @ shares` or `Z.T @ shares`. They do not cancel, so a rounding to bfloat16 does no harm."""
+    t, top = stack_index(shares.shape[0] // 2)
+    Ft, Zt = span_masks(t[:, None], t[None, :], top[None, :], size)
+    return span_sums(Ft if READERS else Zt, shares.to(DOT) if DOT == tl.bfloat16 else shares, DOT)
+
+
+@jit
+def one_side(
+    own: tl.tensor,
+    other: tl.tensor,
+    w: tl.tensor,
+    by_state: tl.tensor,
+    dW: tl.tensor,
+    dw: tl.tensor,
+    READERS: tl.constexpr,
+    DOT: tl.constexpr,
+) -> Any:
+    """The gradient of the stack `own`, and `dw` with that side's shares added. dW has a row for each row of `own`."""
+    C: tl.constexpr = w.shape[0]
+    t, _ = stack_index(C)
+    f, z = stack_factors(w, C, DOT)
+    gradient = (f if READERS else z) * by_state
+    dw += to_steps(own * gradient, C, READERS, DOT)
+    for level in tl.range(0, 6 if C == 32 else 5, disable_licm=True):
+        size, differ = 1 << level >> 1, t[:, None] ^ t[None, :]
+        f, z = stack_factors(w, size, DOT)
+        if not READERS:
+            f, z = z, f
+        part = f * product(tl.where((differ >= size) & (differ < 1 << level), dW, 0), z * other, DOT)
+        gradient += part
+        dw += to_steps(own * part, size, READERS, DOT)
+    return gradient, dw
+
+
+@jit
+def strong_gradients(chunk: tl.tuple, tau: tl.tensor, DOT: tl.constexpr) -> Any:
+    q_hat, k_hat, w, v_hat, do_hat, dW, St, _, dSt_next = chunk
+    through = tau * tl.sum(St.to(tau.dtype) * dSt_next, axis=0)
+    dw, w = through[None, :].broadcast_to(q_hat.shape), bounded(w)
+    dq_hat, dw = one_side(q_hat, k_hat, w, product(do_hat, St, DOT), dW, dw, True, DOT)
+    dk_hat, dw = one_side(k_hat, q_hat, w, product(v_hat, dSt_next, DOT), dW.T, dw, False, DOT)
+    return dq_hat, dk_hat, dw
+
+
+@jit(do_not_specialize=["N", "T"])
+def dplr_gradients_kernel(
+    input_ptrs: tl.tuple,
+    chain_ptrs: tl.tuple,
+    gradient_ptrs: tl.tuple,
+    cu_seqlens: tl.tensor,
+    scale: tl.float64,
+    N: tl.int64,
+    T: tl.int64,
+    LIMIT: tl.constexpr,
+    HINTED: tl.constexpr,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    C: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    q_ptr, k_ptr, v_ptr, a_ptr, b_ptr, w_ptr = input_ptrs
+    u_ptr, do_ptr, du_ptr, states_ptr, dstates_ptr = chain_ptrs
+    dq_ptr, dk_ptr, da_ptr, db_ptr, dw_ptr = gradient_ptrs
+    DOT: tl.constexpr = v_ptr.dtype.element_ty
+    program, i = slot_and_channels(K, BK)
+    n, _, start, end = find_chunk(program // H, cu_seqlens, N, T, C)
+    if start == end:
+        return
+    h, j = program % H, tl.arange(0, BV)
+    rows, before = stack_rows(start, end, h, H, C), boundary(start, n, h, H, C) * K * V
+    q_hat, k_hat = load_stack(a_ptr, q_ptr, rows, i, K), load_stack(b_ptr, k_ptr, rows, i, K)
+    w = load_rows(w_ptr, chunk_rows(start, end, h, H, C), i, K)
+    at, inside = state_tile(0, j, i, V, K)
+    St, dSt = load_operand(states_ptr + before, at, inside), load_operand(dstates_ptr + before, at, inside)
+    dSt_next = load_operand(dstates_ptr + before + H * K * V, at, inside)
+    v_hat, do_hat = load_stack(u_ptr, v_ptr, rows, j, V), load_stack(du_ptr, do_ptr, rows, j, V)
+
+    total = total_decay(w if HINTED else bounded(w), DOT, ACC)
+    mild, dW = is_mild(total, start, end, C, LIMIT), as_operand(pairs(do_hat, v_hat, False, DOT), DOT)
+    chunk = scale_queries(q_hat, scale, ACC), k_hat, w, v_hat, do_hat, dW, St, dSt, dSt_next
+    if HINTED or tl.min(mild):
+        dq_hat, dk_hat, dw = mild_gradients(chunk, root_if_mild(total, mild), DOT)
+    else:
+        dq_hat, dk_hat, dw = strong_gradients(chunk, quick_exp(total), DOT)
+    store_stack(da_ptr, dq_ptr, rows, i, K, scale_queries(dq_hat, scale, ACC))
+    store_stack(db_ptr, dk_ptr, rows, i, K, dk_hat)
+    store_stack(dw_ptr, None, rows, i, K, dw)
+
+
+def launch_gradients(
+    inputs: tuple[Tensor, ...],
+    chain: tuple[Tensor | None, ...],
+    gradients: tuple[Tensor | None, ...],
+    cu_seqlens: Tensor | None,
+    options: Dplr,
+) -> None:
+    k, v = inputs[1:3]
+    (_, T, H, K), C = k.shape, dplr_tiles(k, v).C
+    tiles = Tiles(C, tile_side(K, 64 if C == 32 else 32), tile_side(v.shape[3]), stages=1, warps=4)
+    constants = tiles.constants(k, v) | {"LIMIT": options.limit, "HINTED": options.hinted}
+    dplr_gradients_kernel[(count_slots(v, cu_seqlens, tiles.C) * H * cdiv(K, tiles.BK),)](
+        inputs, chain, gradients, cu_seqlens, options.scale, count_sequences(v, cu_seqlens), T, **constants
+    )
+
+
+def run_dplr_backward(
+    inputs: tuple[Tensor, ...],
+    saved: tuple[Tensor, ...],
+    upstream: tuple[Any, ...],
+    gradients: tuple[Any, ...],
+    cu_seqlens: Tensor | None,
+    options: Dplr,
+) -> None:
+    """From X, u and the states, and from do and dfinal, fill the gradients of the inputs and the initial state."""
+    (q, k, _, a, b, w), (X, u, states), (do, dfinal) = inputs, saved, upstream
+    dq, dk, dv, da, db, dw, dinitial = gradients
+    of_keys = dq, dk, da, db, dw
+    du, dstates = (torch.empty_like(each) if any(x is not None for x in of_keys) else None for each in (u, states))
+    outputs = dv, dinitial, du, dstates
+    bounds = carry_in_stretches((q, k, do, a, b, w), X, dfinal, outputs, cu_seqlens, options, reverse=True)
+    if du is not None:
+        inputs = inputs if bounds is None else in_one_row(inputs)
+        launch_gradients(inputs, (u, do, du, states, dstates), of_keys, bounds, options)
+
+
+@operator
+def dplr(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    w: Tensor,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    options: Dplr,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    check_bounds(cu_seqlens, total=v.shape[1])
+    o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
+    X, u, states = allocate_saved(k, v, cu_seqlens, options)
+    if not is_traced(v):
+        inputs, outputs = tuple(each.contiguous() for each in (q, k, v, a, b, w)), unless_empty(o, final, u, states)
+        bounds = carry_in_stretches(
+            inputs, unless_empty(X)[0], initial, tuple(outputs), contiguous(cu_seqlens), options
+        )
+        clear_tail(cu_seqlens, o)
+        if options.saving:
+            states[count_boundaries(k, v, count_sequences(v, bounds)) :].zero_()
+    return o, final, X, u, states
+
+
+@operator
+def dplr_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    w: Tensor,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    X: Tensor,
+    u: Tensor,
+    states: Tensor,
+    do: Tensor,
+    dfinal: Tensor | None,
+    wanted: list[bool],
+    options: Dplr,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    gradients: Any = tuple(allocate_gradients([q, k, v, a, b, w, initial], wanted))
+    if not is_traced(v):
+        inputs, upstream = tuple(each.contiguous() for each in (q, k, v, a, b, w)), (do.contiguous(), dfinal)
+        results = tuple(unless_empty(*gradients))
+        run_dplr_backward(inputs, (X, u, states), upstream, results, contiguous(cu_seqlens), options)
+        clear_tail(cu_seqlens, *gradients[:6])
+    return gradients
+
+
+DPLR_INPUTS = "q", "k", "v", "a", "b", "w", "initial"
+SAVED = "X", "u", "states"
+
+
+@dplr.backward(saving=[*DPLR_INPUTS, "cu_seqlens", *SAVED], outputs=["o", "final"], by_products=SAVED)
+def dplr_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
+    inputs, saved = call.values(*DPLR_INPUTS, "cu_seqlens"), call.values(*SAVED)
+    if not call.options.saving:  # the call was traced while no gradient was wanted
+        again: Any = *inputs, call.options._replace(saving=True)
+        saved = list(dplr(*again)[2:])
+    upstream = upstream_of(call.v, do, dfinal, call.options.keep_final)
+    arguments: Any = *inputs, *saved, *upstream, call.wants(*DPLR_INPUTS), call.options
+    return dict(zip(DPLR_INPUTS, dplr_backward(*arguments), strict=True))

@@ -1,0 +1,96 @@
+# Extracted from chapters/4_dplr/06_chunk_rwkv7.py
+# Edit there, and run `fla-book extract`.
+"""The DPLR rule's chunked operators."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from fla_book.ops.recurrences.arguments import default_scale, require_recurrence
+from fla_book.ops.recurrences.dplr.backward import dplr
+from fla_book.ops.recurrences.dplr.forward import Dplr, limit_and_hint
+from fla_book.runtime import by_narrow_heads, require_flag, require_number, wants_gradient
+
+
+def checked_dplr(
+    keys: dict[str, Tensor],
+    v: Tensor,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float | None,
+    keep_final: bool,
+    lower_bound: float | None,
+) -> tuple[Tensor, Tensor | None]:
+    """`keys` are q, k, a, b and w, under the caller's names."""
+    require_recurrence(keys, v, initial, cu_seqlens)
+    require_flag("output_final_state", keep_final)
+    if lower_bound is not None and not (isinstance(lower_bound, float) and lower_bound == -math.inf):
+        lower_bound = require_number("lower_bound", lower_bound, at_most=0)
+    shared = list(keys.values())
+    saving = any(map(wants_gradient, (*shared, v, initial)))
+    options = Dplr(default_scale(scale, shared[0].shape[3]), *limit_and_hint(lower_bound), keep_final, saving)
+
+    def recurrence(q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, v: Tensor, initial: Tensor | None) -> Any:
+        q, k, a, b = (each.to(v.dtype) for each in (q, k, a, b))
+        return dplr(q, k, v, a, b, w, initial, cu_seqlens, options)
+
+    o, final = by_narrow_heads(recurrence, shared, v, initial)
+    return o, final if keep_final else None
+
+
+def chunk_dplr_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    gk: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    lower_bound: float | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The DPLR rule, by chunks: for each token `S ← diag(exp gk) S + b (aᵀS) + k vᵀ`, and then `o = scale · qᵀS`.
+
+    Args:
+        q: `[B, T, H, K]`, with K at most 256. So are `k`, `a` and `b`. All four are rounded to the dtype of `v`.
+        v: `[B, T, H, V]`.
+        gk: Shaped like `q`: the natural logarithm of the decay factor, from 0 to −inf. It keeps its own dtype.
+        scale: None means `K ** -0.5`.
+        initial_state: `[N, H, K, V]`. None stands for zeros.
+        output_final_state: Return the state after each sequence. For an empty one, that is its initial state.
+        cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
+        lower_bound: A promise that no decay is below this. From −1 up it saves time. If the promise is broken, each
+            result is still right, or else NaN.
+
+    Returns:
+        The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
+    """
+    keys = {"q": q, "k": k, "a": a, "b": b, "gk": gk}
+    return checked_dplr(keys, v, initial_state, cu_seqlens, scale, output_final_state, lower_bound)
+
+
+def chunk_rwkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float | None = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    lower_bound: float | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`chunk_dplr_delta_rule(r, k, v, a, b, w, ...)`, with a default scale of 1.
+
+    In an RWKV-7 model, `a` is `-kk`, `b` is `kk` times the rate, and `w` is the logarithm of the decay factor. That
+    is never below −0.607, so pass `lower_bound=-0.61`.
+    """
+    keys = {"r": r, "k": k, "a": a, "b": b, "w": w}
+    return checked_dplr(keys, v, initial_state, cu_seqlens, scale, output_final_state, lower_bound)

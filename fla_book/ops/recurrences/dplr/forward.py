@@ -1,0 +1,169 @@
+# Extracted from chapters/4_dplr/04_dplr_rule.py
+# Edit there, and run `fla-book extract`.
+"""The DPLR rule's chunked forward pass."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
+from fla_book.ops.common.numerics import as_operand, dither_to_bfloat16, product, quick_exp
+from fla_book.ops.common.varlen import count_sequences, sequence_bounds
+from fla_book.ops.recurrences.chunks import chunk_rows, load_rows
+from fla_book.ops.recurrences.decay import bounded
+from fla_book.ops.recurrences.dplr.weights import (
+    load_stack,
+    mild_weights,
+    stack_index,
+    stack_rows,
+    store_stack,
+    strong_weights,
+    total_decay,
+)
+from fla_book.ops.recurrences.states import boundary, keep_state, state_tile, states_or_none
+from fla_book.ops.recurrences.tiles import Tiles, is_tuned, tile_side
+from fla_book.ops.recurrences.triangular.inverse import invert
+from fla_book.runtime import cdiv, jit
+from fla_book.runtime.stand_ins import tl
+
+
+class Dplr(NamedTuple):
+    scale: float
+    limit: float
+    hinted: bool
+    keep_final: bool = False
+    saving: bool = False
+    stretch: int | None = None
+
+
+def limit_and_hint(lower_bound: float | None) -> tuple[float, bool]:
+    limit = -1.25
+    return limit, lower_bound is not None and lower_bound >= 0.8 * limit
+
+
+@jit
+def is_mild(total: tl.tensor, start: tl.tensor, stop: tl.tensor, C: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    """For each feature. A NaN is not mild."""
+    return total >= LIMIT * tl.minimum(stop - start, C).to(tl.float32)
+
+
+@jit
+def root_if_mild(total: tl.tensor, mild: tl.tensor) -> tl.tensor:
+    return tl.where(mild, quick_exp(total / 2), float("nan"))
+
+
+@jit
+def invert_corner(W: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
+    """A tile like W, with X in its top left quarter and zeros in the others."""
+    C: tl.constexpr = W.shape[0] // 2
+    narrow = W.to(tl.float16) if DOT.primitive_bitwidth == 16 else W
+    left, _ = tl.split(narrow.reshape(2, C, 2, C).permute(1, 3, 0, 2))
+    corner, _ = tl.split(left)
+    X = invert(-corner.to(W.dtype), DOT)
+    X = (dither_to_bfloat16(X) if DOT == tl.bfloat16 else X).to(DOT)
+    zeros = tl.zeros_like(X)
+    return tl.join(tl.join(X, zeros), tl.join(zeros, zeros)).permute(2, 0, 3, 1).reshape(2 * C, 2 * C)
+
+
+@jit
+def scale_queries(stack: tl.tensor, scale: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
+    _, top = stack_index(stack.shape[0] // 2)
+    return tl.where(top, 1, scale.to(ACC))[:, None] * stack
+
+
+@jit(do_not_specialize=["given", "T"])
+def dplr_kernel(
+    input_ptrs: tl.tuple,
+    X_ptr: tl.tensor,
+    initial_ptr: tl.tensor,
+    output_ptrs: tl.tuple,
+    cu_seqlens: tl.tensor,
+    scale: tl.float64,
+    given: tl.int64,
+    T: tl.int64,
+    COLUMNS: tl.constexpr,
+    REVERSE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    HINTED: tl.constexpr,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    C: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+    HOIST: tl.constexpr = False,
+) -> None:
+    q_ptr, k_ptr, v_ptr, a_ptr, b_ptr, w_ptr = input_ptrs
+    o_ptr, final_ptr, u_ptr, states_ptr = output_ptrs
+    DOT: tl.constexpr = v_ptr.dtype.element_ty
+    head, j = slot_and_channels(COLUMNS, BV)
+    n, h, i = head // H, head % H, tl.arange(0, BK)
+    first, stop = sequence_bounds(cu_seqlens, n, T)
+    state, inside = state_tile(head, i, j, K, COLUMNS)
+    St = load(initial_ptr, state, inside & (n < given), ACC).T
+    chunks, top = tl.cdiv(stop - first, C), stack_index(C)[1]
+    if not REVERSE:
+        for spare in range(first // C + chunks, stop // C + 2):
+            keep_state(states_ptr, boundary(spare * C, n, h, H, C), St, j, K, V)
+    for c in tl.range(0, chunks, num_stages=STAGES, disable_licm=not HOIST):
+        start = first + (chunks - 1 - c if REVERSE else c) * C
+        rows = stack_rows(start, stop, h, H, C)
+        q_hat, k_hat = load_stack(a_ptr, q_ptr, rows, i, K), load_stack(b_ptr, k_ptr, rows, i, K)
+        v, w = load_stack(None, v_ptr, rows, j, V), load_rows(w_ptr, chunk_rows(start, stop, h, H, C), i, K)
+        keep_state(states_ptr, boundary(start, n, h, H, C) + REVERSE * H, St, j, K, V)
+
+        total = total_decay(w if HINTED else bounded(w), DOT, ACC)
+        mild, q_hat = is_mild(total, start, stop, C, LIMIT), scale_queries(q_hat, scale, ACC)
+        if HINTED or tl.min(mild):
+            W, fq, zk = mild_weights(q_hat, k_hat, w, REVERSE, DOT)
+            root = root_if_mild(total, mild)
+        else:
+            W, fq, zk = strong_weights(q_hat, k_hat, w, REVERSE, DOT)
+            root = tl.full([BK], 1, ACC)
+        if REVERSE:
+            fq, zk, X = zk, fq, load_stack(X_ptr, None, rows, tl.arange(0, 2 * C), C).T
+        else:
+            X = invert_corner(W, DOT)
+            store_stack(X_ptr, None, rows, tl.arange(0, 2 * C), C, X)
+
+        Wt = as_operand(W, DOT).T
+        ot = product(root[None, :] * St, fq.T, DOT) + product(v.T, Wt, DOT)
+        ut = as_operand(product(ot, X.T, DOT), DOT)
+        ot += product(ut, Wt, DOT)
+        store_stack(u_ptr, o_ptr, rows, j, V, tl.where(top[None, :], ut, as_operand(ot, DOT)).T)
+        St = quick_exp(total)[None, :] * St + root[None, :] * product(ut + v.T, zk, DOT)
+    if REVERSE:
+        keep_state(states_ptr, boundary(first, n, h, H, C), St, j, K, V)
+    store_if_wanted(final_ptr, state, St.T, inside)
+
+
+def dplr_tiles(k: Tensor, v: Tensor, reverse: bool = False) -> Tiles:
+    BK = tile_side(k.shape[3])
+    if is_tuned(k, v) and BK <= 128:
+        return Tiles(32, BK, 64, stages=1 if BK == 128 else 2 if reverse else 3, warps=4)
+    row_bytes = BK * v.itemsize
+    stages, warps = 2 if row_bytes <= 256 else 1, min(max(row_bytes // 64, 2), 8)
+    return Tiles(16, BK, tile_side(v.shape[3], 32), stages, warps)
+
+
+def carry_dplr(
+    inputs: tuple[Tensor, ...],
+    X: Tensor | None,
+    initial: Tensor | None,
+    outputs: tuple[Tensor | None, ...],
+    cu_seqlens: Tensor | None,
+    options: Dplr,
+    reverse: bool = False,
+    **changes: Any,
+) -> None:
+    """From contiguous q, k, v, a, b and w, fill o, the final state, u and the chunks' states. Any may be None."""
+    k, v = inputs[1:3]
+    N, (_, T, H, V) = count_sequences(v, cu_seqlens), v.shape
+    columns, (initial, given) = V if initial is None else initial.shape[3], states_or_none(initial, v)
+    constants = dplr_tiles(k, v, reverse).constants(k, v)
+    constants |= {"LIMIT": options.limit, "HINTED": options.hinted} | changes
+    dplr_kernel[(N * H * cdiv(columns, constants["BV"]),)](
+        inputs, X, initial, outputs, cu_seqlens, options.scale, given, T, columns, reverse, **constants
+    )

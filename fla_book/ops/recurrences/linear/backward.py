@@ -1,0 +1,173 @@
+# Extracted from chapters/2_linear_attention/04_linear_attention_backward.py
+# Edit there, and run `fla-book extract`.
+"""Linear attention's backward pass, and its operator."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fla_book.ops.common.memory import load_operand
+from fla_book.ops.common.numerics import product
+from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots
+from fla_book.ops.recurrences.arguments import default_scale, require_recurrence, require_scalars
+from fla_book.ops.recurrences.chunks import load_rows, own_chunk, row_products, store_scalars
+from fla_book.ops.recurrences.decay import chunk_factors, crossing_ends, crossing_pairs
+from fla_book.ops.recurrences.linear.forward import attend
+from fla_book.ops.recurrences.states import allocate_outputs, state_product, state_tile, upstream_of
+from fla_book.ops.recurrences.tiles import allocate_states, block_tiles
+from fla_book.runtime import (
+    Call,
+    all_contiguous,
+    allocate_gradients,
+    by_narrow_heads,
+    check_bounds,
+    contiguous,
+    is_traced,
+    jit,
+    operator,
+    require_flag,
+    unless_empty,
+)
+from fla_book.runtime.stand_ins import tl
+
+
+@jit(do_not_specialize=["N", "T"])
+def decay_gradient_kernel(
+    input_ptrs: tl.tuple,
+    dg_ptr: tl.tensor,
+    cu_seqlens: tl.tensor,
+    scale: tl.float64,
+    N: tl.int64,
+    T: tl.int64,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    C: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    q_ptr, k_ptr, v_ptr, g_ptr, do_ptr, states_ptr, dstates_ptr = input_ptrs
+    DOT: tl.constexpr = v_ptr.dtype.element_ty
+    rows, number, is_empty = own_chunk(cu_seqlens, N, T, H, C)
+    if is_empty:
+        return
+    through = state_product((states_ptr, dstates_ptr), number, K * V, ACC)
+    f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
+    W = scale.to(ACC) * E * row_products(q_ptr, k_ptr, rows, K, BK, DOT, ACC)
+    dg = tau * through + crossing_pairs(W * row_products(do_ptr, v_ptr, rows, V, BV, DOT, ACC), DOT)
+    reads, writes = tl.zeros([C], ACC), tl.zeros([C], ACC)
+    for block in tl.range(0, tl.cdiv(K, BK) * tl.cdiv(V, BV), num_stages=STAGES):
+        i = block // tl.cdiv(V, BV) * BK + tl.arange(0, BK)
+        j = block % tl.cdiv(V, BV) * BV + tl.arange(0, BV)
+        state, inside = state_tile(number, j, i, V, K)
+        S, dS = load_operand(states_ptr, state, inside), load_operand(dstates_ptr, state, inside)
+        do, v = load_rows(do_ptr, rows, j, V), load_rows(v_ptr, rows, j, V)
+        reads += tl.sum(product(do, S, DOT) * load_rows(q_ptr, rows, i, K), axis=1)
+        writes += tl.sum(product(v, dS, DOT) * load_rows(k_ptr, rows, i, K), axis=1)
+    store_scalars(dg_ptr, rows, dg + crossing_ends(scale.to(ACC) * f * reads, z * writes))
+
+
+@operator
+def linear(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float,
+    keep_final: bool,
+) -> tuple[Tensor, Tensor]:
+    check_bounds(cu_seqlens, total=v.shape[1])
+    o, final = allocate_outputs(k, v, cu_seqlens, keep_final)
+    if not is_traced(v):
+        attend(all_contiguous((q, k, v, g)), initial, (*unless_empty(o, final), None), cu_seqlens, scale)
+        clear_tail(cu_seqlens, o)
+    return o, final
+
+
+@operator
+def linear_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    do: Tensor,
+    dfinal: Tensor | None,
+    wanted: list[bool],
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    gradients: Any = tuple(allocate_gradients([q, k, v, g, initial], wanted))
+    if is_traced(v):
+        return gradients
+    dq, dk, dv, dg, dinitial = unless_empty(*gradients)
+    q, k, v, do = (each.contiguous() for each in (q, k, v, do))
+    g, bounds = contiguous(g), contiguous(cu_seqlens)
+    N, initial_t, dfinal_t = count_sequences(v, bounds), *(S if S is None else S.mT for S in (initial, dfinal))
+    states, dstates = (None if dg is None else allocate_states(k, v, N) for _ in range(2))
+    if dv is not None or dinitial is not None:
+        attend((k, q, do, g), dfinal, (dv, dinitial, None), bounds, scale, reverse=True)
+    if dk is not None or dg is not None:
+        attend((v, do, q, g), dfinal_t, (dk, None, dstates), bounds, scale, reverse=True)
+    if dq is not None or dg is not None:
+        attend((do, v, k, g), initial_t, (dq, None, states), bounds, scale)
+    if dg is not None:
+        tiles = block_tiles(k, v)
+        decay_gradient_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
+            (q, k, v, g, do, states, dstates), dg, bounds, scale, N, v.shape[1], **tiles.constants(k, v)
+        )
+    clear_tail(bounds, *gradients[:4])
+    return gradients
+
+
+LINEAR_INPUTS = "q", "k", "v", "g", "initial"
+
+
+@linear.backward(saving=[*LINEAR_INPUTS, "cu_seqlens"], outputs=["o", "final"])
+def linear_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
+    upstream = upstream_of(call.v, do, dfinal, call.keep_final)
+    inputs = call.q, call.k, call.v, call.g, call.initial, call.cu_seqlens
+    gradients = linear_backward(*inputs, *upstream, call.wants(*LINEAR_INPUTS), call.scale)
+    return dict(zip(LINEAR_INPUTS, gradients, strict=True))
+
+
+def chunk_simple_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Linear attention, by chunks: for each token `S ← exp(g) S + k vᵀ`, and then `o = scale · qᵀS`.
+
+    Args:
+        q: `[B, T, H, K]`, with K at most 256. So is `k`. Both are rounded to the dtype of `v`.
+        v: `[B, T, H, V]`.
+        g: `[B, T, H]`, the natural logarithm of the decay factor, from 0 to −inf. None means no decay.
+        scale: None means `K ** -0.5`.
+        initial_state: `[N, H, K, V]`. None stands for zeros.
+        output_final_state: Return the state after each sequence. For an empty one, that is its initial state.
+        cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
+
+    Returns:
+        The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
+    """
+    require_recurrence({"q": q, "k": k}, v, initial_state, cu_seqlens)
+    if g is not None:
+        require_scalars(v, g=g)
+    require_flag("output_final_state", output_final_state)
+    options = default_scale(scale, q.shape[3]), output_final_state
+
+    def recurrence(q: Tensor, k: Tensor, g: Tensor | None, v: Tensor, initial: Tensor | None) -> Any:
+        return linear(q.to(v.dtype), k.to(v.dtype), v, g, initial, cu_seqlens, *options)
+
+    o, final = by_narrow_heads(recurrence, (q, k, g), v, initial_state)
+    return o, final if output_final_state else None

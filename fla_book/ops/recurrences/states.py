@@ -1,0 +1,70 @@
+# Extracted from chapters/2_linear_attention/01_recurrent_form.py
+# Extracted from chapters/2_linear_attention/04_linear_attention_backward.py
+# Extracted from chapters/4_dplr/04_dplr_rule.py
+# Edit there, and run `fla-book extract`.
+"""Allocating, addressing and keeping states."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fla_book.ops.common.memory import load
+from fla_book.ops.common.varlen import count_sequences
+from fla_book.runtime import accumulator_dtype, allocate, jit
+from fla_book.runtime.stand_ins import tl
+
+
+def starting_state(k: Tensor, v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
+    wide = accumulator_dtype(v.dtype)
+    shape = count_sequences(v, cu_seqlens), v.shape[2], k.shape[3], v.shape[3]
+    return v.new_zeros(shape, dtype=wide) if initial_state is None else initial_state.to(wide, copy=True)
+
+
+@jit
+def state_tile(head: tl.tensor, i: tl.tensor, j: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> Any:
+    return (head * K + i[:, None]) * V + j[None, :], (i[:, None] < K) & (j[None, :] < V)
+
+
+def allocate_outputs(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor]:
+    shape = count_sequences(v, cu_seqlens), v.shape[2], k.shape[3], v.shape[3]
+    return v.new_empty(v.shape), allocate(v, shape, accumulator_dtype(v.dtype) if keep_final else None)
+
+
+def states_or_none(states: Tensor | None, v: Tensor) -> tuple[Tensor, int]:
+    """A pointer that a kernel can always load from, and how many sequences' states lie there."""
+    return (
+        (v.new_empty(0, dtype=accumulator_dtype(v.dtype)), 0) if states is None else (states.contiguous(), len(states))
+    )
+
+
+def upstream_of(v: Tensor, do: Tensor | None, dfinal: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor | None]:
+    """Autograd gives None for a result that was not used. The kernels can do without `dfinal`, but not without `do`."""
+    return torch.zeros_like(v) if do is None else do, dfinal if keep_final else None
+
+
+@jit
+def state_product(state_ptrs: tl.tuple, number: tl.tensor, SIZE: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
+    """The sum of `S * dS` for one chunk, where a state has `SIZE` elements."""
+    BLOCK: tl.constexpr = 8192  # two whole states might not fit in the registers
+    total = tl.zeros([], ACC)
+    for block in tl.static_range((SIZE + BLOCK - 1) // BLOCK):
+        at = block * BLOCK + tl.arange(0, BLOCK)
+        S = load(state_ptrs[0] + number * SIZE, at, at < SIZE, ACC)
+        total += tl.sum(S * load(state_ptrs[1] + number * SIZE, at, at < SIZE, ACC))
+    return total
+
+
+@jit
+def boundary(start: tl.tensor, n: tl.tensor, h: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """The number of the state before a chunk. The one after it is H further on."""
+    return (start // C + 2 * n) * H + h
+
+
+@jit
+def keep_state(
+    ptr: tl.tensor, number: tl.tensor, St: tl.tensor, j: tl.tensor, K: tl.constexpr, V: tl.constexpr
+) -> None:
+    if ptr is not None:
+        at, inside = state_tile(0, j, tl.arange(0, St.shape[1]), V, K)
+        tl.store(ptr + number * K * V + at, St, inside)

@@ -1,0 +1,3 @@
+# Extracted from chapters/contents.toml
+# Edit there, and run `fla-book extract`.
+"""RWKV-7's own kernels, and the model."""

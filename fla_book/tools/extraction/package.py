@@ -1,0 +1,109 @@
+"""All the generated files: making their text from the chapters, and comparing it with what is on the disk."""
+
+import collections
+import concurrent.futures
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from fla_book.runtime import write_files
+from fla_book.tools.cells import code_cells
+from fla_book.tools.chapters import Chapter, all_chapters, contents, is_chapter
+from fla_book.tools.errors import ToolError
+from fla_book.tools.extraction.modules import Module, generated
+from fla_book.tools.extraction.names import Scope, defined_names, module_of, public_names
+
+GENERATED_FOLDERS = ("ops", "checks")
+
+# For each chapter, the names that it puts into each module.
+Index = dict[str, dict[str, list[str]]]
+
+
+def _require_good_names(folder: Path, chapters: Sequence[Chapter]) -> None:
+    for path in [*folder.glob("[0-9]*.py"), *folder.glob("[0-9]*/[0-9]*.py")]:
+        if not is_chapter(path):
+            raise ToolError(f"{path.name}: expected a name like 2_its_part/07_lower_case_words.py")
+    names, parts = [chapter.name for chapter in chapters], contents(folder)["parts"]
+    for chapter in chapters:
+        if names.count(chapter.name) > 1:
+            raise ToolError(f"{chapter.path.name}: another chapter is also called {chapter.name}")
+        if chapter.part not in parts:
+            raise ToolError(f"{chapter.path.name}: contents.toml gives its part, {chapter.part}, no title")
+
+
+def _summary(module: str, purposes: Mapping[str, str]) -> str:
+    _, layer, subject = module.split(".", 2)
+    return purposes[subject] if layer == "ops" else f"For checks and benchmarks. {purposes[subject]}"
+
+
+def _path_of(module: str) -> str:
+    return module.removeprefix("fla_book.").replace(".", "/")
+
+
+def _folders(modules: Iterable[str], purposes: Mapping[str, str]) -> dict[str, str]:
+    """An `__init__.py` for each folder below `ops` and `checks`."""
+    folders = {module.rsplit(".", up)[0] for module in modules for up in range(1, module.count(".") - 1)}
+    for folder in folders:
+        if (subject := folder.split(".", 2)[2]) not in purposes:
+            raise ToolError(f"contents.toml does not say what {subject} is for")
+    return {f"{_path_of(each)}/__init__.py": generated(["contents.toml"], _summary(each, purposes)) for each in folders}
+
+
+def _indexes(index: Index, public: Mapping[str, str]) -> dict[str, str]:
+    exports = "".join(f"from {module} import {name}\n" for name, module in public.items())
+    table = {chapter: dict(modules) for chapter, modules in index.items()}
+    chapters = f"CHAPTERS: dict[str, dict[str, list[str]]] = {table}"
+    return {
+        "ops/__init__.py": generated(["*/*.py"], "References, kernels and operators, by subject"),
+        "ops/_public.py": generated(
+            ["*/*.py"], "What the `api` cells define", f"{exports}\n__all__ = {sorted(public)}"
+        ),
+        "checks/__init__.py": generated(["*/*.py"], "Checks and benchmarks, and what each chapter defines", chapters),
+    }
+
+
+def extract(folder: Path) -> dict[str, str]:
+    """The text of every generated file, by its path in the package, from the chapters in `folder`."""
+    chapters, purposes = all_chapters(folder), contents(folder)["modules"]
+    _require_good_names(folder, chapters)
+    modules: dict[str, Module] = {}
+    public: dict[str, str] = {}
+    index: Index = {}
+    for chapter in chapters:
+        cells = code_cells(chapter)
+        earlier = {f"{module.name}.{name}" for module in modules.values() for name in module.defined}
+        scope = Scope(chapter, cells, earlier)
+        index[chapter.name] = collections.defaultdict(list)
+        for cell in cells:
+            if (name := module_of(cell)) is None:
+                continue
+            if cell.module not in purposes:
+                raise chapter.error(cell.line - 1, f"contents.toml lists no module {cell.module!r}")
+            modules.setdefault(name, Module(name, _summary(name, purposes))).add(chapter, scope, cell)
+            index[chapter.name][name] += defined_names(cell)
+        for exported, module in public_names(cells).items():
+            if public.setdefault(exported, module) != module:
+                raise ToolError(f"{chapter.path.name}: {exported} is already exported from {public[exported]}")
+    with concurrent.futures.ThreadPoolExecutor() as threads:  # each waits for ruff
+        texts = threads.map(Module.text, modules.values())
+    files = {f"{_path_of(name)}.py": text for name, text in zip(modules, texts, strict=True)}
+    return files | _folders(modules, purposes) | _indexes(index, public)
+
+
+def differences(package: Path, modules: dict[str, str]) -> list[str]:
+    """The generated files in `package` that are missing, stale, edited or left over."""
+    present = {
+        path.relative_to(package).as_posix(): path.read_bytes()
+        for folder in GENERATED_FOLDERS
+        for path in (package / folder).rglob("*.py")
+    }
+    wanted = {name: text.encode() for name, text in modules.items()}
+    return sorted(name for name in present.keys() | wanted.keys() if present.get(name) != wanted.get(name))
+
+
+def update(package: Path, modules: dict[str, str]) -> list[str]:
+    changed = differences(package, modules)
+    write_files({package / name: modules[name] for name in changed if name in modules})
+    for name in changed:
+        if name not in modules:
+            (package / name).unlink()
+    return changed
