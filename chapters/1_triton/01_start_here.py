@@ -66,7 +66,7 @@ print("Kernels will run on:", lab.DEVICE)
 # ## What limits a kernel
 #
 # A *kernel* is a function that runs on the GPU, which we also call the *card*. Its tensors live in the GPU's main
-# memory, and the arithmetic happens in about a hundred small processors, called *multiprocessors*, which hold very
+# memory, and the arithmetic happens in about a hundred small processors, called *count_sms*, which hold very
 # little. So a kernel must fetch its inputs, compute, and send the outputs back. Fetching and computing can overlap, but
 # neither can beat its own top speed. A kernel that moves some number of bytes and does some number of floating-point
 # operations (*flops*) therefore takes at least
@@ -81,9 +81,9 @@ print("Kernels will run on:", lab.DEVICE)
 # `lab.recorded` loads:
 
 # %%
-card = lab.recorded("squared_relu_speed").machine
-print(f"{card.card}: {card.bytes_per_second / 1e12:.2f} TB/s and {card.flops_per_second / 1e12:.0f} TFLOP/s")
-print(f"In the time that one byte moves, it can do {card.flops_per_second / card.bytes_per_second:.0f} flops.")
+gpu = lab.recorded("squared_relu_speed").machine
+print(f"{gpu.card}: {gpu.bytes_per_second / 1e12:.2f} TB/s and {gpu.flops_per_second / 1e12:.0f} TFLOP/s")
+print(f"In the time that one byte moves, it can do {gpu.flops_per_second / gpu.bytes_per_second:.0f} flops.")
 
 # %% [markdown]
 # Plot the best possible flops per second against a kernel's flops per byte, and you get the *roofline*. On the slope,
@@ -93,7 +93,7 @@ print(f"In the time that one byte moves, it can do {card.flops_per_second / card
 # element moves, is far down the slope.
 
 # %%
-lab.plot_roofline(card, {"an activation": 2 / 4, "product, n = 64": 64 / 3, "product, n = 4096": 4096 / 3})
+lab.plot_roofline(gpu, {"an activation": 2 / 4, "product, n = 64": 64 / 3, "product, n = 4096": 4096 / 3})
 
 # %% [markdown]
 # The roof is that high only for matrix products, which have hardware of their own, the *tensor cores*. Other arithmetic
@@ -143,7 +143,7 @@ lab.assert_close(dx, 2 * x.clamp(min=0) * dy)
 
 # %%
 least_bytes = 5 * 32768 * 8192 * 2
-print(f"The floor is {least_bytes / card.bytes_per_second * 1e3:.2f} ms.")
+print(f"The floor is {least_bytes / gpu.bytes_per_second * 1e3:.2f} ms.")
 
 # %% [markdown]
 # The reference cannot get near that. PyTorch runs `relu` and `square` as separate kernels, so the intermediate tensor

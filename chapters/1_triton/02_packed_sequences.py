@@ -32,10 +32,10 @@ from fla_book.runtime import (
     Call,
     cdiv,
     check_bounds,
+    count_sms,
     fetch,
     is_traced,
     jit,
-    multiprocessors,
     next_power_of_2,
     operator,
     read_lengths,
@@ -258,7 +258,7 @@ lab.assert_close(unpack_simply(packed, cu_seqlens, (3, 5, 4)), unpack_sequence_r
 
 # %% tags=["ops"] module="sequences.packing"
 @jit(do_not_specialize=["S", "T"])
-def move_kernel(
+def pack_kernel(
     padded_ptr: tl.tensor,
     packed_ptr: tl.tensor,
     cu_seqlens: tl.tensor,
@@ -285,7 +285,7 @@ def move_kernel(
 
 def move(padded: Tensor, packed: Tensor, cu_seqlens: Tensor, *, left: bool, pack: bool) -> None:
     N, S, M, block = padded.shape[0], padded.shape[1], math.prod(padded.shape[2:]), 4096
-    move_kernel[(N * cdiv(S * M, block),)](
+    pack_kernel[(N * cdiv(S * M, block),)](
         padded, packed, cu_seqlens.contiguous(), S, packed.shape[0], M, block, left, pack
     )
 
@@ -325,7 +325,7 @@ def clear_tail(cu_seqlens: Tensor | None, *results: Tensor) -> None:
         return
     N, T, block = cu_seqlens.shape[0] - 1, tensors[0].shape[1], 2048
     channels = tuple(each.numel() // T for each in tensors)
-    programs = min(cdiv(T * max(channels), block), 2 * multiprocessors(cu_seqlens))
+    programs = min(cdiv(T * max(channels), block), 2 * count_sms(cu_seqlens))
     clear_tail_kernel[(programs,)](tensors, channels, cu_seqlens.contiguous(), N, T, block)
 
 

@@ -93,14 +93,14 @@ lab.assert_close(sum_as_one_chunk(s), chunk_global_cumsum_ref(s))
 # single decay for each of its 32 heads.
 
 # %%
-card = lab.recorded("global_cumsum_long_speed").machine
+gpu = lab.recorded("global_cumsum_long_speed").machine
 workloads = {"wide": (8, 4096, 4096), "long": (1, 131072, 256), "scalar": (4, 262144, 32)}
 for name, (B, T, M) in workloads.items():
-    floor = 2 * 4 * B * T * M / card.bytes_per_second
+    floor = 2 * 4 * B * T * M / gpu.bytes_per_second
     print(f"{name:>6}: B = {B}, T = {T:>6}, M = {M:>4}, floor {floor * 1e3:.3f} ms, {B * cdiv(M, 128):>3} tracks")
 
 # %% [markdown]
-# An H100 or H200 has 132 multiprocessors, and a program runs on just one. The wide workload keeps them all busy. The
+# An H100 or H200 has 132 count_sms, and a program runs on just one. The wide workload keeps them all busy. The
 # other two leave nearly the whole card idle, while two or four programs crawl along their sequences. No tuning of the
 # tile can mend that. We need more programs, and the only place left to find them is along $T$.
 #
@@ -195,7 +195,7 @@ def sum_rows(
 
 # %% tags=["ops"] module="sequences.global_cumsum"
 @jit(do_not_specialize=["N", "T", "C"])
-def totals_kernel(
+def segment_totals_kernel(
     x_ptr: tl.tensor,
     totals_ptr: tl.tensor,
     cu_seqlens: tl.tensor,
@@ -285,9 +285,9 @@ def plan(B: int, T: int, M: int, itemsize: int) -> tuple[int, int, int, int]:
     BM = min(next_power_of_2(M), 32)
     BT = min(TALL_TILE_BYTES // (BM * max(itemsize, 4)), 512)
     tracks = B * cdiv(M, BM)
-    stretches = 1 if tracks >= PROGRAMS // 2 else PROGRAMS // tracks
-    tiles_in_stretch = max(cdiv(cdiv(T, BT), stretches), FEWEST_TILES)
-    return tiles_in_stretch * BT, BT, BM, 4
+    segments = 1 if tracks >= PROGRAMS // 2 else PROGRAMS // tracks
+    tiles_in_segment = max(cdiv(cdiv(T, BT), segments), FEWEST_TILES)
+    return tiles_in_segment * BT, BT, BM, 4
 
 
 # %%
@@ -314,7 +314,7 @@ def global_cumsum(x: Tensor, cu_seqlens: Tensor | None, reverse: bool, scale: fl
     grid, sizes = (slots * cdiv(M, BM),), (N, T, C, M, BT, BM)
     if C < T:
         totals = x.new_empty((slots, M), dtype=accumulator_dtype(x.dtype, dtype))
-        totals_kernel[grid](x, totals, cu_seqlens, *sizes, reverse, ACC, num_warps=warps)
+        segment_totals_kernel[grid](x, totals, cu_seqlens, *sizes, reverse, ACC, num_warps=warps)
     global_cumsum_kernel[grid](x, y, totals, cu_seqlens, scale, *sizes, reverse, ACC, num_warps=warps)
     clear_tail(cu_seqlens, y)
     return y
@@ -432,15 +432,15 @@ lab.run(
 
 
 # %%
-def carry_one_stretch(s):
+def carry_one_segment(s):
     local = s.unflatten(1, (-1, 4)).cumsum(2)
     carries = torch.cat([torch.zeros_like(local[:, :1, -1:]), local[:, :-1, -1:]], dim=1)
     return (carries + local).flatten(1, 2)
 
 
-lab.assert_matches_reference(carry_one_stretch, chunk_global_cumsum_ref, s=lab.randn(1, 8, 3))
+lab.assert_matches_reference(carry_one_segment, chunk_global_cumsum_ref, s=lab.randn(1, 8, 3))
 with lab.rejected():
-    lab.assert_matches_reference(carry_one_stretch, chunk_global_cumsum_ref, s=lab.randn(1, 12, 3))
+    lab.assert_matches_reference(carry_one_segment, chunk_global_cumsum_ref, s=lab.randn(1, 12, 3))
 
 # %% [markdown]
 # The example for the contract is much like the local sum's.

@@ -245,7 +245,7 @@ def operand_dtype(v: Tensor) -> torch.dtype:
 
 
 @jit
-def product(a: tl.tensor, b: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
+def matmul(a: tl.tensor, b: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
     """`a @ b`, with both rounded to the precision of `DOT`, and summed in float32 or better."""
     a, b = as_operand(a, DOT), as_operand(b, DOT)
     if DOT == tl.float32:
@@ -320,7 +320,7 @@ print(f"In float32, G[2] - G[0] is {(G[2] - G[0]).item()}, and not -2e-05")
 
 # %% tags=["ops"] module="recurrences.decay"
 @jit
-def bounded(g: tl.tensor) -> tl.tensor:
+def clamp_decay(g: tl.tensor) -> tl.tensor:
     return tl.where(g < -800, -800, g).to(g.dtype)  # not tl.maximum, which would hide a NaN
 
 
@@ -330,7 +330,7 @@ def chunk_factors(g_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.con
     if g_ptr is None:
         f, E, z, tau = tl.full([C], 1, ACC), (t >= s).to(ACC), tl.full([C], 1, ACC), tl.full([], 1, ACC)
     else:
-        g = bounded(load_scalars(g_ptr, rows, tl.float64))
+        g = clamp_decay(load_scalars(g_ptr, rows, tl.float64))
         G, whole = tl.cumsum(g, axis=0), tl.sum(g, axis=0)
         high = G.to(ACC)
         low = (G - high).to(ACC)
@@ -352,7 +352,7 @@ def chunk_factors(g_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.con
 
 # %% tags=["ops"] module="recurrences.linear.forward"
 @jit(do_not_specialize=["given", "T"])
-def linear_kernel(
+def linear_attn_chunk_kernel(
     input_ptrs: tl.tuple,
     initial_ptr: tl.tensor,
     output_ptrs: tl.tuple,
@@ -390,9 +390,9 @@ def linear_kernel(
             f, E, z = z, E.T, f
         store_if_wanted(states_ptr, state + start // C * H * K * V, S, inside)
 
-        W = E * product(q, k.T, DOT)
-        store_rows(o_ptr, rows, j, V, f[:, None] * product(q, S, DOT) + product(W, v, DOT))
-        S = tau * S + product(k.T, z[:, None] * v, DOT)
+        W = E * matmul(q, k.T, DOT)
+        store_rows(o_ptr, rows, j, V, f[:, None] * matmul(q, S, DOT) + matmul(W, v, DOT))
+        S = tau * S + matmul(k.T, z[:, None] * v, DOT)
     store_if_wanted(final_ptr, state, S, inside)
 
 
@@ -466,7 +466,7 @@ def attend(
     N, (_, T, H, V) = count_sequences(v, cu_seqlens), v.shape
     tiles = tiles or carrying_tiles(k, v, stages=3 if g is None else 2)
     initial, given = states_or_none(initial, v)
-    linear_kernel[(N * H * cdiv(V, tiles.BV),)](
+    linear_attn_chunk_kernel[(N * H * cdiv(V, tiles.BV),)](
         inputs, initial, outputs, contiguous(cu_seqlens), scale, given, T, REVERSE=reverse, **tiles.constants(k, v)
     )
 

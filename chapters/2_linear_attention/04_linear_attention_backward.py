@@ -34,7 +34,7 @@ from fla_book.checks.recurrences.linear.forward import (
     with_decays,
 )
 from fla_book.ops.common.memory import load
-from fla_book.ops.common.numerics import operand_dtype, product
+from fla_book.ops.common.numerics import matmul, operand_dtype
 from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, find_chunk
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence
 from fla_book.ops.recurrences.chunks import chunk_rows, load_rows, store_scalars
@@ -175,7 +175,7 @@ def crossing_pairs(pairs: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
     """For each token, the sum of the pairs whose writer is before it, and whose reader is not."""
     t, s = tl.arange(0, pairs.shape[0])[:, None], tl.arange(0, pairs.shape[0])[None, :]
     ones = (s >= t).to(pairs.dtype)
-    return tl.sum(tl.where(s < t, product(ones, pairs, DOT), 0), axis=1)
+    return tl.sum(tl.where(s < t, matmul(ones, pairs, DOT), 0), axis=1)
 
 
 @jit
@@ -192,7 +192,7 @@ def crossing_ends(reads: tl.tensor, writes: tl.tensor) -> tl.tensor:
 # enters each chunk. After that the chunks no longer depend on each other, and each gets a program of its own.
 #
 # `own_chunk` finds it, by [slot](../1_triton/03_finding_chunks.py). Like the recurrence's checkpoints, the state of a
-# chunk of sequence $n$ has the number `start // C + n`. `row_products` makes a $C \times C$ matrix of dot products,
+# chunk of sequence $n$ has the number `start // C + n`. `pairwise_dots` makes a $C \times C$ matrix of dot products,
 # from a block of features at a time, so that a wide head needs no more shared memory than a narrow one.
 
 
@@ -207,7 +207,7 @@ def own_chunk(cu_seqlens: tl.tensor, N: tl.tensor, T: tl.tensor, H: tl.constexpr
 
 
 @jit
-def row_products(
+def pairwise_dots(
     a_ptr: tl.tensor,
     b_ptr: tl.tensor,
     rows: tl.tuple,
@@ -221,7 +221,7 @@ def row_products(
     for block in tl.static_range((WIDTH + BLOCK - 1) // BLOCK):
         i = block * BLOCK + tl.arange(0, BLOCK)
         a, b = load_rows(a_ptr, rows, i, WIDTH), load_rows(b_ptr, rows, i, WIDTH)
-        total += product(a, b.T, DOT)
+        total += matmul(a, b.T, DOT)
     return total
 
 
@@ -237,7 +237,7 @@ def load_operand(ptr: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 # %% tags=["ops"] module="recurrences.states"
 @jit
-def state_product(state_ptrs: tl.tuple, number: tl.tensor, SIZE: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
+def state_dot(state_ptrs: tl.tuple, number: tl.tensor, SIZE: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
     """The sum of `S * dS` for one chunk, where a state has `SIZE` elements."""
     BLOCK: tl.constexpr = 8192  # two whole states might not fit in the registers
     total = tl.zeros([], ACC)
@@ -255,7 +255,7 @@ def state_product(state_ptrs: tl.tuple, number: tl.tensor, SIZE: tl.constexpr, A
 
 # %% tags=["ops"] module="recurrences.linear.backward"
 @jit(do_not_specialize=["N", "T"])
-def decay_gradient_kernel(
+def linear_attn_bwd_decay_kernel(
     input_ptrs: tl.tuple,
     dg_ptr: tl.tensor,
     cu_seqlens: tl.tensor,
@@ -276,10 +276,10 @@ def decay_gradient_kernel(
     rows, number, is_empty = own_chunk(cu_seqlens, N, T, H, C)
     if is_empty:
         return
-    through = state_product((states_ptr, dstates_ptr), number, K * V, ACC)
+    through = state_dot((states_ptr, dstates_ptr), number, K * V, ACC)
     f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
-    W = scale.to(ACC) * E * row_products(q_ptr, k_ptr, rows, K, BK, DOT, ACC)
-    dg = tau * through + crossing_pairs(W * row_products(do_ptr, v_ptr, rows, V, BV, DOT, ACC), DOT)
+    W = scale.to(ACC) * E * pairwise_dots(q_ptr, k_ptr, rows, K, BK, DOT, ACC)
+    dg = tau * through + crossing_pairs(W * pairwise_dots(do_ptr, v_ptr, rows, V, BV, DOT, ACC), DOT)
     reads, writes = tl.zeros([C], ACC), tl.zeros([C], ACC)
     for block in tl.range(0, tl.cdiv(K, BK) * tl.cdiv(V, BV), num_stages=STAGES):
         i = block // tl.cdiv(V, BV) * BK + tl.arange(0, BK)
@@ -287,8 +287,8 @@ def decay_gradient_kernel(
         state, inside = state_tile(number, j, i, V, K)
         S, dS = load_operand(states_ptr, state, inside), load_operand(dstates_ptr, state, inside)
         do, v = load_rows(do_ptr, rows, j, V), load_rows(v_ptr, rows, j, V)
-        reads += tl.sum(product(do, S, DOT) * load_rows(q_ptr, rows, i, K), axis=1)
-        writes += tl.sum(product(v, dS, DOT) * load_rows(k_ptr, rows, i, K), axis=1)
+        reads += tl.sum(matmul(do, S, DOT) * load_rows(q_ptr, rows, i, K), axis=1)
+        writes += tl.sum(matmul(v, dS, DOT) * load_rows(k_ptr, rows, i, K), axis=1)
     store_scalars(dg_ptr, rows, dg + crossing_ends(scale.to(ACC) * f * reads, z * writes))
 
 
@@ -360,7 +360,7 @@ def linear_backward(
         attend((do, v, k, g), initial_t, (dq, None, states), bounds, scale)
     if dg is not None:
         tiles = block_tiles(k, v)
-        decay_gradient_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
+        linear_attn_bwd_decay_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
             (q, k, v, g, do, states, dstates), dg, bounds, scale, N, v.shape[1], **tiles.constants(k, v)
         )
     clear_tail(bounds, *gradients[:4])

@@ -29,9 +29,9 @@ from fla_book.checks.recurrences.linear.backward import assert_gradients_match
 from fla_book.checks.recurrences.linear.forward import LENGTHS, VARIANTS, factors
 from fla_book.ops.common.arguments import require_heads
 from fla_book.ops.common.l2norm import l2norm_ref
-from fla_book.ops.common.numerics import product
+from fla_book.ops.common.numerics import matmul
 from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, join_pieces, split_chunks
-from fla_book.ops.recurrences.chunks import load_rows, load_scalars, own_chunk, row_products, store_rows, store_scalars
+from fla_book.ops.recurrences.chunks import load_rows, load_scalars, own_chunk, pairwise_dots, store_rows, store_scalars
 from fla_book.ops.recurrences.tiles import tile_side
 from fla_book.ops.sequences.local_cumsum import chunk_local_cumsum_ref
 from fla_book.runtime import (
@@ -187,8 +187,8 @@ print(f"{8 * 4096 * 32 * 512 / lab.recorded('squared_relu_speed').machine.bytes_
 # ## The kernels
 #
 # Each chunk and head gets a program, and
-# [`own_chunk` and `row_products`](../2_linear_attention/04_linear_attention_backward.py) do most of the work. We select
-# with `tl.where`, and do not multiply by a mask, so that an overflow above the diagonal does no harm.
+# [`own_chunk` and `pairwise_dots`](../2_linear_attention/04_linear_attention_backward.py) do most of the work. We
+# select with `tl.where`, and do not multiply by a mask, so that an overflow above the diagonal does no harm.
 
 
 # %% tags=["ops"] module="recurrences.triangular.system"
@@ -206,7 +206,7 @@ def pair_weights(G_ptr: tl.tensor, beta_ptr: tl.tensor, rows: tl.tuple, C: tl.co
 
 
 @jit(do_not_specialize=["N", "T"])
-def overlaps_kernel(
+def kkt_kernel(
     input_ptrs: tl.tuple,
     A_ptr: tl.tensor,
     cu_seqlens: tl.tensor,
@@ -221,7 +221,7 @@ def overlaps_kernel(
     k_ptr, G_ptr, beta_ptr = input_ptrs
     rows, _, _ = own_chunk(cu_seqlens, N, T, H, C)
     beta, E, below = pair_weights(G_ptr, beta_ptr, rows, C, ACC)
-    A = beta * E * row_products(k_ptr, k_ptr, rows, K, BK, k_ptr.dtype.element_ty, ACC)
+    A = beta * E * pairwise_dots(k_ptr, k_ptr, rows, K, BK, k_ptr.dtype.element_ty, ACC)
     store_rows(A_ptr, rows, tl.arange(0, C), C, tl.where(below, A, 0))
 
 
@@ -251,7 +251,7 @@ lab.assert_close((Y + Y.T) @ k, dk.squeeze())
 
 # %% tags=["ops"] module="recurrences.triangular.system"
 @jit(do_not_specialize=["N", "T"])
-def overlaps_backward_kernel(
+def kkt_backward_kernel(
     input_ptrs: tl.tuple,
     dA_ptr: tl.tensor,
     gradient_ptrs: tl.tuple,
@@ -269,9 +269,9 @@ def overlaps_backward_kernel(
     rows, _, _ = own_chunk(cu_seqlens, N, T, H, C)
     beta, E, below = pair_weights(G_ptr, beta_ptr, rows, C, ACC)
     faded = E * load_rows(dA_ptr, rows, tl.arange(0, C), C).to(ACC)
-    overlaps = row_products(k_ptr, k_ptr, rows, K, BK, k_ptr.dtype.element_ty, ACC)
-    store_scalars(dbeta_ptr, rows, tl.sum(tl.where(below, faded * overlaps, 0), axis=1))
-    pairs = tl.where(below, beta * faded * overlaps, 0)
+    kkt = pairwise_dots(k_ptr, k_ptr, rows, K, BK, k_ptr.dtype.element_ty, ACC)
+    store_scalars(dbeta_ptr, rows, tl.sum(tl.where(below, faded * kkt, 0), axis=1))
+    pairs = tl.where(below, beta * faded * kkt, 0)
     store_scalars(dG_ptr, rows, tl.sum(pairs, axis=1) - tl.sum(pairs, axis=0))
     if dk_ptr is not None:
         Y = tl.where(below, beta * faded, 0)
@@ -279,7 +279,7 @@ def overlaps_backward_kernel(
         for block in tl.range(0, K, BK, num_stages=1):
             i = block + tl.arange(0, BK)
             k = load_rows(k_ptr, rows, i, K)
-            store_rows(dk_ptr, rows, i, K, product(both_ways, k, k.dtype))
+            store_rows(dk_ptr, rows, i, K, matmul(both_ways, k, k.dtype))
 
 
 # %% [markdown]
@@ -291,7 +291,7 @@ def overlaps_backward_kernel(
 CHUNK_SIZES = 16, 32, 64
 
 
-def launch_overlaps(kernel: Any, inputs: tuple[Any, ...], others: Any, cu_seqlens: Tensor | None, C: int) -> None:
+def launch_kkt(kernel: Any, inputs: tuple[Any, ...], others: Any, cu_seqlens: Tensor | None, C: int) -> None:
     k = inputs[0]
     N, (_, T, H, K) = count_sequences(k, cu_seqlens), k.shape
     numbers = N, T, H, K, C, tile_side(K, 256 // k.itemsize), accumulator(k.dtype)
@@ -301,30 +301,30 @@ def launch_overlaps(kernel: Any, inputs: tuple[Any, ...], others: Any, cu_seqlen
 
 
 @operator
-def overlaps(
+def kkt(
     k: Tensor, G: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | None, C: int, dtype: torch.dtype
 ) -> Tensor:
     check_bounds(cu_seqlens, total=k.shape[1])
     A = k.new_empty(*k.shape[:3], C, dtype=dtype)
-    launch_overlaps(overlaps_kernel, (k, G, beta), [A], cu_seqlens, C)
+    launch_kkt(kkt_kernel, (k, G, beta), [A], cu_seqlens, C)
     clear_tail(cu_seqlens, A)
     return A
 
 
 @operator
-def overlaps_backward(
+def kkt_backward(
     k: Tensor, G: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | None, dA: Tensor, wanted: list[bool]
 ) -> tuple[Tensor, Tensor, Tensor]:
     dk, dG, dbeta = allocate_gradients([k, G, beta], wanted)
     others = dA.contiguous(), tuple(unless_empty(dk, dG, dbeta))
-    launch_overlaps(overlaps_backward_kernel, (k, G, beta), others, cu_seqlens, dA.shape[3])
+    launch_kkt(kkt_backward_kernel, (k, G, beta), others, cu_seqlens, dA.shape[3])
     clear_tail(cu_seqlens, dk, dG, dbeta)
     return dk, dG, dbeta
 
 
-@overlaps.backward(saving=["k", "G", "beta", "cu_seqlens"])
-def overlaps_gradients(call: Call, dA: Tensor) -> dict[str, Tensor]:
-    dk, dG, dbeta = overlaps_backward(call.k, call.G, call.beta, call.cu_seqlens, dA, call.wants("k", "G", "beta"))
+@kkt.backward(saving=["k", "G", "beta", "cu_seqlens"])
+def kkt_gradients(call: Call, dA: Tensor) -> dict[str, Tensor]:
+    dk, dG, dbeta = kkt_backward(call.k, call.G, call.beta, call.cu_seqlens, dA, call.wants("k", "G", "beta"))
     return {"k": dk, "G": dG, "beta": dbeta}
 
 
@@ -362,7 +362,7 @@ def chunk_scaled_dot_kkt_fwd(
         raise ValueError(f"chunk_size is {C}; expected 16, 32 or 64")
     require_choice("output_dtype", output_dtype, (*FLOATS, None))
     keys = k.double() if output_dtype == torch.float64 else k
-    return overlaps(keys, g, beta, cu_seqlens, C, output_dtype or k.dtype)
+    return kkt(keys, g, beta, cu_seqlens, C, output_dtype or k.dtype)
 
 
 # %% [markdown]
@@ -374,7 +374,7 @@ def chunk_scaled_dot_kkt_fwd(
 
 
 # %% tags=["checks"] module="recurrences.triangular.system"
-def overlap_inputs(
+def kkt_inputs(
     shape: tuple[int, ...], C: int = 64, dtype: torch.dtype = FP32, lengths: list[int] | None = None
 ) -> dict[str, Any]:
     k, cu_seqlens = lab.sequences(shape, dtype, lengths)
@@ -391,10 +391,10 @@ def overlap_inputs(
     lab.full_size(shape=(8, 4096, 32, 128), C=64, dtype=BF16),
     *(lab.full_size(shape=(2, 200, 3, 256), C=C, dtype=dtype) for C in CHUNK_SIZES for dtype in (FP16, FP32)),
 )
-def overlaps_match_reference(
+def kkt_matches_reference(
     shape: tuple[int, ...], C: int, dtype: torch.dtype = FP32, lengths: list[int] | None = None, **changes: Any
 ) -> None:
-    inputs = overlap_inputs(shape, C, dtype, lengths) | changes
+    inputs = kkt_inputs(shape, C, dtype, lengths) | changes
     (exact,) = lab.evaluate_exactly(chunk_scaled_dot_kkt_fwd_ref, inputs, None).values()
     lab.assert_close(chunk_scaled_dot_kkt_fwd(**inputs), exact, dtype=FP32)
     wide = functools.partial(chunk_scaled_dot_kkt_fwd_ref, output_dtype=None)
@@ -402,20 +402,20 @@ def overlaps_match_reference(
 
 
 @lab.check(lab.case(decay=-5), lab.case(decay=-27))
-def overlaps_take_strong_decays(decay: float) -> None:
-    inputs = overlap_inputs((1, 60, 1, 8))
+def kkt_takes_strong_decays(decay: float) -> None:
+    inputs = kkt_inputs((1, 60, 1, 8))
     inputs["g"] = torch.full_like(inputs["g"], decay).cumsum(1)
     lab.assert_matches_reference(chunk_scaled_dot_kkt_fwd, chunk_scaled_dot_kkt_fwd_ref, tolerance=1e-4, **inputs)
 
 
 @lab.check(lab.case(lengths=None), lab.case(lengths=[17, 0, 2]))
-def overlaps_pass_gradcheck(lengths: list[int] | None) -> None:
-    inputs = overlap_inputs((1, 19, 1, 3), 16, torch.float64, lengths)
+def kkt_passes_gradcheck(lengths: list[int] | None) -> None:
+    inputs = kkt_inputs((1, 19, 1, 3), 16, torch.float64, lengths)
     lab.assert_gradcheck(chunk_scaled_dot_kkt_fwd, **inputs, output_dtype=torch.float64)
 
 
 @lab.example(chunk_scaled_dot_kkt_fwd, chunk_scaled_dot_kkt_fwd_ref, roundings=4, chunkwise=True)
-def overlaps_example(sample: lab.Sample) -> dict[str, Any]:
+def kkt_example(sample: lab.Sample) -> dict[str, Any]:
     scalars = {name: sample.choose(None, sample.tokens(sample.H)) for name in ("g", "beta")}
     options = {
         "chunk_size": sample.choose(*CHUNK_SIZES),
@@ -425,7 +425,7 @@ def overlaps_example(sample: lab.Sample) -> dict[str, Any]:
 
 
 # %%
-lab.run(overlaps_match_reference, overlaps_take_strong_decays, overlaps_pass_gradcheck)
+lab.run(kkt_matches_reference, kkt_takes_strong_decays, kkt_passes_gradcheck)
 
 # %% [markdown]
 # It is easy to give a pair the rate of the token that wrote, where it should have that of the token that asks. With one
@@ -437,7 +437,7 @@ def with_the_writers_rate(k, beta, **others):
     return chunk_scaled_dot_kkt_fwd_ref(k, **others) * beta.transpose(1, 2)[:, None]
 
 
-inputs = overlap_inputs((1, 16, 2, 8), 16)
+inputs = kkt_inputs((1, 16, 2, 8), 16)
 alike = inputs | {"beta": torch.full_like(inputs["beta"], 0.5)}
 lab.assert_close(with_the_writers_rate(**alike), chunk_scaled_dot_kkt_fwd(**alike))
 with lab.rejected():

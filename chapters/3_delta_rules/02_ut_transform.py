@@ -24,9 +24,9 @@ from torch import Tensor
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.checks.recurrences.linear.forward import LENGTHS, VARIANTS
-from fla_book.checks.recurrences.triangular.system import overlap_inputs
+from fla_book.checks.recurrences.triangular.system import kkt_inputs
 from fla_book.ops.common.l2norm import l2norm_ref
-from fla_book.ops.common.numerics import product
+from fla_book.ops.common.numerics import matmul
 from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, join_pieces, split_chunks
 from fla_book.ops.recurrences.chunks import load_rows, own_chunk, store_rows
 from fla_book.ops.recurrences.triangular.system import (
@@ -203,7 +203,7 @@ def invert_by_masks(A: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
         if 2**level < SIZE:
             corners = tl.where((t ^ s) >> level == 1, -A, 0)
             narrow = X.to(DOT)  # even to float16, whose range is enough for an inverse
-            X += product(product(narrow, corners.to(DOT), DOT).to(DOT), narrow, DOT)
+            X += matmul(matmul(narrow, corners.to(DOT), DOT).to(DOT), narrow, DOT)
     return X
 
 
@@ -234,7 +234,7 @@ def invert_by_halves(A: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
         _, A22 = tl.split(right)
         stacked = invert_by_halves(tl.join(A11, A22).permute(0, 3, 1, 2).reshape(2 * n, HALF, HALF), DOT)
         X11, X22 = tl.split(stacked.reshape(n, 2, HALF, HALF).permute(0, 2, 3, 1))
-        X21 = product(product(X22, -A21, DOT), X11, DOT)
+        X21 = matmul(matmul(X22, -A21, DOT), X11, DOT)
         quarters = tl.join(tl.join(X11, X21), tl.join(tl.zeros_like(X11), X22))
         X = quarters.permute(0, 3, 1, 4, 2).reshape(n, 2 * HALF, 2 * HALF)
     return X
@@ -284,7 +284,7 @@ lab.assert_close(-(X.T @ dX @ X.T).tril(-1), torch.autograd.grad(X, A, dX)[0])
 
 # %% tags=["ops"] module="recurrences.triangular.inverse"
 @jit(do_not_specialize=["N", "T"])
-def inverse_kernel(
+def solve_tril_kernel(
     A_ptr: tl.tensor,
     dX_ptr: tl.tensor,
     result_ptr: tl.tensor,
@@ -303,7 +303,7 @@ def inverse_kernel(
         result = tl.where(below, X, (s[:, None] == s[None, :]).to(ACC))
     else:
         dX = tl.where(below, -load_rows(dX_ptr, rows, s, C), 0)
-        result = tl.where(below, product(product(X.T, dX, ACC), X.T, ACC), 0)
+        result = tl.where(below, matmul(matmul(X.T, dX, ACC), X.T, ACC), 0)
     store_rows(result_ptr, rows, s, C, result)
 
 
@@ -317,7 +317,7 @@ def launch_inverse(A: Tensor, dX: Tensor | None, cu_seqlens: Tensor | None, dtyp
     pointers = A.contiguous(), contiguous(dX), result, contiguous(cu_seqlens)
     ACC = accumulator(A.dtype, dtype if dX is None else dX.dtype)
     options = {"num_warps": 2, "maxnreg": 168} if dX is None else {"num_warps": backward_warps(A)}
-    inverse_kernel[(count_slots(A, cu_seqlens, C) * H,)](*pointers, N, T, H, C, ACC, **options)
+    solve_tril_kernel[(count_slots(A, cu_seqlens, C) * H,)](*pointers, N, T, H, C, ACC, **options)
     clear_tail(cu_seqlens, result)
     return result
 
@@ -372,7 +372,7 @@ def solve_tril(
 def triangles(
     shape: tuple[int, ...], dtype: torch.dtype = FP32, lengths: list[int] | None = None, K: int = 4
 ) -> dict[str, Any]:
-    inputs = overlap_inputs((*shape[:3], K), shape[3], dtype, lengths)
+    inputs = kkt_inputs((*shape[:3], K), shape[3], dtype, lengths)
     A = chunk_scaled_dot_kkt_fwd_ref(**inputs, output_dtype=dtype)
     return {"A": torch.where(A == 0, torch.randn_like(A), A), "cu_seqlens": inputs["cu_seqlens"]}
 

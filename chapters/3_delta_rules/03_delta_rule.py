@@ -37,7 +37,7 @@ from fla_book.checks.recurrences.linear.forward import (
 )
 from fla_book.ops.common.l2norm import l2norm_ref, launch_l2norm
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
-from fla_book.ops.common.numerics import operand_dtype, product
+from fla_book.ops.common.numerics import matmul, operand_dtype
 from fla_book.ops.common.varlen import (
     clear_tail,
     count_sequences,
@@ -52,7 +52,7 @@ from fla_book.ops.recurrences.chunks import (
     load_rows,
     load_scalars,
     own_chunk,
-    row_products,
+    pairwise_dots,
     store_rows,
     store_scalars,
 )
@@ -238,7 +238,7 @@ def dither_to_bfloat16(X: tl.tensor) -> tl.tensor:
 
 # %% tags=["ops"] module="recurrences.delta.forward"
 @jit(do_not_specialize=["N", "T"])
-def prepare_kernel(
+def delta_rule_wy_kernel(
     input_ptrs: tl.tuple,
     prepared_ptrs: tl.tuple,
     cu_seqlens: tl.tensor,
@@ -259,8 +259,8 @@ def prepare_kernel(
     if is_empty:
         return
     s, beta = tl.arange(0, C), load_scalars(beta_ptr, rows, ACC)
-    W = row_products(q_ptr, k_ptr, key_rows(rows, GROUP), K, BK, DOT, ACC)
-    A = row_products(k_ptr, k_ptr, key_rows(rows, GROUP), K, BK, DOT, ACC)
+    W = pairwise_dots(q_ptr, k_ptr, key_rows(rows, GROUP), K, BK, DOT, ACC)
+    A = pairwise_dots(k_ptr, k_ptr, key_rows(rows, GROUP), K, BK, DOT, ACC)
     f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
     store_rows(W_ptr, rows, s, C, scale.to(ACC) * E * W)
     scalars, spread = (beta, f, z, tau), (4 * rows[0], 4 * rows[1], rows[2])
@@ -272,7 +272,7 @@ def prepare_kernel(
 
 
 @jit
-def load_prepared(prepared_ptrs: tl.tuple, rows: tl.tuple, C: tl.constexpr) -> Any:
+def load_wy(prepared_ptrs: tl.tuple, rows: tl.tuple, C: tl.constexpr) -> Any:
     """X and W; then β, f and z, each as a row; and τ."""
     X_ptr, W_ptr, scalars_ptr = prepared_ptrs
     X, W = load_rows(X_ptr, rows, tl.arange(0, C), C), load_rows(W_ptr, rows, tl.arange(0, C), C)
@@ -308,7 +308,7 @@ def load_prepared(prepared_ptrs: tl.tuple, rows: tl.tuple, C: tl.constexpr) -> A
 
 # %% tags=["ops"] module="recurrences.delta.forward"
 @jit(do_not_specialize=["given", "T"])
-def delta_kernel(
+def delta_rule_fwd_states_kernel(
     input_ptrs: tl.tuple,
     prepared_ptrs: tl.tuple,
     initial_ptr: tl.tensor,
@@ -340,14 +340,14 @@ def delta_kernel(
         keys = key_rows(rows, GROUP)
         q, k = load_rows(q_ptr, keys, i, K), load_rows(k_ptr, keys, i, K)
         v = load_rows(v_ptr, rows, j, V)
-        X, W, beta, f, z, tau = load_prepared(prepared_ptrs, rows, C)
+        X, W, beta, f, z, tau = load_wy(prepared_ptrs, rows, C)
         kept, in_kept = state_tile(head + start // C * H, j, i, V, K)
         store_if_wanted(states_ptr, kept, St, in_kept)
 
-        yt = beta * (v.T - f * product(St, k.T, DOT))
-        ut = product(yt, X.T, DOT)
-        ot = scale.to(ACC) * f * product(St, q.T, DOT) + product(ut, W.T, DOT)
-        St = tau * St + product(z * ut, k, DOT)
+        yt = beta * (v.T - f * matmul(St, k.T, DOT))
+        ut = matmul(yt, X.T, DOT)
+        ot = scale.to(ACC) * f * matmul(St, q.T, DOT) + matmul(ut, W.T, DOT)
+        St = tau * St + matmul(z * ut, k, DOT)
         store_rows(o_ptr, rows, j, V, ot.T)
         store_rows(u_ptr, rows, j, V, ut.T)
     store_if_wanted(final_ptr, state, St.T, inside)
@@ -369,7 +369,7 @@ def prepare(
     prepared = X, W, v.new_empty(B, T, H, 4, dtype=accumulator_dtype(v.dtype))
     sizes = N, T, H, group_size(k, v), K, C, tile_side(K, 256 // v.itemsize), accumulator(v.dtype)
     options = {"num_warps": 4, "maxnreg": 168} if is_tuned(k, v) else {"num_warps": 2}
-    prepare_kernel[(count_slots(v, cu_seqlens, C) * H,)](
+    delta_rule_wy_kernel[(count_slots(v, cu_seqlens, C) * H,)](
         (q, k, g, beta), prepared, cu_seqlens, scale, *sizes, **options
     )
     return prepared
@@ -424,7 +424,16 @@ def run_delta(
         (q, k), bounds = queries_and_keys(q, k, options), contiguous(cu_seqlens)
         prepared = prepare(q, k, v, contiguous(g), beta.contiguous(), bounds, options.scale)
         outputs, tiles = (*unless_empty(o, final), None, None), carrying_tiles(k, v)
-        carry(delta_kernel, (q, k, v.contiguous()), prepared, initial, outputs, bounds, options.scale, tiles)
+        carry(
+            delta_rule_fwd_states_kernel,
+            (q, k, v.contiguous()),
+            prepared,
+            initial,
+            outputs,
+            bounds,
+            options.scale,
+            tiles,
+        )
         clear_tail(bounds, o)
     return o, final
 

@@ -110,7 +110,7 @@ print(f"{256 * 2 * state_bytes / bytes_per_ms:.3f} ms, and {2000 * state_bytes /
 
 # %% tags=["ops"] module="recurrences.delta.recurrent"
 @jit(do_not_specialize=["given", "T"])
-def delta_step_kernel(
+def delta_rule_recurrent_kernel(
     input_ptrs: tl.tuple,
     initial_ptr: tl.tensor,
     output_ptrs: tl.tuple,
@@ -177,7 +177,7 @@ def delta_by_steps(
         inputs, outputs = all_contiguous((q, k, v, g, beta)), tuple(unless_empty(o, final))
         numbers = options.scale, given, T, group_size(k, v), H, K, V, BK, BV, eps, accumulator(v.dtype)
         grid = (N * H * cdiv(V, BV),)
-        delta_step_kernel[grid](inputs, initial, outputs, contiguous(cu_seqlens), *numbers, num_warps=2)
+        delta_rule_recurrent_kernel[grid](inputs, initial, outputs, contiguous(cu_seqlens), *numbers, num_warps=2)
         clear_tail(cu_seqlens, o)
     return o, final
 

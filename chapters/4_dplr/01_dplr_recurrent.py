@@ -36,9 +36,9 @@ from fla_book.runtime import (
     cdiv,
     check_bounds,
     contiguous,
+    count_sms,
     is_traced,
     jit,
-    multiprocessors,
     next_power_of_2,
     require_flag,
     unless_empty,
@@ -108,7 +108,7 @@ lab.draw_flow(
 
 
 # %% tags=["ops"] module="recurrences.dplr.reference"
-def walk_batch(v: Tensor, q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, S: Tensor, reverse: bool) -> Any:
+def dplr_steps(v: Tensor, q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, S: Tensor, reverse: bool) -> Any:
     tokens = list(zip(*(each.unbind(1) for each in (q, k, v, a, b, w)), strict=True))
     direction, outputs = -1 if reverse else 1, []
     for q_t, k_t, v_t, a_t, b_t, w_t in tokens[::direction]:
@@ -139,7 +139,7 @@ def fused_recurrent_dplr_delta_rule_ref(
     """`fused_recurrent_dplr_delta_rule` in plain PyTorch."""
     S = starting_state(k, v, initial_state, cu_seqlens)
     tensors = [each.to(S.dtype) for each in (v, q, k, a, b, gk)]
-    o, S = each_sequence(functools.partial(walk_batch, reverse=reverse), tensors, S, cu_seqlens)
+    o, S = each_sequence(functools.partial(dplr_steps, reverse=reverse), tensors, S, cu_seqlens)
     return (default_scale(scale, k.shape[3]) * o).to(v.dtype), S if output_final_state else None
 
 
@@ -213,7 +213,7 @@ lab.assert_close(S[0, 0].mT, after)
 # On a *long sequence* the state can stay in registers throughout, and only the vectors move. The six inputs and $o$
 # make seven passes. But each element of the state takes five instructions a step, counting a multiply-and-add as one:
 # one for $u$, three for the update and one for $o$. None of them is a matrix product that the tensor cores could take.
-# An H100 has 132 multiprocessors, each of which does 128 such instructions in a cycle, at up to 1.98 GHz. With 64 heads
+# An H100 has 132 count_sms, each of which does 128 such instructions in a cycle, at up to 1.98 GHz. With 64 heads
 # of 64 × 64:
 
 # %%
@@ -272,7 +272,7 @@ def place_at(
 
 # %% tags=["ops"] module="recurrences.dplr.recurrent"
 @jit(do_not_specialize=["given", "T", "C"])
-def walk_kernel(
+def dplr_recurrent_kernel(
     key_ptrs: tl.tuple,
     v_ptr: tl.tensor,
     initial_ptr: tl.tensor,
@@ -343,41 +343,43 @@ class Tuning(NamedTuple):
     stages: int = 4
 
 
-def tune_walk(v: Tensor, state_elements: int) -> Tuning:
-    return Tuning(min(max(next_power_of_2(state_elements // (4 * multiprocessors(v))), 512), 2048))
+def tune_recurrent(v: Tensor, state_elements: int) -> Tuning:
+    return Tuning(min(max(next_power_of_2(state_elements // (4 * count_sms(v))), 512), 2048))
 
 
 # %% [markdown]
 # ### Launching
 #
-# `Walk` holds the options. `by_columns` works out the grid and the constants, which the next chapter needs too, and
-# `run_walk` allocates the results and launches the kernel.
+# `Recurrent` holds the options. `by_columns` works out the grid and the constants, which the next chapter needs too,
+# and `run_recurrent` allocates the results and launches the kernel.
 
 
 # %% tags=["ops"] module="recurrences.dplr.recurrent"
-class Walk(NamedTuple):
+class Recurrent(NamedTuple):
     scale: float
     rate: bool
     reverse: bool
     keep_final: bool
 
 
-def by_columns(k: Tensor, v: Tensor, N: int, options: Walk, tuning: Tuning | None = None) -> tuple[Any, dict[str, Any]]:
+def by_columns(
+    k: Tensor, v: Tensor, N: int, options: Recurrent, tuning: Tuning | None = None
+) -> tuple[Any, dict[str, Any]]:
     """The grid and the constants of a kernel whose programs hold whole columns of a state."""
     (H, K), V, BK = k.shape[2:], v.shape[3], next_power_of_2(k.shape[3])
-    tuning = tuning or tune_walk(v, N * H * K * V)
+    tuning = tuning or tune_recurrent(v, N * H * K * V)
     BV = min(next_power_of_2(V), tuning.elements // BK)
     sizes = {"H": H, "K": K, "V": V, "BK": BK, "BV": BV, "ACC": accumulator(v.dtype)}
     flags = {"RATE": options.rate, "REVERSE": options.reverse, "STAGES": tuning.stages, "num_warps": tuning.warps}
     return (N * H * cdiv(V, BV),), sizes | flags
 
 
-def run_walk(
+def run_recurrent(
     keys: tuple[Tensor, ...],
     v: Tensor,
     initial: Tensor | None,
     cu_seqlens: Tensor | None,
-    options: Walk,
+    options: Recurrent,
     tuning: Tuning | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`keys` are q, k, a, b and w."""
@@ -388,20 +390,21 @@ def run_walk(
         grid, constants = by_columns(keys[0], v, N, options, tuning)
         states, given = states_or_none(initial, v)
         pointers = all_contiguous(keys), v.contiguous(), states, o, *unless_empty(final), None, None
-        walk_kernel[grid](*pointers, contiguous(cu_seqlens), options.scale, given, T, 1, **constants)
+        dplr_recurrent_kernel[grid](*pointers, contiguous(cu_seqlens), options.scale, given, T, 1, **constants)
         clear_tail(cu_seqlens, o)
     return o, final
 
 
 # %% [markdown]
-# `checked_walk` checks the tensors with `require_recurrence`, under the caller's names for them, and then the options.
+# `checked_recurrent` checks the tensors with `require_recurrence`, under the caller's names for them, and then the
+# options.
 
 
 # %% tags=["ops"] module="recurrences.dplr.recurrent"
-def checked_walk(
+def checked_recurrent(
     keys: dict[str, Tensor], v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, asked: Any
-) -> Walk:
-    """`asked` is a `Walk` as the caller gave it. The result is safe to use."""
+) -> Recurrent:
+    """`asked` is a `Recurrent` as the caller gave it. The result is safe to use."""
     require_recurrence(keys, v, initial_state, cu_seqlens)
     require_flag("reverse", asked.reverse)
     require_flag("output_final_state", asked.keep_final)
@@ -435,10 +438,10 @@ def rwkv7_forward(r: Tensor, w: Tensor, k: Tensor, v: Tensor, kk: Tensor, a: Ten
     """`fused_mul_recurrent_rwkv7`, so far without a backward pass."""
     keys = {"r": r, "k": k, "kk": kk, "a": a, "w": w}
     initial, cu_seqlens = options.get("initial_state"), options.get("cu_seqlens")
-    asked = Walk(1.0, True, options.get("reverse", False), options.get("output_final_state", False))
-    walk = checked_walk(keys, v, initial, cu_seqlens, asked)
-    o, final = run_walk(tuple(keys.values()), v, initial, cu_seqlens, walk, options.get("tuning"))
-    return o, final if walk.keep_final else None
+    asked = Recurrent(1.0, True, options.get("reverse", False), options.get("output_final_state", False))
+    dplr_recurrent = checked_recurrent(keys, v, initial, cu_seqlens, asked)
+    o, final = run_recurrent(tuple(keys.values()), v, initial, cu_seqlens, dplr_recurrent, options.get("tuning"))
+    return o, final if dplr_recurrent.keep_final else None
 
 
 def assert_forward_matches(function: Any, inputs: dict[str, Any]) -> None:
@@ -462,14 +465,14 @@ def assert_forward_matches(function: Any, inputs: dict[str, Any]) -> None:
         for K, V in [(16, 16), (128, 128), (256, 256), (100, 201)]
     ),
 )
-def walk_matches_reference(
+def recurrent_matches_reference(
     shape: tuple[int, ...], dtype: torch.dtype = FP32, lengths: list[int] | None = None, **changes: Any
 ) -> None:
     assert_forward_matches(rwkv7_forward, rwkv7_inputs(shape, dtype, lengths) | changes)
 
 
 # %%
-lab.run(walk_matches_reference)
+lab.run(recurrent_matches_reference)
 
 # %% [markdown]
 # Why insist on slow decays? Here is a "recurrence" that has no memory at all: it treats each token as a sequence of its
@@ -504,7 +507,7 @@ SIMPLER = {
 }
 
 
-def walk_workload(inputs: dict[str, Any], states: int) -> lab.Workload:
+def recurrent_workload(inputs: dict[str, Any], states: int) -> lab.Workload:
     return lab.Workload(
         rwkv7_forward,
         fused_mul_recurrent_rwkv7_ref,
@@ -520,7 +523,7 @@ def walk_workload(inputs: dict[str, Any], states: int) -> lab.Workload:
 )
 def decoding_speed(B: int = 256) -> lab.Workload:
     inputs = rwkv7_inputs((B, 1, 64, 64, 64), BF16, slowest=1)
-    return walk_workload(inputs, 2 * inputs["initial_state"].nbytes)
+    return recurrent_workload(inputs, 2 * inputs["initial_state"].nbytes)
 
 
 @lab.benchmark(
@@ -532,7 +535,7 @@ def decoding_speed(B: int = 256) -> lab.Workload:
 def walk_speed(B: int = 8, T: int = 4096, packed: bool = False) -> lab.Workload:
     shape, lengths = ((1, B * T, 64, 64, 64), lab.mixed_lengths(B * T)) if packed else ((B, T, 64, 64, 64), None)
     inputs = rwkv7_inputs(shape, BF16, lengths, slowest=1) | {"initial_state": None, "output_final_state": False}
-    return walk_workload(inputs, 0)
+    return recurrent_workload(inputs, 0)
 
 
 # %%

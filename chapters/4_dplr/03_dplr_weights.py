@@ -24,9 +24,9 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP32
-from fla_book.ops.common.numerics import as_operand, product
+from fla_book.ops.common.numerics import as_operand, matmul
 from fla_book.ops.recurrences.chunks import chunk_rows, load_rows, store_rows
-from fla_book.ops.recurrences.decay import bounded
+from fla_book.ops.recurrences.decay import clamp_decay
 from fla_book.ops.recurrences.dplr.reference import fused_recurrent_dplr_delta_rule_ref
 from fla_book.runtime import jit
 
@@ -442,9 +442,9 @@ def span_sums(span: tl.tensor, x: tl.tensor, DOT: tl.constexpr, LESS: tl.constex
     AS_IT_IS: tl.constexpr = x.dtype == DOT or DOT.primitive_bitwidth > 16
     PART: tl.constexpr = DOT if AS_IT_IS else tl.bfloat16
     ones = tl.where(span, tl.full([1, 1], 1 - LESS, PART), tl.full([1, 1], -LESS, PART))
-    total = product(ones, x, PART)
+    total = matmul(ones, x, PART)
     if not AS_IT_IS:
-        total += product(ones, x.to(tl.float32) - x.to(PART), PART)
+        total += matmul(ones, x.to(tl.float32) - x.to(PART), PART)
     return total
 
 
@@ -460,7 +460,7 @@ def stack_factors(w: tl.tensor, size: tl.tensor, DOT: tl.constexpr, LESS: tl.con
 def total_decay(w: tl.tensor, DOT: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
     """The logarithm of τ."""
     if w.dtype == DOT and w.shape[0] == 32:
-        total = tl.max(product(w.T, tl.full([32, 16], 1, DOT), DOT), axis=1)
+        total = tl.max(matmul(w.T, tl.full([32, 16], 1, DOT), DOT), axis=1)
     else:
         total = tl.sum(w.to(ACC), axis=0)
     return total
@@ -469,9 +469,9 @@ def total_decay(w: tl.tensor, DOT: tl.constexpr, ACC: tl.constexpr) -> tl.tensor
 # %% [markdown]
 # ### The two ways
 #
-# `mild_weights` splits once, and `strong_weights` goes by halves. Each returns $W$ and the scaled stacks. The backward
-# pass will want $W^\top$, which is what `REVERSE` gives. In `strong_weights` we raise $w$ to at least −800, [as
-# before](../2_linear_attention/02_linear_attention.py), since a zero of $F$ times $-\infty$ would be NaN.
+# `bounded_weights` splits once, and `strong_weights` goes by halves. Each returns $W$ and the scaled stacks. The
+# backward pass will want $W^\top$, which is what `REVERSE` gives. In `strong_weights` we raise $w$ to at least −800,
+# [as before](../2_linear_attention/02_linear_attention.py), since a zero of $F$ times $-\infty$ would be NaN.
 
 
 # %% tags=["ops"] module="recurrences.dplr.weights"
@@ -480,14 +480,14 @@ def pairs(fq: tl.tensor, zk: tl.tensor, REVERSE: tl.constexpr, DOT: tl.constexpr
     """`M * (fq @ zk.T)`, or its transpose."""
     t, top = stack_index(fq.shape[0] // 2)
     if REVERSE:
-        W = tl.where(t[:, None] <= (t - top)[None, :], product(zk, as_operand(fq, DOT).T, DOT), 0)
+        W = tl.where(t[:, None] <= (t - top)[None, :], matmul(zk, as_operand(fq, DOT).T, DOT), 0)
     else:
-        W = tl.where(t[None, :] <= (t - top)[:, None], product(fq, as_operand(zk, DOT).T, DOT), 0)
+        W = tl.where(t[None, :] <= (t - top)[:, None], matmul(fq, as_operand(zk, DOT).T, DOT), 0)
     return W
 
 
 @jit
-def mild_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl.constexpr, DOT: tl.constexpr) -> Any:
+def bounded_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl.constexpr, DOT: tl.constexpr) -> Any:
     """W, and the stacks times f / √τ and z / √τ."""
     f, z = stack_factors(w, w.shape[0], DOT, 0.5)
     fq, zk = as_operand(f * q_hat, DOT), as_operand(z * k_hat, DOT)
@@ -498,7 +498,7 @@ def mild_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl.c
 def strong_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl.constexpr, DOT: tl.constexpr) -> Any:
     """W, and the stacks times f and z."""
     t, _ = stack_index(w.shape[0])
-    W, w = pairs(q_hat, k_hat, REVERSE, DOT), bounded(w)
+    W, w = pairs(q_hat, k_hat, REVERSE, DOT), clamp_decay(w)
     for level in range(5 if w.shape[0] == 32 else 4):
         f, z = stack_factors(w, 1 << level, DOT)
         W = tl.where((t[:, None] ^ t[None, :]) >> level == 1, pairs(f * q_hat, z * k_hat, REVERSE, DOT), W)
@@ -515,13 +515,13 @@ def strong_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl
 
 # %% tags=["checks"] module="recurrences.dplr.weights"
 @jit
-def weights_kernel(ptrs: tl.tuple, W_ptr: tl.tensor, C: tl.constexpr, K: tl.constexpr, MILD: tl.constexpr) -> None:
+def weights_kernel(ptrs: tl.tuple, W_ptr: tl.tensor, C: tl.constexpr, K: tl.constexpr, BOUNDED: tl.constexpr) -> None:
     q_ptr, k_ptr, a_ptr, b_ptr, w_ptr = ptrs
     DOT: tl.constexpr = q_ptr.dtype.element_ty
     start, i, row = tl.program_id(0), tl.arange(0, K), tl.arange(0, 2 * C)
     rows, w = stack_rows(start, C, 0, 1, C), load_rows(w_ptr, chunk_rows(start, C, 0, 1, C), i, K)
     q_hat, k_hat = load_stack(a_ptr, q_ptr, rows, i, K), load_stack(b_ptr, k_ptr, rows, i, K)
-    W, _, _ = mild_weights(q_hat, k_hat, w, False, DOT) if MILD else strong_weights(q_hat, k_hat, w, False, DOT)
+    W, _, _ = bounded_weights(q_hat, k_hat, w, False, DOT) if BOUNDED else strong_weights(q_hat, k_hat, w, False, DOT)
     tl.store(W_ptr + row[:, None] * 2 * C + row[None, :], W)
 
 
@@ -529,15 +529,15 @@ MIXED = 0, -0.01, -0.3, -5, -27, -math.inf
 
 
 @lab.check(
-    *(lab.case(decays=(0, -0.1, -1.2), mild=True, dtype=dtype) for dtype in (FP32, BF16)),
-    *(lab.case(decays=MIXED, mild=False, dtype=dtype) for dtype in (FP32, BF16)),
-    lab.case(decays=(*[-0.003] * 12, -700), mild=False, dtype=FP32),
+    *(lab.case(decays=(0, -0.1, -1.2), bounded=True, dtype=dtype) for dtype in (FP32, BF16)),
+    *(lab.case(decays=MIXED, bounded=False, dtype=dtype) for dtype in (FP32, BF16)),
+    lab.case(decays=(*[-0.003] * 12, -700), bounded=False, dtype=FP32),
 )
-def weights_match_definition(decays: tuple[float, ...], mild: bool, dtype: torch.dtype) -> None:
+def weights_match_definition(decays: tuple[float, ...], bounded: bool, dtype: torch.dtype) -> None:
     C = 32 if dtype == BF16 else 16
     q, k, a, b = lab.randn(4, C, 64, dtype=dtype)
     w, W = lab.randn(1).new_tensor(decays)[lab.labels(len(decays), C, 64)], lab.randn(2 * C, 2 * C)
-    weights_kernel[(1,)]((q, k, a, b, w), W, C, 64, mild)
+    weights_kernel[(1,)]((q, k, a, b, w), W, C, 64, bounded)
     exact = weights_by_definition(torch.cat([a, q]).double(), torch.cat([b, k]).double(), w.double().clamp(min=-800))
     lab.assert_close(W, exact, dtype=FP32, tolerance=2 * lab.TOLERANCES[dtype])
 

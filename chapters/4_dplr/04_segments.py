@@ -111,7 +111,7 @@ lab.draw_boxes(
 
 # %% tags=["ops"] module="recurrences.segments"
 @jit(do_not_specialize=["N", "T", "L"])
-def cut_kernel(bounds_ptr: tl.tensor, cu_seqlens: tl.tensor, N: tl.int64, T: tl.int64, L: tl.int64) -> None:
+def segment_bounds_kernel(bounds_ptr: tl.tensor, cu_seqlens: tl.tensor, N: tl.int64, T: tl.int64, L: tl.int64) -> None:
     slot = tl.program_id(0).to(tl.int64)
     _, _, start, _ = find_chunk(slot, cu_seqlens, N, T, L)
     tl.store(bounds_ptr + slot, start)
@@ -120,7 +120,7 @@ def cut_kernel(bounds_ptr: tl.tensor, cu_seqlens: tl.tensor, N: tl.int64, T: tl.
 def cut(v: Tensor, cu_seqlens: Tensor | None, L: int) -> Tensor:
     """The bounds of stretches of at most L tokens, counted among all the tokens. Some stretches may be empty."""
     bounds = v.new_empty(count_slots(v, cu_seqlens, L) + 1, dtype=torch.int64)
-    cut_kernel[(len(bounds),)](bounds, cu_seqlens, count_sequences(v, cu_seqlens), v.shape[1], L)
+    segment_bounds_kernel[(len(bounds),)](bounds, cu_seqlens, count_sequences(v, cu_seqlens), v.shape[1], L)
     return bounds
 
 
@@ -134,7 +134,7 @@ def cut(v: Tensor, cu_seqlens: Tensor | None, L: int) -> Tensor:
 
 # %% tags=["ops"] module="recurrences.segments"
 @jit(do_not_specialize=["given", "T", "L", "reverse"])
-def join_kernel(
+def join_segments_kernel(
     maps_ptr: tl.tensor,
     initial_ptr: tl.tensor,
     starts_ptr: tl.tensor,
@@ -178,7 +178,7 @@ PROGRAMS = 256  # about what an H100 runs at once
 SHORTEST = 256  # or joining would take longer than the stretches do
 
 
-def stretch_length(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> int:
+def segment_length(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> int:
     """Zero if the sequences are better left whole."""
     N, (B, T, H, V), tiles = count_sequences(v, cu_seqlens), v.shape, dplr_tiles(k, v)
     programs = N * H * cdiv(V, tiles.BV)
@@ -211,7 +211,7 @@ def carry_in_stretches(
 ) -> Tensor | None:
     """As `carry_dplr`. Returns the bounds of the pieces that it took as sequences."""
     k, v = inputs[1:3]
-    L = stretch_length(k, v, cu_seqlens) if options.stretch is None else options.stretch
+    L = segment_length(k, v, cu_seqlens) if options.segment is None else options.segment
     if L == 0:
         carry_dplr(inputs, X, initial, outputs, cu_seqlens, options, reverse)
         return cu_seqlens
@@ -224,7 +224,7 @@ def carry_in_stretches(
 
     starts, (initial, given) = maps.new_zeros(len(maps), H, K, V), states_or_none(initial, v)
     sizes = H, K, V, next_power_of_2(K), accumulator(v.dtype)
-    join_kernel[(N * H * V,)](maps, initial, starts, final, cu_seqlens, given, T, L, int(reverse), *sizes)
+    join_segments_kernel[(N * H * V,)](maps, initial, starts, final, cu_seqlens, given, T, L, int(reverse), *sizes)
     carry_dplr(inputs, X, starts, (o, None, *kept), bounds, options, reverse)
     return bounds
 
@@ -237,22 +237,22 @@ def carry_in_stretches(
 # some slots are empty.
 
 # %% tags=["checks"] module="recurrences.segments"
-stretched_forward = functools.partial(dplr_forward, carry=carry_in_stretches)
+segmented_forward = functools.partial(dplr_forward, carry=carry_in_stretches)
 
 
 @lab.check(
-    lab.case(shape=(2, 40, 1, 8, 5), stretch=16),
-    lab.case(shape=(1, 32, 2, 6, 4), stretch=16),
-    lab.case(shape=(1, 70, 1, 12, 4), stretch=32, lengths=[0, 3, 65, 0, 2], initial_state=None),
-    lab.full_size(shape=(1, 32768, 16, 64, 64), dtype=BF16, lower_bound=-0.61, stretch=None),
-    lab.full_size(shape=(1, 20000, 2, 64, 64), lengths=[15000, 0, 5000], stretch=None),
+    lab.case(shape=(2, 40, 1, 8, 5), segment=16),
+    lab.case(shape=(1, 32, 2, 6, 4), segment=16),
+    lab.case(shape=(1, 70, 1, 12, 4), segment=32, lengths=[0, 3, 65, 0, 2], initial_state=None),
+    lab.full_size(shape=(1, 32768, 16, 64, 64), dtype=BF16, lower_bound=-0.61, segment=None),
+    lab.full_size(shape=(1, 20000, 2, 64, 64), lengths=[15000, 0, 5000], segment=None),
 )
-def stretches_match_reference(stretch: int | None, **options: Any) -> None:
-    assert_outputs_match(functools.partial(stretched_forward, stretch=stretch), chunk_rwkv7_ref, dplr_inputs(**options))
+def segments_match_reference(segment: int | None, **options: Any) -> None:
+    assert_outputs_match(functools.partial(segmented_forward, segment=segment), chunk_rwkv7_ref, dplr_inputs(**options))
 
 
 # %%
-lab.run(stretches_match_reference)
+lab.run(segments_match_reference)
 
 # %% [markdown]
 # The stretches must end where the sequences do, or the last of them would run on through the tail.
@@ -260,12 +260,12 @@ lab.run(stretches_match_reference)
 
 # %% tags=["checks"] module="recurrences.segments"
 @lab.check()
-def stretches_leave_the_tail_out() -> None:
+def segments_leave_the_tail_out() -> None:
     assert cut(lab.randn(1, 40, 1, 1), lab.bounds_of([20]), 16).tolist() == [0, 16, 20, 20]
 
 
 # %%
-lab.run(stretches_leave_the_tail_out)
+lab.run(segments_leave_the_tail_out)
 
 # %% [markdown]
 # It is tempting to take the total decay for $\Phi$, as one could in plain linear attention. But that forgets what the
@@ -285,8 +285,8 @@ with lab.rejected():
 # %% tags=["checks"] module="recurrences.segments"
 @lab.benchmark("The DPLR rule, forward, B × 32,768 × 4 × 64", sizes=[1, 2, 4, 8, 12, 16, 32, 64])
 def stretch_speed(B: int = 4) -> lab.Workload:
-    alternatives: Any = {"whole": dplr_forward, "always cut": functools.partial(stretched_forward, stretch=2048)}
-    return dplr_workload(stretched_forward, rwkv7_speed_inputs(B, 32768, H=4), alternatives=alternatives)
+    alternatives: Any = {"whole": dplr_forward, "always cut": functools.partial(segmented_forward, segment=2048)}
+    return dplr_workload(segmented_forward, rwkv7_speed_inputs(B, 32768, H=4), alternatives=alternatives)
 
 
 # %%

@@ -34,11 +34,18 @@ from fla_book.checks.recurrences.dplr.weights import chunk_example
 from fla_book.checks.recurrences.linear.backward import assert_gradients_match
 from fla_book.checks.recurrences.linear.forward import with_decays
 from fla_book.ops.common.memory import load_operand, slot_and_channels
-from fla_book.ops.common.numerics import as_operand, operand_dtype, product, quick_exp
+from fla_book.ops.common.numerics import as_operand, matmul, operand_dtype, quick_exp
 from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, find_chunk
 from fla_book.ops.recurrences.chunks import chunk_rows, load_rows
-from fla_book.ops.recurrences.decay import bounded
-from fla_book.ops.recurrences.dplr.forward import Dplr, dplr_tiles, is_mild, limit_and_hint, root_if_mild, scale_queries
+from fla_book.ops.recurrences.decay import clamp_decay
+from fla_book.ops.recurrences.dplr.forward import (
+    Dplr,
+    dplr_tiles,
+    is_bounded,
+    limit_and_hint,
+    root_if_bounded,
+    scale_queries,
+)
 from fla_book.ops.recurrences.dplr.reference import chunk_rwkv7_ref
 from fla_book.ops.recurrences.dplr.weights import (
     causal,
@@ -114,8 +121,8 @@ from fla_book.runtime import (
 # | Forward | $f \odot \hat q$ | $z \odot \hat k$ | $v$, $S$ | $X$ | $o$, $S'$ |
 # | Reverse | $z \odot \hat k$ | $f \odot \hat q$ | $do$, $dS'$ | $X^\top$ | $dv$, $dS$ |
 #
-# That is all that `REVERSE` does in `dplr_kernel`. The $dS$ of the first chunk is the gradient of the initial state.
-# Here are that kernel's four lines in reverse, against autograd.
+# That is all that `REVERSE` does in `dplr_chunk_kernel`. The $dS$ of the first chunk is the gradient of the initial
+# state. Here are that kernel's four lines in reverse, against autograd.
 
 # %%
 S, q_hat, k_hat, v, w = inputs = [each.requires_grad_() for each in chunk_example()]
@@ -265,7 +272,7 @@ for name, count in (passes | {"in all": sum(passes.values()), "the floor": 20}).
 #
 # It remains to make room for what we keep. A stretch's boundaries are numbered like a sequence's, so each cut needs two
 # more. How many cuts there are depends on the length, and `torch.compile` must know the shapes without branching on
-# that. So we allow for the most that `stretch_length` can ask for.
+# that. So we allow for the most that `segment_length` can ask for.
 
 
 # %% tags=["ops"] module="recurrences.dplr.backward"
@@ -277,7 +284,7 @@ def allocate_saved(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, options: Dpl
     """X, u and the transposed states, which are empty unless a backward pass will follow."""
     (B, T, H, V), C = v.shape, dplr_tiles(k, v).C
     narrow, wide = (v.dtype, operand_dtype(v)) if options.saving else (None, None)
-    cuts = B * T // options.stretch if options.stretch else torch.sym_min(PROGRAMS // max(H, 1), B * T // SHORTEST)
+    cuts = B * T // options.segment if options.segment else torch.sym_min(PROGRAMS // max(H, 1), B * T // SHORTEST)
     states = count_boundaries(k, v, count_sequences(v, cu_seqlens) + cuts), H, V, k.shape[3]
     return allocate(v, (B, T, H, C), narrow), allocate(v, v.shape, wide), allocate(v, states, wide)
 
@@ -296,15 +303,15 @@ def allocate_saved(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, options: Dpl
 
 # %% tags=["ops"] module="recurrences.dplr.backward"
 @jit
-def mild_gradients(chunk: tl.tuple, root: tl.tensor, DOT: tl.constexpr) -> Any:
+def bounded_gradients(chunk: tl.tuple, root: tl.tensor, DOT: tl.constexpr) -> Any:
     q_hat, k_hat, w, v_hat, do_hat, dW, St, dSt, dSt_next = chunk
     entering = tl.sum(St.to(root.dtype) * dSt, axis=0)
     f, z = stack_factors(w, w.shape[0], DOT, 0.5)
     fq, zk = as_operand(f * q_hat, DOT), as_operand(z * k_hat, DOT)
 
-    dfq = root[None, :] * product(do_hat, St, DOT) + product(dW, zk, DOT)
+    dfq = root[None, :] * matmul(do_hat, St, DOT) + matmul(dW, zk, DOT)
     dq_hat, reads = f * dfq, fq * dfq
-    dzk = root[None, :] * product(v_hat, dSt_next, DOT) + product(dW.T, fq, DOT)
+    dzk = root[None, :] * matmul(v_hat, dSt_next, DOT) + matmul(dW.T, fq, DOT)
     dk_hat, writes = z * dzk, zk * dzk
 
     t, _ = stack_index(w.shape[0])
@@ -353,7 +360,7 @@ def one_side(
         f, z = stack_factors(w, size, DOT)
         if not READERS:
             f, z = z, f
-        part = f * product(tl.where((differ >= size) & (differ < 1 << level), dW, 0), z * other, DOT)
+        part = f * matmul(tl.where((differ >= size) & (differ < 1 << level), dW, 0), z * other, DOT)
         gradient += part
         dw += to_steps(own * part, size, READERS, DOT)
     return gradient, dw
@@ -363,9 +370,9 @@ def one_side(
 def strong_gradients(chunk: tl.tuple, tau: tl.tensor, DOT: tl.constexpr) -> Any:
     q_hat, k_hat, w, v_hat, do_hat, dW, St, _, dSt_next = chunk
     through = tau * tl.sum(St.to(tau.dtype) * dSt_next, axis=0)
-    dw, w = through[None, :].broadcast_to(q_hat.shape), bounded(w)
-    dq_hat, dw = one_side(q_hat, k_hat, w, product(do_hat, St, DOT), dW, dw, True, DOT)
-    dk_hat, dw = one_side(k_hat, q_hat, w, product(v_hat, dSt_next, DOT), dW.T, dw, False, DOT)
+    dw, w = through[None, :].broadcast_to(q_hat.shape), clamp_decay(w)
+    dq_hat, dw = one_side(q_hat, k_hat, w, matmul(do_hat, St, DOT), dW, dw, True, DOT)
+    dk_hat, dw = one_side(k_hat, q_hat, w, matmul(v_hat, dSt_next, DOT), dW.T, dw, False, DOT)
     return dq_hat, dk_hat, dw
 
 
@@ -379,7 +386,7 @@ def strong_gradients(chunk: tl.tuple, tau: tl.tensor, DOT: tl.constexpr) -> Any:
 
 # %% tags=["ops"] module="recurrences.dplr.backward"
 @jit(do_not_specialize=["N", "T"])
-def dplr_gradients_kernel(
+def dplr_chunk_bwd_inputs_kernel(
     input_ptrs: tl.tuple,
     chain_ptrs: tl.tuple,
     gradient_ptrs: tl.tuple,
@@ -415,11 +422,11 @@ def dplr_gradients_kernel(
     dSt_next = load_operand(dstates_ptr + before + H * K * V, at, inside)
     v_hat, do_hat = load_stack(u_ptr, v_ptr, rows, j, V), load_stack(du_ptr, do_ptr, rows, j, V)
 
-    total = total_decay(w if HINTED else bounded(w), DOT, ACC)
-    mild, dW = is_mild(total, start, end, C, LIMIT), as_operand(pairs(do_hat, v_hat, False, DOT), DOT)
+    total = total_decay(w if HINTED else clamp_decay(w), DOT, ACC)
+    bounded, dW = is_bounded(total, start, end, C, LIMIT), as_operand(pairs(do_hat, v_hat, False, DOT), DOT)
     chunk = scale_queries(q_hat, scale, ACC), k_hat, w, v_hat, do_hat, dW, St, dSt, dSt_next
-    if HINTED or tl.min(mild):
-        dq_hat, dk_hat, dw = mild_gradients(chunk, root_if_mild(total, mild), DOT)
+    if HINTED or tl.min(bounded):
+        dq_hat, dk_hat, dw = bounded_gradients(chunk, root_if_bounded(total, bounded), DOT)
     else:
         dq_hat, dk_hat, dw = strong_gradients(chunk, quick_exp(total), DOT)
     store_stack(da_ptr, dq_ptr, rows, i, K, scale_queries(dq_hat, scale, ACC))
@@ -443,7 +450,7 @@ def launch_gradients(
     (_, T, H, K), C = k.shape, dplr_tiles(k, v).C
     tiles = Tiles(C, tile_side(K, 64 if C == 32 else 32), tile_side(v.shape[3]), stages=1, warps=4)
     constants = tiles.constants(k, v) | {"LIMIT": options.limit, "HINTED": options.hinted}
-    dplr_gradients_kernel[(count_slots(v, cu_seqlens, tiles.C) * H * cdiv(K, tiles.BK),)](
+    dplr_chunk_bwd_inputs_kernel[(count_slots(v, cu_seqlens, tiles.C) * H * cdiv(K, tiles.BK),)](
         inputs, chain, gradients, cu_seqlens, options.scale, count_sequences(v, cu_seqlens), T, **constants
     )
 
@@ -571,12 +578,12 @@ def with_options(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tenso
 @lab.check(
     lab.case(shape=(2, 20, 1, 20, 7), scale=0.3),
     lab.case(shape=(1, 70, 1, 64, 64), dtype=BF16, lower_bound=-0.61),
-    lab.case(shape=(2, 35, 1, 8, 3), stretch=16),
+    lab.case(shape=(2, 35, 1, 8, 3), segment=16),
     lab.case(shape=(1, 20, 2, 6, 4), lengths=[17, 0, 3]),
-    lab.case(shape=(1, 38, 1, 6, 4), lengths=[0, 3, 33, 0, 2], stretch=16),
+    lab.case(shape=(1, 38, 1, 6, 4), lengths=[0, 3, 33, 0, 2], segment=16),
 )
-def dplr_matches_reference(stretch: int = 0, **options: Any) -> None:
-    assert_gradients_match(functools.partial(with_options, stretch=stretch), chunk_rwkv7_ref, dplr_inputs(**options))
+def dplr_matches_reference(segment: int = 0, **options: Any) -> None:
+    assert_gradients_match(functools.partial(with_options, segment=segment), chunk_rwkv7_ref, dplr_inputs(**options))
 
 
 @lab.check(*(lab.case(kind=kind) for kind in range(len(DPLR_DECAYS))))

@@ -54,9 +54,9 @@ from fla_book.runtime import by_narrow_heads, require_flag, require_number, want
 lab.draw_flow(
     "The forward saves X, u and the states; the reverse adds du and the states' gradients; the last launch uses them",
     [
-        [lab.Step("dplr_kernel gives o", 0, 6, 0, {3: "q, k, v, a, b, w"})],
+        [lab.Step("dplr_chunk_kernel gives o", 0, 6, 0, {3: "q, k, v, a, b, w"})],
         [lab.Step("In reverse, it gives dv", 3.4, 10, 1, {4.7: "X", 8: "do"})],
-        [lab.Step("dplr_gradients_kernel gives dq, dk, da, db, dw", 0, 10, 2, {1.5: "u, S", 6.5: "du, dS"})],
+        [lab.Step("dplr_chunk_bwd_inputs_kernel gives dq, dk, da, db, dw", 0, 10, 2, {1.5: "u, S", 6.5: "du, dS"})],
     ],
 )
 

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.ops.common.reductions import sum_rows
-from fla_book.runtime import Call, accumulator, accumulator_dtype, cdiv, jit, multiprocessors, next_power_of_2, operator
+from fla_book.runtime import Call, accumulator, accumulator_dtype, cdiv, count_sms, jit, next_power_of_2, operator
 
 # %% [markdown]
 # ## The problem
@@ -234,8 +234,8 @@ def store_partial(partials_ptr: tl.tensor, sums: tl.tensor, d: tl.tensor, D: tl.
         tl.store(partials_ptr + row * D + d, tl.sum(sums, axis=0, keep_dims=True), mask=d < D)
 
 
-def count_programs(x: Tensor, tiles: int, per_multiprocessor: int) -> int:
-    return min(tiles, per_multiprocessor * multiprocessors(x))
+def count_programs(x: Tensor, tiles: int, per_sm: int) -> int:
+    return min(tiles, per_sm * count_sms(x))
 
 
 # %% [markdown]
@@ -302,7 +302,7 @@ class Tile(NamedTuple):
     forward_warps: int
     backward_warps: int
     stages: int
-    per_multiprocessor: int
+    per_sm: int
 
 
 def choose_tile(D: int, bytes_per_element: int = 1) -> Tile:
@@ -379,7 +379,7 @@ def simple_norm(r: Tensor, w: Tensor, eps: float, rms: bool) -> Tensor:
 @simple_norm.backward(saving=["r", "w"])
 def simple_norm_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
     r, (T, D) = call.r, dy.shape
-    P = count_programs(r, T, per_multiprocessor=4)
+    P = count_programs(r, T, per_sm=4)
     dr, partials = torch.empty_like(r), r.new_empty(P, D, dtype=accumulator_dtype(r.dtype))
     sizes = T, D, next_power_of_2(D), call.rms, accumulator(r.dtype)
     simple_norm_backward_kernel[(P,)](r, call.w, dy.contiguous(), dr, partials, call.eps, *sizes)

@@ -242,7 +242,7 @@ def scan_logits(
 
 # %% tags=["ops"] module="losses.log_sum_exp"
 @jit(do_not_specialize=["ignore_index", "first_class", "classes"])
-def summary_kernel(
+def log_sum_exp_kernel(
     x_ptr: tl.tensor,
     target_ptr: tl.tensor,
     summary_ptr: tl.tensor,
@@ -279,7 +279,7 @@ def summarise_slice(x: Tensor, target: Tensor, rank: int, ranks: int, options: L
     DEPTH = min(next_power_of_2(V) // BV, 8 if V % 8 == 0 else 2)
     numbers = options.ignore_index, rank * V, ranks * V, options.scale, options.cap or 0.0
     constants = {"CAPPED": options.cap is not None, "SMOOTHED": options.smoothing > 0, "ACC": accumulator(x.dtype)}
-    summary_kernel[(T,)](x, target, summary, *numbers, V, BV, DEPTH, **constants)
+    log_sum_exp_kernel[(T,)](x, target, summary, *numbers, V, BV, DEPTH, **constants)
     return summary
 
 

@@ -183,7 +183,7 @@ print(f"The floor is {least_bytes / lab.recorded('squared_relu_speed').machine.b
 
 # %% tags=["ops"] module="losses.cross_entropy"
 @jit(do_not_specialize=["T", "ignore_index"])
-def losses_kernel(
+def cross_entropy_kernel(
     summary_ptr: tl.tensor,
     target_ptr: tl.tensor,
     losses_ptr: tl.tensor,
@@ -211,7 +211,7 @@ def losses_from(summary: Tensor, target: Tensor, options: LossOptions) -> tuple[
     T = summary.shape[0]
     losses, z_losses = summary.new_empty(T), summary.new_empty(T)
     numbers = T, options.ignore_index, options.smoothing, options.z_weight
-    losses_kernel[(cdiv(T, 256),)](summary, target, losses, z_losses, *numbers, BT=256)
+    cross_entropy_kernel[(cdiv(T, 256),)](summary, target, losses, z_losses, *numbers, BT=256)
     return losses, z_losses
 
 
@@ -225,7 +225,7 @@ def losses_from(summary: Tensor, target: Tensor, options: LossOptions) -> tuple[
 
 # %% tags=["ops"] module="losses.cross_entropy"
 @jit(do_not_specialize=["ignore_index", "first_class", "classes"])
-def logit_gradient_kernel(
+def cross_entropy_backward_kernel(
     x_ptr: tl.tensor,
     dx_ptr: tl.tensor,
     target_ptr: tl.tensor,
@@ -267,7 +267,7 @@ def write_gradient(
     tensors = x, dx, target.contiguous(), summary, dlosses.contiguous()
     numbers = options.ignore_index, rank * V, ranks * V, options.smoothing, options.z_weight, options.scale
     constants = {"V": V, "BV": BV, "CAPPED": options.cap is not None, "ACC": accumulator(x.dtype)}
-    logit_gradient_kernel[(T * cdiv(V, BV),)](*tensors, *numbers, options.cap or 0.0, **constants)
+    cross_entropy_backward_kernel[(T * cdiv(V, BV),)](*tensors, *numbers, options.cap or 0.0, **constants)
 
 
 # %% [markdown]
@@ -554,7 +554,7 @@ def a_later_slice_finds_its_labels() -> None:
     x, target = lab.randn(4, 8), torch.tensor([0, 3, 4, 7], device=lab.DEVICE)
     dx = lab.randn(4, 4)
     tensors = x[:, 4:].contiguous(), dx, target, summarise(x, target, LossOptions()), x.new_ones(4)
-    logit_gradient_kernel[(4,)](*tensors, -100, 4, 8, 0.0, 0.0, 1.0, 0.0, 4, 4, False, tl.float32)
+    cross_entropy_backward_kernel[(4,)](*tensors, -100, 4, 8, 0.0, 0.0, 1.0, 0.0, 4, 4, False, tl.float32)
     lab.assert_close(dx, (x.softmax(1) - torch.eye(8, device=lab.DEVICE)[target])[:, 4:])
 
 

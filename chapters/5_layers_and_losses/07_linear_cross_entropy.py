@@ -45,9 +45,9 @@ from fla_book.runtime import (
     cdiv,
     is_traced,
     jit,
+    matmul_dtype,
     multiply,
     operator,
-    product_dtype,
     require_integer,
     require_prepared,
     require_shape,
@@ -161,9 +161,9 @@ lab.assert_close(dW, sum(dL_c.T @ X_c for dL_c, X_c in zip(dL, X.chunk(3), stric
 # $2\,TDV$ flops. For 16,384 tokens, 2,048 features and 128,256 classes:
 
 # %%
-card = lab.recorded("squared_relu_speed").machine
-print(f"Three products take {3 * 2 * 16384 * 2048 * 128256 / card.flops_per_second * 1e3:.1f} ms.")
-print(f"The loss's three passes over the logits add {3 * 16384 * 128256 * 2 / card.bytes_per_second * 1e3:.1f} ms.")
+gpu = lab.recorded("squared_relu_speed").machine
+print(f"Three products take {3 * 2 * 16384 * 2048 * 128256 / gpu.flops_per_second * 1e3:.1f} ms.")
+print(f"The loss's three passes over the logits add {3 * 16384 * 128256 * 2 / gpu.bytes_per_second * 1e3:.1f} ms.")
 
 # %% [markdown]
 # We will not beat NVIDIA's library, cuBLAS, at a plain matrix product, so the products go to it through PyTorch. Our
@@ -192,7 +192,7 @@ TOKENS_IN_CHUNK = 4096
 
 
 @operator
-def walk_chunks(
+def chunked_losses(
     x: Tensor,
     w: Tensor,
     b: Tensor | None,
@@ -240,11 +240,11 @@ def walk_chunks(
 
 
 # %% tags=["ops"] module="losses.linear_cross_entropy"
-@walk_chunks.backward(saving=["x", "w", "b", "target"], outputs=["losses"], by_products=["dx", "dw", "db"])
-def walk_again(call: Call, dlosses: Tensor) -> dict[str, Tensor]:
+@chunked_losses.backward(saving=["x", "w", "b", "target"], outputs=["losses"], by_products=["dx", "dw", "db"])
+def recomputed_gradients(call: Call, dlosses: Tensor) -> dict[str, Tensor]:
     wanted = call.wants("x", "w", "b")
     inputs = call.x, call.w, call.b, call.target
-    _, dx, dw, db = walk_chunks(*inputs, dlosses, wanted, call.dtype, call.num_chunks, call.options)
+    _, dx, dw, db = chunked_losses(*inputs, dlosses, wanted, call.dtype, call.num_chunks, call.options)
     return {"x": dx, "w": dw, "b": db}
 
 
@@ -279,7 +279,7 @@ def summed_loss(
     options: LossOptions,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     dlosses = x.new_full(target.shape, boost(dtype, options), dtype=accumulator_dtype(dtype))
-    losses, dx, dw, db = walk_chunks.forward(x, w, b, target, dlosses, formed, dtype, num_chunks, options)
+    losses, dx, dw, db = chunked_losses.forward(x, w, b, target, dlosses, formed, dtype, num_chunks, options)
     return losses.sum(), dx, dw, db
 
 
@@ -318,7 +318,7 @@ def rescale_gradients(call: Call, dtotal: Tensor) -> dict[str, Tensor]:
 
 
 # %% [markdown]
-# The public function chooses the way. It also asks the runtime's `product_dtype` for the dtype of the products. Under
+# The public function chooses the way. It also asks the runtime's `matmul_dtype` for the dtype of the products. Under
 # *autocast*, PyTorch keeps weights in `float32` and multiplies in 16 bits, and so do we. The gradients then go straight
 # from their `float32` sums to the weights, and are never rounded to 16 bits.
 
@@ -332,7 +332,7 @@ def require_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if bias is not None:
         require_shape("bias", bias, weight.shape[:1], "to match weight", x.device)
     for name, tensor in {"weight": weight, "bias": bias}.items():
-        if tensor is not None and product_dtype(tensor) != product_dtype(x):
+        if tensor is not None and matmul_dtype(tensor) != matmul_dtype(x):
             raise TypeError(f"{name} has dtype {tensor.dtype}; expected x's {x.dtype}, or autocast to join them")
 
 
@@ -381,12 +381,12 @@ def linear_cross_entropy(
     tensors = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight, bias, target.flatten()
     wanted, settings = (
         [wants_gradient(each) for each in tensors[:3]],
-        (product_dtype(x), chunk_count(num_chunks), options),
+        (matmul_dtype(x), chunk_count(num_chunks), options),
     )
     if reduction != "none" and any(wanted):
         losses = summed_loss(*tensors, wanted, *settings)[0]  # already summed, so a mean has only to divide
     else:
-        losses = walk_chunks(*tensors, None, [False] * 3, *settings)[0]
+        losses = chunked_losses(*tensors, None, [False] * 3, *settings)[0]
     return reduce_losses(losses, target, options.ignore_index, reduction)
 
 
@@ -600,7 +600,7 @@ lab.show(linear_cross_entropy_speed, memory=True)
 # </details>
 #
 # **2.** Suppose that the loss is a weighted sum of the tokens' losses, with a weight for each sequence that is known
-# before the forward pass. Use `walk_chunks` to get its gradients without making the logits twice.
+# before the forward pass. Use `chunked_losses` to get its gradients without making the logits twice.
 #
 # <details markdown="1">
 # <summary>Solution</summary>
@@ -614,7 +614,7 @@ lab.show(linear_cross_entropy_speed, memory=True)
 # The solution to exercise 2, in code
 inputs, weights = head_inputs(6, 4, 5), lab.randn(2).repeat_interleave(3)
 tensors = inputs["x"], inputs["weight"], None, inputs["target"]
-_, _, dW, _ = walk_chunks(*tensors, weights, [False, True, False], torch.float32, 2, LossOptions())
+_, _, dW, _ = chunked_losses(*tensors, weights, [False, True, False], torch.float32, 2, LossOptions())
 expected = lab.evaluate(linear_cross_entropy_ref, inputs | {"reduction": "none"}, [weights])
 lab.assert_close(dW, expected["gradient of weight"])
 

@@ -292,9 +292,9 @@ def strip_tile(D: int, elements: int = TILE) -> tuple[int, int]:
     return elements // BD, BD
 
 
-def strip_grid(x: Tensor, tiles: int, strips: int, per_multiprocessor: int = 3) -> tuple[int, int]:
+def strip_grid(x: Tensor, tiles: int, strips: int, per_sm: int = 3) -> tuple[int, int]:
     """P programs for each strip: as many in all as the card holds at once."""
-    return max(count_programs(x, tiles * strips, per_multiprocessor) // max(strips, 1), 1), strips
+    return max(count_programs(x, tiles * strips, per_sm) // max(strips, 1), 1), strips
 
 
 def stages_for(*tensors: Tensor) -> int:

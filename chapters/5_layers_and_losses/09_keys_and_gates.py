@@ -290,7 +290,7 @@ def head_tile(t: tl.tensor, h: tl.tensor, H: tl.constexpr, SIZE: tl.constexpr, B
 
 # %% tags=["ops"] module="rwkv7.output_gate"
 @jit
-def gate_kernel(
+def output_gate_kernel(
     input_ptrs: tl.tuple,
     y_ptr: tl.tensor,
     H: tl.constexpr,
@@ -312,7 +312,7 @@ def gate_kernel(
 
 
 @jit(do_not_specialize=["T"])
-def gate_backward_kernel(
+def output_gate_backward_kernel(
     input_ptrs: tl.tuple,
     dy_ptr: tl.tensor,
     gradient_ptrs: tl.tuple,
@@ -367,7 +367,7 @@ def gate(o: Tensor, r: Tensor, k: Tensor, rho: Tensor, v: Tensor, g: Tensor) -> 
     if not is_traced(o):
         T, H, K, V, BH, BK, BV = gate_sizes(k, v)
         inputs = all_contiguous((o, r, k, rho, v, g))
-        gate_kernel[(T * cdiv(H, BH),)](inputs, y, H, K, V, BH, BK, BV, accumulator(o.dtype))
+        output_gate_kernel[(T * cdiv(H, BH),)](inputs, y, H, K, V, BH, BK, BV, accumulator(o.dtype))
     return y
 
 
@@ -383,7 +383,7 @@ def gate_backward(
         inputs = all_contiguous((o, r, k, rho, v, g))
         gradients = tuple(unless_empty(do, dr, dk, partials, dv, dg))
         numbers = T, H, K, V, BH, BK, BV, stages_for(o, r, k, v, g), accumulator(o.dtype)
-        gate_backward_kernel[grid](inputs, dy.contiguous(), gradients, *numbers)
+        output_gate_backward_kernel[grid](inputs, dy.contiguous(), gradients, *numbers)
         sum_partials(partials, drho)
     return do, dr, dk, drho, dv, dg
 

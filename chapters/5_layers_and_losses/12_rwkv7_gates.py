@@ -217,7 +217,7 @@ def store_partials(ptr: tl.tensor, at: tl.tensor, sums: tl.tuple, inside: tl.ten
 
 # %% tags=["ops"] module="rwkv7.gates"
 @jit
-def preparation_kernel(
+def rwkv7_gates_kernel(
     input_ptrs: tl.tuple,
     row_ptrs: tl.tuple,
     output_ptrs: tl.tuple,
@@ -239,7 +239,7 @@ def preparation_kernel(
 
 
 @jit(do_not_specialize=["T"])
-def preparation_backward_kernel(
+def rwkv7_gates_backward_kernel(
     input_ptrs: tl.tuple,
     row_ptrs: tl.tuple,
     upstream_ptrs: tl.tuple,
@@ -302,7 +302,7 @@ def launch_back_by_heads(
     drows = allocate(x, (len(rows), *rows[0].shape), widest if wants_rows else None)
     if not is_traced(x):
         T, H, K, _, BH, BK, _ = gate_sizes(x, x)
-        grid = strip_grid(x, T, cdiv(H, BH), per_multiprocessor=2)
+        grid = strip_grid(x, T, cdiv(H, BH), per_sm=2)
         partials = allocate_partials(drows, grid[0])
         pointers = (
             *map(all_contiguous, (saved, rows, upstream)),
@@ -330,16 +330,16 @@ def require_heads_and_rows(tensors: dict[str, Tensor], rows: dict[str, Tensor]) 
 
 # %% tags=["ops"] module="rwkv7.gates"
 @operator
-def prepare(
+def rwkv7_gates(
     k: Tensor, zw: Tensor, za: Tensor, w0: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     w, k_new, a, b = outputs = tuple(k.new_empty(k.shape) for _ in range(4))
-    launch_by_heads(preparation_kernel, (k, zw, za), (w0, a0, k_k, k_a), outputs, eps, LARGEST_DECAY)
+    launch_by_heads(rwkv7_gates_kernel, (k, zw, za), (w0, a0, k_k, k_a), outputs, eps, LARGEST_DECAY)
     return w, k_new, a, b
 
 
 @operator
-def prepare_backward(
+def rwkv7_gates_backward(
     k: Tensor,
     zw: Tensor,
     za: Tensor,
@@ -360,20 +360,20 @@ def prepare_backward(
         dk,
         dzw,
         dza,
-        launch_back_by_heads(preparation_backward_kernel, *tensors, any(wanted[3:]), eps, LARGEST_DECAY),
+        launch_back_by_heads(rwkv7_gates_backward_kernel, *tensors, any(wanted[3:]), eps, LARGEST_DECAY),
     )
 
 
-PREPARE_NAMES = ("k", "zw", "za"), ("w0", "a0", "k_k", "k_a")
-PREPARE_INPUTS = PREPARE_NAMES[0] + PREPARE_NAMES[1]
+GATES_NAMES = ("k", "zw", "za"), ("w0", "a0", "k_k", "k_a")
+GATES_INPUTS = GATES_NAMES[0] + GATES_NAMES[1]
 
 
-@prepare.backward(saving=PREPARE_INPUTS, outputs=["w", "k_new", "a", "b"])
-def prepare_gradients(call: Call, *upstream: Tensor | None) -> dict[str, Tensor]:
+@rwkv7_gates.backward(saving=GATES_INPUTS, outputs=["w", "k_new", "a", "b"])
+def rwkv7_gates_gradients(call: Call, *upstream: Tensor | None) -> dict[str, Tensor]:
     filled = [torch.zeros_like(call.k) if each is None else each for each in upstream]
-    arguments: Any = *call.values(*PREPARE_INPUTS), *filled, call.eps, call.wants(*PREPARE_INPUTS)
-    *gradients, drows = prepare_backward(*arguments)
-    return dict(zip(PREPARE_INPUTS, [*gradients, *drows.unbind()], strict=False))
+    arguments: Any = *call.values(*GATES_INPUTS), *filled, call.eps, call.wants(*GATES_INPUTS)
+    *gradients, drows = rwkv7_gates_backward(*arguments)
+    return dict(zip(GATES_INPUTS, [*gradients, *drows.unbind()], strict=False))
 
 
 # %% tags=["api"] module="rwkv7.gates"
@@ -396,7 +396,7 @@ def prepare_rwkv7(
         Four tensors with the shape and dtype of `k`.
     """
     require_heads_and_rows({"k": k, "zw": zw, "za": za}, {"w0": w0, "a0": a0, "k_k": k_k, "k_a": k_a})
-    return prepare(k, zw, za, w0, a0, k_k, k_a, require_number("eps", eps, at_least=0))
+    return rwkv7_gates(k, zw, za, w0, a0, k_k, k_a, require_number("eps", eps, at_least=0))
 
 
 # %% [markdown]
@@ -556,14 +556,14 @@ def head_inputs(
 
 
 @lab.check(*HEAD_CASES)
-def preparation_matches_reference(**case: Any) -> None:
-    lab.assert_matches_reference(prepare_rwkv7, prepare_rwkv7_ref, **head_inputs(PREPARE_NAMES, **case))
+def gates_match_reference(**case: Any) -> None:
+    lab.assert_matches_reference(prepare_rwkv7, prepare_rwkv7_ref, **head_inputs(GATES_NAMES, **case))
     lab.assert_matches_reference(blend_values, blend_values_ref, **head_inputs(BLEND_NAMES, **case))
 
 
 @lab.check()
-def preparation_passes_gradcheck() -> None:
-    lab.assert_gradcheck(prepare_rwkv7, **head_inputs(PREPARE_NAMES, (3, 2, 5), torch.float64, torch.float64))
+def gates_pass_gradcheck() -> None:
+    lab.assert_gradcheck(prepare_rwkv7, **head_inputs(GATES_NAMES, (3, 2, 5), torch.float64, torch.float64))
     lab.assert_gradcheck(blend_values, **head_inputs(BLEND_NAMES, (3, 2, 5), torch.float64, torch.float64))
 
 
@@ -575,14 +575,14 @@ def preparation_passes_gradcheck() -> None:
 # %% tags=["checks"] module="rwkv7.gates"
 @lab.check(lab.case(size=1e-5), lab.case(size=0))
 def short_keys_are_normalised(size: float, eps: float = 1e-24) -> None:
-    inputs = head_inputs(PREPARE_NAMES, (3, 2, 16), FP32, FP32)
+    inputs = head_inputs(GATES_NAMES, (3, 2, 16), FP32, FP32)
     inputs["k"] *= size
     _, _, a, _ = prepare_rwkv7(**inputs, eps=eps)
     lab.assert_close(-a, torch.nn.functional.normalize(inputs["k"] * inputs["k_k"], dim=-1))
 
 
 # %%
-lab.run(preparation_matches_reference, preparation_passes_gradcheck, short_keys_are_normalised)
+lab.run(gates_match_reference, gates_pass_gradcheck, short_keys_are_normalised)
 
 # %% [markdown]
 # The default `eps` of `l2norm`, `1e-6`, looks harmless, but would give another model wherever a key is short.
@@ -602,8 +602,8 @@ def head_sample(names: Any, sample: lab.Sample) -> dict[str, Any]:
 
 
 @lab.example(prepare_rwkv7, prepare_rwkv7_ref)
-def prepare_example(sample: lab.Sample) -> dict[str, Any]:
-    return head_sample(PREPARE_NAMES, sample) | {"eps": 0.5}
+def gates_example(sample: lab.Sample) -> dict[str, Any]:
+    return head_sample(GATES_NAMES, sample) | {"eps": 0.5}
 
 
 @lab.example(blend_values, blend_values_ref)
@@ -622,7 +622,7 @@ def blend_example(sample: lab.Sample) -> dict[str, Any]:
 SIZES = [1024, 4096, 16384]
 
 
-def prepare_by_steps(k: Tensor, zw: Tensor, za: Tensor, w0: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor) -> Any:
+def gates_by_steps(k: Tensor, zw: Tensor, za: Tensor, w0: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor) -> Any:
     w, alpha, kappa = -LARGEST_DECAY * (zw + w0).sigmoid(), (za + a0).sigmoid(), l2norm(k * k_k, 1e-24)
     return w, fused_k_rwkv7(k.flatten(-2), alpha.flatten(-2), k_a.flatten()).view_as(k), -kappa, kappa * alpha
 
@@ -639,7 +639,7 @@ def head_workload(function: Any, reference: Any, by_steps: Any, names: Any, T: i
 
 @lab.benchmark("Preparation, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
 def prepare_speed(T: int = 4096) -> lab.Workload:
-    return head_workload(prepare_rwkv7, prepare_rwkv7_ref, prepare_by_steps, PREPARE_NAMES, T, 17)
+    return head_workload(prepare_rwkv7, prepare_rwkv7_ref, gates_by_steps, GATES_NAMES, T, 17)
 
 
 @lab.benchmark("Value residual, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)

@@ -146,7 +146,7 @@ for ours, expected in zip(by_hand, torch.autograd.grad(finish_rwkv7_ref(*inputs)
 
 # %% tags=["ops"] module="rwkv7.group_norm"
 @jit
-def finish_kernel(
+def gated_group_norm_kernel(
     input_ptrs: tl.tuple,
     row_ptrs: tl.tuple,
     y_ptr: tl.tensor,
@@ -167,7 +167,7 @@ def finish_kernel(
 
 
 @jit(do_not_specialize=["T"])
-def finish_backward_kernel(
+def gated_group_norm_backward_kernel(
     input_ptrs: tl.tuple,
     row_ptrs: tl.tuple,
     upstream_ptrs: tl.tuple,
@@ -203,21 +203,21 @@ def finish_backward_kernel(
 # The operator saves all its inputs. The recurrence holds $r$, $k$ and $v$ anyway, so only $o$ and $g$ cost memory.
 
 # %% tags=["ops"] module="rwkv7.group_norm"
-FINISH_NAMES = ("o", "r", "k", "v", "g"), ("r_k", "weight", "bias")
-FINISH_INPUTS = FINISH_NAMES[0] + FINISH_NAMES[1]
+GROUP_NORM_NAMES = ("o", "r", "k", "v", "g"), ("r_k", "weight", "bias")
+GROUP_NORM_INPUTS = GROUP_NORM_NAMES[0] + GROUP_NORM_NAMES[1]
 
 
 @operator
-def finish(
+def gated_group_norm(
     o: Tensor, r: Tensor, k: Tensor, v: Tensor, g: Tensor, r_k: Tensor, weight: Tensor, bias: Tensor, eps: float
 ) -> Tensor:
     y = o.new_empty(o.shape)
-    launch_by_heads(finish_kernel, (o, r, k, v, g), (r_k, weight, bias), y, eps)
+    launch_by_heads(gated_group_norm_kernel, (o, r, k, v, g), (r_k, weight, bias), y, eps)
     return y
 
 
 @operator
-def finish_backward(
+def gated_group_norm_backward(
     o: Tensor,
     r: Tensor,
     k: Tensor,
@@ -232,14 +232,14 @@ def finish_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     do, dr, dk, dv, dg = gradients = allocate_gradients([o, r, k, v, g], wanted[:5])
     tensors = (o, r, k, v, g), (r_k, weight, bias), (dy,), gradients
-    return do, dr, dk, dv, dg, launch_back_by_heads(finish_backward_kernel, *tensors, any(wanted[5:]), eps)
+    return do, dr, dk, dv, dg, launch_back_by_heads(gated_group_norm_backward_kernel, *tensors, any(wanted[5:]), eps)
 
 
-@finish.backward(saving=FINISH_INPUTS)
-def finish_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
-    arguments: Any = *call.values(*FINISH_INPUTS), dy, call.eps, call.wants(*FINISH_INPUTS)
-    *gradients, drows = finish_backward(*arguments)
-    return dict(zip(FINISH_INPUTS, [*gradients, *drows.unbind()], strict=False))
+@gated_group_norm.backward(saving=GROUP_NORM_INPUTS)
+def gated_group_norm_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
+    arguments: Any = *call.values(*GROUP_NORM_INPUTS), dy, call.eps, call.wants(*GROUP_NORM_INPUTS)
+    *gradients, drows = gated_group_norm_backward(*arguments)
+    return dict(zip(GROUP_NORM_INPUTS, [*gradients, *drows.unbind()], strict=False))
 
 
 # %% tags=["api"] module="rwkv7.group_norm"
@@ -257,7 +257,7 @@ def finish_rwkv7(
         A tensor with the shape and dtype of `o`.
     """
     require_heads_and_rows({"o": o, "r": r, "k": k, "v": v, "g": g}, {"r_k": r_k, "weight": weight, "bias": bias})
-    return finish(o, r, k, v, g, r_k, weight, bias, require_number("eps", eps, at_least=0))
+    return gated_group_norm(o, r, k, v, g, r_k, weight, bias, require_number("eps", eps, at_least=0))
 
 
 # %% [markdown]
@@ -269,18 +269,18 @@ def finish_rwkv7(
 
 # %% tags=["checks"] module="rwkv7.group_norm"
 @lab.check(*HEAD_CASES, lab.case(shape=(3, 2, 2), dtype=FP32, row_dtype=FP32, spread=0.03))
-def finish_matches_reference(**case: Any) -> None:
-    lab.assert_matches_reference(finish_rwkv7, finish_rwkv7_ref, **head_inputs(FINISH_NAMES, **case))
+def group_norm_matches_reference(**case: Any) -> None:
+    lab.assert_matches_reference(finish_rwkv7, finish_rwkv7_ref, **head_inputs(GROUP_NORM_NAMES, **case))
 
 
 @lab.check()
-def finish_passes_gradcheck() -> None:
-    lab.assert_gradcheck(finish_rwkv7, **head_inputs(FINISH_NAMES, (3, 2, 5), torch.float64, torch.float64))
+def group_norm_passes_gradcheck() -> None:
+    lab.assert_gradcheck(finish_rwkv7, **head_inputs(GROUP_NORM_NAMES, (3, 2, 5), torch.float64, torch.float64))
 
 
 @lab.check()
-def finish_is_a_group_norm_and_a_gate(eps: float = 64e-5) -> None:
-    o, r, k, v, g, rho, gamma, beta = head_inputs(FINISH_NAMES, (1, 3, 2, 16), FP32, FP32).values()
+def group_norm_matches_its_steps(eps: float = 64e-5) -> None:
+    o, r, k, v, g, rho, gamma, beta = head_inputs(GROUP_NORM_NAMES, (1, 3, 2, 16), FP32, FP32).values()
     normed = nn.functional.group_norm(0.02 * o.view(3, 32), 2, gamma.flatten(), beta.flatten(), eps).view_as(o)
     lab.assert_close(
         finish_rwkv7(0.02 * o, r, k, v, g, rho, gamma, beta), gate_output_correction(normed, r, k, rho, v, g)
@@ -288,20 +288,20 @@ def finish_is_a_group_norm_and_a_gate(eps: float = 64e-5) -> None:
 
 
 # %%
-lab.run(finish_matches_reference, finish_passes_gradcheck, finish_is_a_group_norm_and_a_gate)
+lab.run(group_norm_matches_reference, group_norm_passes_gradcheck, group_norm_matches_its_steps)
 
 # %% [markdown]
 # With PyTorch's default $\varepsilon$, that check fails by a wide margin.
 
 # %%
 with lab.rejected():
-    finish_is_a_group_norm_and_a_gate.function(eps=1e-5)
+    group_norm_matches_its_steps.function(eps=1e-5)
 
 
 # %% tags=["checks"] module="rwkv7.group_norm"
 @lab.example(finish_rwkv7, finish_rwkv7_ref)
-def finish_example(sample: lab.Sample) -> dict[str, Any]:
-    return head_sample(FINISH_NAMES, sample) | {"eps": 0.5}
+def group_norm_example(sample: lab.Sample) -> dict[str, Any]:
+    return head_sample(GROUP_NORM_NAMES, sample) | {"eps": 0.5}
 
 
 # %% [markdown]
@@ -312,7 +312,7 @@ def finish_example(sample: lab.Sample) -> dict[str, Any]:
 
 
 # %% tags=["checks"] module="rwkv7.group_norm"
-def finish_by_steps(
+def group_norm_by_steps(
     o: Tensor, r: Tensor, k: Tensor, v: Tensor, g: Tensor, r_k: Tensor, weight: Tensor, bias: Tensor, eps: float = 64e-5
 ) -> Tensor:
     n = dropout_add_layer_norm(o, None, o.new_ones(o.shape[-1]), None, 0.0, eps)
@@ -321,7 +321,7 @@ def finish_by_steps(
 
 @lab.benchmark("Norm and gate, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
 def finish_speed(T: int = 4096) -> lab.Workload:
-    return head_workload(finish_rwkv7, finish_rwkv7_ref, finish_by_steps, FINISH_NAMES, T, 17)
+    return head_workload(finish_rwkv7, finish_rwkv7_ref, group_norm_by_steps, GROUP_NORM_NAMES, T, 17)
 
 
 # %%
@@ -352,7 +352,7 @@ lab.show(finish_speed)
 
 # %% jupyter={"source_hidden": true} tags=["solution"]
 # The solution to exercise 1, in code
-o, *others = head_inputs(FINISH_NAMES, (3, 2, 64), FP32, FP32, spread=0.03).values()
+o, *others = head_inputs(GROUP_NORM_NAMES, (3, 2, 64), FP32, FP32, spread=0.03).values()
 lab.assert_close(finish_rwkv7(o / 8, *others, eps=1e-5), finish_rwkv7(o, *others))
 
 # %% [markdown]

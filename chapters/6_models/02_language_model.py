@@ -30,8 +30,8 @@ from torch.utils.checkpoint import checkpoint
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.checks.rwkv7.block import randomised, with_weights
-from fla_book.checks.rwkv7.gates import blend_by_steps, prepare_by_steps
-from fla_book.checks.rwkv7.group_norm import finish_by_steps
+from fla_book.checks.rwkv7.gates import blend_by_steps, gates_by_steps
+from fla_book.checks.rwkv7.group_norm import group_norm_by_steps
 from fla_book.ops.common.arguments import WIDEST
 from fla_book.ops.common.varlen import count_sequences
 from fla_book.ops.rwkv7.block import (
@@ -454,7 +454,7 @@ with lab.rejected():
 # of time mixing, to $r$, $k$ and $v$, and to `v_first`.
 
 # %%
-card, T, D, V, layers = lab.recorded("model_speed").machine, 8 * 4096, 768, 65536, 12
+gpu, T, D, V, layers = lab.recorded("model_speed").machine, 8 * 4096, 768, 65536, 12
 passes = {
     "two norms": 2 * 8,
     "shift and mixes": 4 + 17,
@@ -464,9 +464,9 @@ passes = {
     "channel mixing": 5 + 4 * 5,
     "adding gradients": 5 * 3,
 }
-one_pass = T * D * 2 / card.bytes_per_second * 1e3
-print(f"The blocks' products: {6 * T * layers * 12.75 * D**2 / card.flops_per_second * 1e3:.0f} ms")
-print(f"The head's products: {6 * T * V * D / card.flops_per_second * 1e3:.0f} ms")
+one_pass = T * D * 2 / gpu.bytes_per_second * 1e3
+print(f"The blocks' products: {6 * T * layers * 12.75 * D**2 / gpu.flops_per_second * 1e3:.0f} ms")
+print(f"The head's products: {6 * T * V * D / gpu.flops_per_second * 1e3:.0f} ms")
 print(f"{sum(passes.values())} passes in each block: {layers * sum(passes.values()) * one_pass:.0f} ms")
 
 # %% [markdown]
@@ -481,7 +481,7 @@ print(f"{sum(passes.values())} passes in each block: {layers * sum(passes.values
 # counts only the products.
 
 # %% tags=["checks"] module="rwkv7.language_model"
-BY_STEPS = dataclasses.replace(KERNELS, prepare=prepare_by_steps, blend=blend_by_steps, finish=finish_by_steps)
+BY_STEPS = dataclasses.replace(KERNELS, prepare=gates_by_steps, blend=blend_by_steps, finish=group_norm_by_steps)
 
 
 def in_flas_layout(weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -567,12 +567,12 @@ lab.show(model_speed, memory=True)
 KINDS = (
     ("matrix products", ("nvjet", "gemm", "cutlass", "cublas")),
     ("PyTorch's small steps", ("at::", "Memcpy", "Memset")),
-    ("the recurrence", ("dplr", "cut_", "join_")),
-    ("keys, values, gate", ("preparation", "blend", "finish", "key_update", "l2norm", "gate")),
+    ("the recurrence", ("dplr", "segment")),
+    ("keys, values, gate", ("gate", "blend", "key_update", "l2norm")),
     ("shifts and mixes", ("shift", "mix")),
     ("squared ReLU", ("square",)),
     ("norms", ("norm",)),
-    ("cross entropy", ("summary", "losses", "logit", "rescale")),
+    ("cross entropy", ("log_sum_exp", "cross_entropy", "rescale")),
     ("other", ("",)),
 )
 
@@ -607,7 +607,7 @@ lab.plot_bars("One step, before and after fusing", "ms", lab.findings(step_profi
 # about what their passes predicted. A pass in all twelve blocks is 0.2 ms, so the 17 + 11 + 17 passes of "keys, values,
 # gate" should take about 9 ms, and they do. But the recurrence takes about twice its count, where [in its own
 # benchmark](../4_dplr/05_dplr_backward.py) it took about 1.4 times. It walks each head's chunks in turn, and this batch
-# has just 96 heads for 132 multiprocessors. The products take about a quarter longer than at the card's best rate, and
+# has just 96 heads for 132 count_sms. The products take about a quarter longer than at the card's best rate, and
 # the count left out the cross entropy's passes over the logits.
 #
 # Nearly half of the step is now matrix products, which no fusing can remove.

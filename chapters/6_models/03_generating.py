@@ -94,8 +94,8 @@ def draw_tokens(logits: Tensor, temperature: float, top_p: float, generator: tor
 # the last chapter's model of 12 layers, in `bfloat16`:
 
 # %%
-card, weights = lab.recorded("squared_relu_speed").machine, 12 * 12.75 * 768**2 + 65536 * 768
-print(f"Reading the weights: {2 * weights / card.bytes_per_second * 1e3:.2f} ms")
+gpu, weights = lab.recorded("squared_relu_speed").machine, 12 * 12.75 * 768**2 + 65536 * 768
+print(f"Reading the weights: {2 * weights / gpu.bytes_per_second * 1e3:.2f} ms")
 
 # %% [markdown]
 # But a block launches some 25 kernels, so a token takes about 300 launches, and Python needs tens of microseconds for

@@ -8,7 +8,7 @@ Kind = TypeVar("Kind")
 
 
 def definitions(layer: str) -> dict[str, dict[ModuleType, list[str]]]:
-    """For each chapter in the book's order, the names that it puts into each module of "ops" or of "checks"."""
+    """For each chapter in the book's order, the decorated functions that it puts into each module of a layer."""
     return {
         chapter: {
             importlib.import_module(module): names

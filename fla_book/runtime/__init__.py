@@ -26,20 +26,20 @@ from fla_book.runtime.host import (
     architecture,
     cdiv,
     contiguous,
-    multiprocessors,
+    count_sms,
     next_power_of_2,
     unless_empty,
 )
 from fla_book.runtime.kernel import is_traced, jit, recorded_launches
+from fla_book.runtime.matmuls import multiply
 from fla_book.runtime.modes import (
     hides_overwriting,
     is_eager,
+    matmul_dtype,
     notices_overwriting,
-    product_dtype,
     require_prepared,
     wants_gradient,
 )
-from fla_book.runtime.products import multiply
 from fla_book.runtime.ranks import gather_ranks, group_name, rank_and_count, sum_over_ranks
 from fla_book.runtime.registration import Call, operator
 from fla_book.runtime.storage import load_safely, save_atomically
@@ -68,6 +68,7 @@ __all__ = [
     "compile_ahead",
     "contiguous",
     "count_parts",
+    "count_sms",
     "drafts_of",
     "fetch",
     "gather_ranks",
@@ -79,13 +80,12 @@ __all__ = [
     "join_heads",
     "kernel_obstacle",
     "load_safely",
+    "matmul_dtype",
     "may_read",
     "multiply",
-    "multiprocessors",
     "next_power_of_2",
     "notices_overwriting",
     "operator",
-    "product_dtype",
     "rank_and_count",
     "read_lengths",
     "recorded_launches",

@@ -9,7 +9,7 @@ import torch
 from fla_book.runtime.stand_ins import tl
 
 # Few, so that even the small inputs of the interpreter give each program several tiles.
-INTERPRETED_MULTIPROCESSORS = 1
+INTERPRETED_SMS = 1
 # An H100's, so that the interpreter runs the tiles that were tuned.
 INTERPRETED_ARCHITECTURE = "sm90"
 
@@ -35,13 +35,13 @@ def accumulator_dtype(*dtypes: torch.dtype) -> torch.dtype:
 
 
 @functools.cache
-def _multiprocessors(index: int) -> int:
+def _count_sms(index: int) -> int:
     return torch.cuda.get_device_properties(index).multi_processor_count
 
 
-def multiprocessors(tensor: torch.Tensor) -> int:
+def count_sms(tensor: torch.Tensor) -> int:
     """How many the tensor's card has."""
-    return _multiprocessors(tensor.get_device()) if tensor.is_cuda else INTERPRETED_MULTIPROCESSORS
+    return _count_sms(tensor.get_device()) if tensor.is_cuda else INTERPRETED_SMS
 
 
 @functools.cache

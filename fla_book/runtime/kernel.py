@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fla_book.runtime.stand_ins import JITFunction, tl
-from fla_book.runtime.support import TRITON_OBSTACLE, WITHOUT_KERNELS, warn_of_old_card
+from fla_book.runtime.support import TRITON_OBSTACLE, WITHOUT_KERNELS, warn_of_old_gpu
 from fla_book.runtime.torch_private import FakeTensor, FakeTensorMode
 from fla_book.runtime.tuples import first_tensor
 
@@ -96,7 +96,7 @@ class Kernel(JITFunction):
         if backend.target.backend != "cuda":  # only NVIDIA's compiler knows this option, and the others refuse it
             kwargs = {name: value for name, value in kwargs.items() if name != "maxnreg"}
         else:
-            warn_of_old_card(backend.target.arch)
+            warn_of_old_gpu(backend.target.arch)
         return super()._pack_args(backend, kwargs, *rest)
 
     def _do_compile(self, *args: Any, **kwargs: Any) -> Any:

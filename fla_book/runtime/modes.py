@@ -55,7 +55,7 @@ def wants_gradient(tensor: Tensor | None) -> bool:
     return torch.is_grad_enabled() and is_variable(tensor)
 
 
-def product_dtype(tensor: Tensor) -> torch.dtype:
+def matmul_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a matrix product would take this tensor: autocast's if that is on, or else its own."""
     device = tensor.device.type
     is_cast = not tensor.is_meta and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device)

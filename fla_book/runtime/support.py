@@ -15,7 +15,7 @@ TESTED_TRITONS = "{}.{} to {}.{}".format(*OLDEST_TRITON, *NEWEST_TRITON)
 # Another vendor's build of a tested version may lack one of these.
 TRITON_INTERNALS = ("triton.backends.nvidia.compiler", "triton.runtime._async_compile", "triton.runtime.interpreter")
 
-OLDEST_CARD = (8, 0)  # the first whose tensor cores take bfloat16 and TF32
+OLDEST_GPU = (8, 0)  # the first whose tensor cores take bfloat16 and TF32
 WITHOUT_KERNELS = "The `_ref` functions and `RWKV7(kernels=False)` need no kernels."
 
 
@@ -53,15 +53,15 @@ def require_triton() -> None:
         raise ImportError(f"{TRITON_OBSTACLE}; {triton_advice()}. {WITHOUT_KERNELS}")
 
 
-def is_old_card(device: torch.device) -> bool:
+def is_old_gpu(device: torch.device) -> bool:
     """Whether it is an NVIDIA card before sm80."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return is_nvidia and torch.cuda.get_device_capability(device) < OLDEST_CARD
+    return is_nvidia and torch.cuda.get_device_capability(device) < OLDEST_GPU
 
 
-def warn_of_old_card(architecture: int) -> None:
+def warn_of_old_gpu(architecture: int) -> None:
     """The kernels do compile for such a card, so a call that asks for them goes ahead. `architecture` is as in sm75."""
-    if divmod(architecture, 10) < OLDEST_CARD:
+    if divmod(architecture, 10) < OLDEST_GPU:
         state = f"On this sm{architecture} card, fla_book's kernels run untested and without tensor cores."
         warnings.warn(f"{state} {WITHOUT_KERNELS}", stacklevel=1)  # one place, so that Python shows it once
 
@@ -72,7 +72,7 @@ def kernel_obstacle(device: torch.device) -> str | None:
         return TRITON_OBSTACLE
     if device.type not in ("cpu", "cuda", "meta"):
         return f"the kernels do not run on {device.type}"
-    if is_old_card(device):
+    if is_old_gpu(device):
         name, (major, minor) = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
         return f"the {name} is an sm{major}{minor} card, and the kernels are written for sm80 or later"
     return None

@@ -12,7 +12,7 @@ from fla_book.checks import CHAPTERS
 from fla_book.lab.checks import DEVICE
 from fla_book.lab.examples import Sample
 from fla_book.lab.gradients import evaluate, outputs_of, random_upstream
-from fla_book.runtime import host, interpreter, kernel, products
+from fla_book.runtime import host, interpreter, kernel, matmuls
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 SEEDS = range(6)
@@ -29,8 +29,8 @@ class Unfilled(Sample):
 
 
 @contextlib.contextmanager
-def without_products():
-    with mock.patch.object(products, "has_data", return_value=False):
+def without_matmuls():
+    with mock.patch.object(matmuls, "has_data", return_value=False):
         yield
 
 
@@ -113,16 +113,16 @@ def only_last_programs():
     def last(grid):
         return {(int((grid[0] - 1) * share), grid[1] - 1, grid[2] - 1) for share in (0.995, 0.998, 1)}
 
-    many = mock.patch.object(host, "INTERPRETED_MULTIPROCESSORS", 2**13)  # or one program would loop over every tile
+    many = mock.patch.object(host, "INTERPRETED_SMS", 2**13)  # or one program would loop over every tile
     ends = mock.patch.object(interpreter, "steps", lambda loop: sorted({*loop[:2], *loop[-2:]}, key=loop.index))
-    with mock.patch.object(interpreter, "programs", last), ends, many, without_products():
+    with mock.patch.object(interpreter, "programs", last), ends, many, without_matmuls():
         yield
 
 
 def launches_of(example, lengths, kind=Unfilled, **options):
     """The launches of a forward and backward pass, without running them."""
     arguments = example.arguments(kind(lengths, device=torch.device("cpu"), **options))
-    with mock.patch.object(kernel, "interpret"), without_products(), kernel.recorded_launches() as launches:
+    with mock.patch.object(kernel, "interpret"), without_matmuls(), kernel.recorded_launches() as launches:
         forward_and_backward(example, arguments)
     return launches
 

@@ -38,6 +38,10 @@ def test_every_variant_compiles(architecture, kernel):
 def test_these_sizes_reach_every_kernel_and_the_tuned_tiles():
     variants = variants_by_kernel("sm90")
     assert variants.keys() == every_kernel()
-    for kernel, rows in {"linear_kernel": 64, "delta_gradients_kernel": 64, "dplr_kernel": 32}.items():
+    for kernel, rows in {
+        "linear_attn_chunk_kernel": 64,
+        "delta_rule_bwd_inputs_kernel": 64,
+        "dplr_chunk_kernel": 32,
+    }.items():
         assert multiplies_tiles(variants[kernel][0].kernel)
         assert rows in {Tiling.of(each).rows for each in covering(variants[kernel], "sm90")}

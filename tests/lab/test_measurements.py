@@ -160,5 +160,5 @@ def test_a_models_hash_follows_its_methods_and_its_parts(monkeypatch):
     hashes = {fingerprint(model_speed.workload)}
     monkeypatch.setattr(block.TimeMixing, "forward", block.ChannelMixing.forward)
     hashes.add(fingerprint(model_speed.workload))
-    monkeypatch.setattr(finishing, "finish_kernel", finishing.finish_backward_kernel)
+    monkeypatch.setattr(finishing, "gated_group_norm_kernel", finishing.gated_group_norm_backward_kernel)
     assert len(hashes | {fingerprint(model_speed.workload)}) == 3

@@ -60,8 +60,10 @@ def test_checkpointing_holds_less_and_changes_no_bit(model):
 
 def test_each_job_gets_its_kernel(model):
     tokens = lab.labels(50, 1, 3)
-    assert {"dplr_kernel", "logit_gradient_kernel"} <= kernels_of(lambda: model.loss(tokens, tokens))
-    assert {"dplr_kernel", "walk_kernel"} & kernels_of(lambda: model(tokens[:, :1])) == {"walk_kernel"}
+    assert {"dplr_chunk_kernel", "cross_entropy_backward_kernel"} <= kernels_of(lambda: model.loss(tokens, tokens))
+    assert {"dplr_chunk_kernel", "dplr_recurrent_kernel"} & kernels_of(lambda: model(tokens[:, :1])) == {
+        "dplr_recurrent_kernel"
+    }
     model.kernels = False
     assert kernels_of(lambda: model.loss(tokens, tokens).backward()) == set()
     assert not copy.deepcopy(model).kernels

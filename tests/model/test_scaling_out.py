@@ -12,8 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from fla_book import RWKV7, DropoutAddLayerNorm, DropoutAddRMSNorm
 from fla_book.checks.rwkv7.block import randomised
 from fla_book.lab import assert_close
-from fla_book.ops.rwkv7.training import loss_on
-from fla_book.ops.rwkv7.training import spread_over_ranks
+from fla_book.ops.rwkv7.training import loss_on, spread_over_ranks
 
 
 def sharded_weights_start_as_whole_ones_do(mesh):

@@ -189,7 +189,7 @@ def test_only_the_changed_module_loses_its_kernel(model, batch):
         model(batch[0][:, :1])
     names = {launch.kernel.__name__ for launch in launches}
     assert "squared_relu_kernel" in names
-    assert "finish_kernel" not in names
+    assert "gated_group_norm_kernel" not in names
 
 
 def test_lora_from_peft_equals_its_merged_weights(model, batch):

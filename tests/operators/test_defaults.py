@@ -38,7 +38,7 @@ def test_only_hopper_takes_the_tuned_tiles(architecture):
 @pytest.mark.offline
 def test_the_delta_rule_keeps_clear_of_tensor_memory():
     gradients = training_launches("sm100")[-1]
-    assert gradients.kernel.__name__ == "delta_gradients_kernel"
+    assert gradients.kernel.__name__ == "delta_rule_bwd_inputs_kernel"
     assert not compile_for(gradients, "sm100").metadata.tmem_size
 
 

@@ -7,15 +7,12 @@ import pytest
 import torch
 
 import fla_book
-from fla_book.checks.rwkv7.channel_mixing import layer_inputs
-from fla_book.checks.rwkv7.output_gate import gate_inputs
-from fla_book.checks.rwkv7.output_gate import key_inputs
-from fla_book.checks.rwkv7.mixing import mix_inputs
-from fla_book.checks.recurrences.dplr.recurrent import rwkv7_inputs
-from fla_book.checks.common.inputs import BF16
-from fla_book.checks.common.inputs import FP16
-from fla_book.checks.common.inputs import FP32
+from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.checks.layers.token_shift import shift_inputs
+from fla_book.checks.recurrences.dplr.recurrent import rwkv7_inputs
+from fla_book.checks.rwkv7.channel_mixing import layer_inputs
+from fla_book.checks.rwkv7.mixing import mix_inputs
+from fla_book.checks.rwkv7.output_gate import gate_inputs, key_inputs
 from fla_book.lab import DEVICE, assert_close, assert_matches_reference, evaluate, evaluate_exactly, randn
 from fla_book.lab.catalogue import everything
 from fla_book.lab.compare import TOLERANCES
@@ -227,7 +224,7 @@ def test_checkpoints_stay_in_bounds_whatever_the_bounds(bounds):
     on_cpu = {name: each.cpu() if torch.is_tensor(each) else each for name, each in inputs.items()}
     with mock.patch.object(contents, "read_lengths"):
         launches = backward_launches(fla_book.fused_mul_recurrent_rwkv7, on_cpu)
-    (rows,) = (each for each in launches if each.kernel.__name__ == "rows_backward_kernel")
+    (rows,) = (each for each in launches if each.kernel.__name__ == "dplr_recurrent_bwd_rows_kernel")
     assert rows.args[rows.kernel.arg_names.index("C")] > 1
 
 

@@ -16,13 +16,13 @@ from triton.backends.compiler import GPUTarget
 
 import fla_book
 from fla_book.lab import checks
-from fla_book.runtime import kernel_obstacle, may_read, products, recorded_launches, support
+from fla_book.runtime import kernel_obstacle, matmuls, may_read, recorded_launches, support
 from fla_book.runtime.ahead import specialise
 
 T4 = "the Tesla T4 is an sm75 card, and the kernels are written for sm80 or later"
 
 
-def pretend_card(monkeypatch, capability, hip=None):
+def pretend_gpu(monkeypatch, capability, hip=None):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device=None: "Tesla T4")
@@ -75,7 +75,7 @@ def test_only_an_extra_asks_for_triton_and_it_asks_for_the_tested_ones():
     ("capability", "hip", "obstacle"), [((7, 5), None, T4), ((8, 0), None, None), ((7, 5), "7.0", None)]
 )
 def test_only_nvidias_cards_before_sm80_are_left_unused(capability, hip, obstacle, monkeypatch):
-    pretend_card(monkeypatch, capability, hip)
+    pretend_gpu(monkeypatch, capability, hip)
     assert kernel_obstacle(torch.device("cuda")) == obstacle
     assert kernel_obstacle(torch.device("cpu")) is None
     assert imported_afresh(checks)["DEVICE"].type == ("cpu" if obstacle else "cuda")
@@ -83,7 +83,7 @@ def test_only_nvidias_cards_before_sm80_are_left_unused(capability, hip, obstacl
 
 def test_a_chapter_on_an_old_card_says_once_where_it_runs(monkeypatch, capsys):
     with monkeypatch.context() as patches:
-        pretend_card(patches, (7, 5))
+        pretend_gpu(patches, (7, 5))
         lab = imported_afresh(checks)
 
     @lab["check"](lab["case"](), lab["full_size"]())
@@ -98,7 +98,7 @@ def test_a_chapter_on_an_old_card_says_once_where_it_runs(monkeypatch, capsys):
 
 def test_check_and_bench_on_an_old_card_say_why_it_is_unused(monkeypatch, capsys):
     timing, checking = map(importlib.import_module, ["fla_book.lab.timing", "fla_book.tools.checking"])
-    pretend_card(monkeypatch, (7, 5))
+    pretend_gpu(monkeypatch, (7, 5))
     for name, value in imported_afresh(checks).items():
         if name in ("DEVICE", "GPU_OBSTACLE"):
             monkeypatch.setattr(checks, name, value)
@@ -128,10 +128,10 @@ def test_compiling_for_an_old_card_goes_ahead_with_one_warning():
     ids=str,
 )
 def test_torch_is_not_asked_to_widen_bfloat16_on_an_old_card(capability, dtype, given, monkeypatch):
-    pretend_card(monkeypatch, capability)
+    pretend_gpu(monkeypatch, capability)
     monkeypatch.setattr(torch, "mm", mock.Mock())
     out = mock.Mock(torch.Tensor, is_meta=False, device=torch.device("cuda", 0), dtype=torch.float32)
-    imported_afresh(products)["multiply"](*torch.ones(2, 3, 3, dtype=dtype), out=out)
+    imported_afresh(matmuls)["multiply"](*torch.ones(2, 3, 3, dtype=dtype), out=out)
     assert [factor.dtype for factor in torch.mm.call_args.args] == [given, given]
 
 

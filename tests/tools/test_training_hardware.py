@@ -23,7 +23,7 @@ def allocate_too_much(*args, **options):
     torch.empty(2**60, dtype=torch.uint8)  # more than can be addressed, so no memory is touched
 
 
-def pretend_card(monkeypatch, name, capability):
+def pretend_gpu(monkeypatch, name, capability):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device=None: name)
     monkeypatch.setattr(torch.version, "hip", None)
@@ -61,7 +61,7 @@ def test_running_out_of_main_memory_is_not_taken_for_damage(command, monkeypatch
 def test_the_way_follows_the_card(monkeypatch, name, capability, kernels, dtype, line):
     from fla_book.tools.language import hardware
 
-    pretend_card(monkeypatch, name, capability)
+    pretend_gpu(monkeypatch, name, capability)
     assert hardware.choose_kernels(None, CUDA) == kernels
     assert hardware.way_taken(kernels, CUDA).startswith(line)
     monkeypatch.setattr(RWKV7, "load", lambda path, **options: types.SimpleNamespace(named_parameters=list, **options))
@@ -73,7 +73,7 @@ def test_the_way_follows_the_card(monkeypatch, name, capability, kernels, dtype,
 def test_a_step_asks_for_bfloat16_only_from_sm80_on(monkeypatch, capability, expected):
     from fla_book.ops.rwkv7.training import loss_on
 
-    class SeemsOnACard(torch.Tensor):
+    class SeemsOnAGpu(torch.Tensor):
         is_cuda, device = True, CUDA
 
     def autocast(device_type, dtype, enabled):
@@ -82,15 +82,15 @@ def test_a_step_asks_for_bfloat16_only_from_sm80_on(monkeypatch, capability, exp
 
     asked, model = [], torch.nn.Linear(1, 1)
     model.forward = lambda tokens, targets: [0.0]
-    pretend_card(monkeypatch, "a card", capability)
+    pretend_gpu(monkeypatch, "a card", capability)
     monkeypatch.setattr(torch, "autocast", autocast)
-    loss_on(model, torch.zeros(1, 2).as_subclass(SeemsOnACard))
+    loss_on(model, torch.zeros(1, 2).as_subclass(SeemsOnAGpu))
     assert asked == [expected]
 
 
 @pytest.mark.gpu
 def test_a_card_before_sm80_trains_and_generates_in_float32(command, monkeypatch):
-    pretend_card(monkeypatch, "Tesla T4", (7, 5))
+    pretend_gpu(monkeypatch, "Tesla T4", (7, 5))
     seen = set()
 
     def note(module, inputs, output):

@@ -65,7 +65,7 @@ def simple_norm(r: Tensor, w: Tensor, eps: float, rms: bool) -> Tensor:
 @simple_norm.backward(saving=["r", "w"])
 def simple_norm_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
     r, (T, D) = call.r, dy.shape
-    P = count_programs(r, T, per_multiprocessor=4)
+    P = count_programs(r, T, per_sm=4)
     dr, partials = torch.empty_like(r), r.new_empty(P, D, dtype=accumulator_dtype(r.dtype))
     sizes = T, D, next_power_of_2(D), call.rms, accumulator(r.dtype)
     simple_norm_backward_kernel[(P,)](r, call.w, dy.contiguous(), dr, partials, call.eps, *sizes)

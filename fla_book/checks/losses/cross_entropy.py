@@ -9,7 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from fla_book import lab
-from fla_book.ops.losses.cross_entropy import cross_entropy, cross_entropy_ref, logit_gradient_kernel, losses_from
+from fla_book.ops.losses.cross_entropy import (
+    cross_entropy,
+    cross_entropy_backward_kernel,
+    cross_entropy_ref,
+    losses_from,
+)
 from fla_book.ops.losses.log_sum_exp import LossOptions, summarise
 from fla_book.runtime import accumulator_dtype
 from fla_book.runtime.stand_ins import tl
@@ -81,7 +86,7 @@ def a_later_slice_finds_its_labels() -> None:
     x, target = lab.randn(4, 8), torch.tensor([0, 3, 4, 7], device=lab.DEVICE)
     dx = lab.randn(4, 4)
     tensors = x[:, 4:].contiguous(), dx, target, summarise(x, target, LossOptions()), x.new_ones(4)
-    logit_gradient_kernel[(4,)](*tensors, -100, 4, 8, 0.0, 0.0, 1.0, 0.0, 4, 4, False, tl.float32)
+    cross_entropy_backward_kernel[(4,)](*tensors, -100, 4, 8, 0.0, 0.0, 1.0, 0.0, 4, 4, False, tl.float32)
     lab.assert_close(dx, (x.softmax(1) - torch.eye(8, device=lab.DEVICE)[target])[:, 4:])
 
 

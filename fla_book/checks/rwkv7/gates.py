@@ -12,7 +12,7 @@ from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.checks.rwkv7.output_gate import VARIANTS
 from fla_book.ops.common.l2norm import l2norm
-from fla_book.ops.rwkv7.gates import LARGEST_DECAY, PREPARE_NAMES, prepare_rwkv7, prepare_rwkv7_ref
+from fla_book.ops.rwkv7.gates import GATES_NAMES, LARGEST_DECAY, prepare_rwkv7, prepare_rwkv7_ref
 from fla_book.ops.rwkv7.key_update import fused_k_rwkv7
 from fla_book.ops.rwkv7.value_residual import blend_values, blend_values_ref
 
@@ -35,20 +35,20 @@ def head_inputs(
 
 
 @lab.check(*HEAD_CASES)
-def preparation_matches_reference(**case: Any) -> None:
-    lab.assert_matches_reference(prepare_rwkv7, prepare_rwkv7_ref, **head_inputs(PREPARE_NAMES, **case))
+def gates_match_reference(**case: Any) -> None:
+    lab.assert_matches_reference(prepare_rwkv7, prepare_rwkv7_ref, **head_inputs(GATES_NAMES, **case))
     lab.assert_matches_reference(blend_values, blend_values_ref, **head_inputs(BLEND_NAMES, **case))
 
 
 @lab.check()
-def preparation_passes_gradcheck() -> None:
-    lab.assert_gradcheck(prepare_rwkv7, **head_inputs(PREPARE_NAMES, (3, 2, 5), torch.float64, torch.float64))
+def gates_pass_gradcheck() -> None:
+    lab.assert_gradcheck(prepare_rwkv7, **head_inputs(GATES_NAMES, (3, 2, 5), torch.float64, torch.float64))
     lab.assert_gradcheck(blend_values, **head_inputs(BLEND_NAMES, (3, 2, 5), torch.float64, torch.float64))
 
 
 @lab.check(lab.case(size=1e-5), lab.case(size=0))
 def short_keys_are_normalised(size: float, eps: float = 1e-24) -> None:
-    inputs = head_inputs(PREPARE_NAMES, (3, 2, 16), FP32, FP32)
+    inputs = head_inputs(GATES_NAMES, (3, 2, 16), FP32, FP32)
     inputs["k"] *= size
     _, _, a, _ = prepare_rwkv7(**inputs, eps=eps)
     lab.assert_close(-a, torch.nn.functional.normalize(inputs["k"] * inputs["k_k"], dim=-1))
@@ -60,8 +60,8 @@ def head_sample(names: Any, sample: lab.Sample) -> dict[str, Any]:
 
 
 @lab.example(prepare_rwkv7, prepare_rwkv7_ref)
-def prepare_example(sample: lab.Sample) -> dict[str, Any]:
-    return head_sample(PREPARE_NAMES, sample) | {"eps": 0.5}
+def gates_example(sample: lab.Sample) -> dict[str, Any]:
+    return head_sample(GATES_NAMES, sample) | {"eps": 0.5}
 
 
 @lab.example(blend_values, blend_values_ref)
@@ -72,7 +72,7 @@ def blend_example(sample: lab.Sample) -> dict[str, Any]:
 SIZES = [1024, 4096, 16384]
 
 
-def prepare_by_steps(k: Tensor, zw: Tensor, za: Tensor, w0: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor) -> Any:
+def gates_by_steps(k: Tensor, zw: Tensor, za: Tensor, w0: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor) -> Any:
     w, alpha, kappa = -LARGEST_DECAY * (zw + w0).sigmoid(), (za + a0).sigmoid(), l2norm(k * k_k, 1e-24)
     return w, fused_k_rwkv7(k.flatten(-2), alpha.flatten(-2), k_a.flatten()).view_as(k), -kappa, kappa * alpha
 
@@ -89,7 +89,7 @@ def head_workload(function: Any, reference: Any, by_steps: Any, names: Any, T: i
 
 @lab.benchmark("Preparation, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
 def prepare_speed(T: int = 4096) -> lab.Workload:
-    return head_workload(prepare_rwkv7, prepare_rwkv7_ref, prepare_by_steps, PREPARE_NAMES, T, 17)
+    return head_workload(prepare_rwkv7, prepare_rwkv7_ref, gates_by_steps, GATES_NAMES, T, 17)
 
 
 @lab.benchmark("Value residual, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)

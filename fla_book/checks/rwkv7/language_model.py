@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.checks.rwkv7.block import randomised, with_weights
-from fla_book.checks.rwkv7.gates import blend_by_steps, prepare_by_steps
-from fla_book.checks.rwkv7.group_norm import finish_by_steps
+from fla_book.checks.rwkv7.gates import blend_by_steps, gates_by_steps
+from fla_book.checks.rwkv7.group_norm import group_norm_by_steps
 from fla_book.ops.rwkv7.block import KERNELS, PLAIN, Parts
 from fla_book.ops.rwkv7.language_model import LanguageModel
 
@@ -96,7 +96,7 @@ def packed_sequences_run_as_if_apart(D: int, K: int, lengths: list[int], dtype: 
         lab.assert_close(packed.flatten(1), torch.cat([each[-1][i] for each in each_state]).flatten(1), tolerance=limit)
 
 
-BY_STEPS = dataclasses.replace(KERNELS, prepare=prepare_by_steps, blend=blend_by_steps, finish=finish_by_steps)
+BY_STEPS = dataclasses.replace(KERNELS, prepare=gates_by_steps, blend=blend_by_steps, finish=group_norm_by_steps)
 
 
 def in_flas_layout(weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -161,12 +161,12 @@ def model_speed(T: int = 4096, B: int = 8, packed: bool = False) -> lab.Workload
 KINDS = (
     ("matrix products", ("nvjet", "gemm", "cutlass", "cublas")),
     ("PyTorch's small steps", ("at::", "Memcpy", "Memset")),
-    ("the recurrence", ("dplr", "cut_", "join_")),
-    ("keys, values, gate", ("preparation", "blend", "finish", "key_update", "l2norm", "gate")),
+    ("the recurrence", ("dplr", "segment")),
+    ("keys, values, gate", ("gate", "blend", "key_update", "l2norm")),
     ("shifts and mixes", ("shift", "mix")),
     ("squared ReLU", ("square",)),
     ("norms", ("norm",)),
-    ("cross entropy", ("summary", "losses", "logit", "rescale")),
+    ("cross entropy", ("log_sum_exp", "cross_entropy", "rescale")),
     ("other", ("",)),
 )
 

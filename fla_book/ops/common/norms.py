@@ -57,7 +57,7 @@ class Tile(NamedTuple):
     forward_warps: int
     backward_warps: int
     stages: int
-    per_multiprocessor: int
+    per_sm: int
 
 
 def choose_tile(D: int, bytes_per_element: int = 1) -> Tile:

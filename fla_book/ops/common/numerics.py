@@ -33,7 +33,7 @@ def operand_dtype(v: Tensor) -> torch.dtype:
 
 
 @jit
-def product(a: tl.tensor, b: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
+def matmul(a: tl.tensor, b: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
     """`a @ b`, with both rounded to the precision of `DOT`, and summed in float32 or better."""
     a, b = as_operand(a, DOT), as_operand(b, DOT)
     if DOT == tl.float32:

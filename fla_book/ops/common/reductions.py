@@ -5,7 +5,7 @@
 
 from torch import Tensor
 
-from fla_book.runtime import accumulator, cdiv, jit, multiprocessors, next_power_of_2
+from fla_book.runtime import accumulator, cdiv, count_sms, jit, next_power_of_2
 from fla_book.runtime.stand_ins import tl
 
 
@@ -35,8 +35,8 @@ def store_partial(partials_ptr: tl.tensor, sums: tl.tensor, d: tl.tensor, D: tl.
         tl.store(partials_ptr + row * D + d, tl.sum(sums, axis=0, keep_dims=True), mask=d < D)
 
 
-def count_programs(x: Tensor, tiles: int, per_multiprocessor: int) -> int:
-    return min(tiles, per_multiprocessor * multiprocessors(x))
+def count_programs(x: Tensor, tiles: int, per_sm: int) -> int:
+    return min(tiles, per_sm * count_sms(x))
 
 
 @jit(do_not_specialize=["P"])

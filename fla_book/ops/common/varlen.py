@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fla_book.runtime import cdiv, is_traced, jit, multiprocessors
+from fla_book.runtime import cdiv, count_sms, is_traced, jit
 from fla_book.runtime.stand_ins import tl
 
 
@@ -47,7 +47,7 @@ def clear_tail(cu_seqlens: Tensor | None, *results: Tensor) -> None:
         return
     N, T, block = cu_seqlens.shape[0] - 1, tensors[0].shape[1], 2048
     channels = tuple(each.numel() // T for each in tensors)
-    programs = min(cdiv(T * max(channels), block), 2 * multiprocessors(cu_seqlens))
+    programs = min(cdiv(T * max(channels), block), 2 * count_sms(cu_seqlens))
     clear_tail_kernel[(programs,)](tensors, channels, cu_seqlens.contiguous(), N, T, block)
 
 

@@ -261,7 +261,7 @@ def add_norm_backward(
     dw, db, dgamma = (allocate(held, (D,), dtype) for dtype in dtypes[3:])
     if not is_traced(held):
         tile = choose_tile(D, sum(each.itemsize for each in (dy, upstream_dr, held, x0) if each is not None))
-        P = count_programs(held, cdiv(T, tile.BT), tile.per_multiprocessor)
+        P = count_programs(held, cdiv(T, tile.BT), tile.per_sm)
         partials = [statistics.new_empty(P, total.numel()) for total in (dw, db, dgamma)]
         inputs = map(contiguous, (dy, upstream_dr, held, x0, w, rho, gamma, seed, statistics))
         numbers = *threshold_and_gain(p), T, D, tile.BT, tile.BD, tile.stages, normalised, rms

@@ -64,7 +64,7 @@ def load_or(ptr: tl.tensor, at: tl.tensor, inside: tl.tensor, exists: tl.tensor,
 
 
 @jit(do_not_specialize=["N", "T"])
-def shift_kernel(
+def token_shift_kernel(
     x_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     mu_ptr: tl.tensor,
@@ -92,7 +92,7 @@ def shift_kernel(
 
 
 @jit(do_not_specialize=["slots", "N", "T"])
-def shift_backward_kernel(
+def token_shift_backward_kernel(
     x_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     mu_ptr: tl.tensor,
@@ -148,7 +148,9 @@ def shift(
     if not is_traced(x):
         bounds, (BT, BD) = bounds_with_slots(x, cu_seqlens), strip_tile(D, SHIFT_TILE)
         pointers = *map(contiguous, (x, cache, mu)), y, *unless_empty(last), bounds
-        shift_kernel[(count_slots(x, bounds, BT) * cdiv(D, BD),)](*pointers, N, T, D, BT, BD, accumulator(x.dtype))
+        token_shift_kernel[(count_slots(x, bounds, BT) * cdiv(D, BD),)](
+            *pointers, N, T, D, BT, BD, accumulator(x.dtype)
+        )
         clear_tail(cu_seqlens, y)
     return y, last
 
@@ -174,10 +176,10 @@ def shift_backward(
     if not is_traced(dy):
         bounds, (BT, BD) = bounds_with_slots(dy, cu_seqlens), strip_tile(D, SHIFT_TILE)
         slots = count_slots(dy, bounds, BT)
-        grid = strip_grid(dy, slots, cdiv(D, BD), per_multiprocessor=8)
+        grid = strip_grid(dy, slots, cdiv(D, BD), per_sm=8)
         partials = allocate_partials(dmu, grid[0])
         pointers = *map(contiguous, (x, cache, mu, dy, dlast)), *unless_empty(dx, dcache, partials), bounds
-        shift_backward_kernel[grid](*pointers, slots, N, T, D, BT, BD, accumulator(dy.dtype))
+        token_shift_backward_kernel[grid](*pointers, slots, N, T, D, BT, BD, accumulator(dy.dtype))
         sum_partials(partials, dmu)
         clear_tail(cu_seqlens, dx)
     return dx, dcache, dmu

@@ -63,7 +63,7 @@ def cross_entropy_ref(
 
 
 @jit(do_not_specialize=["T", "ignore_index"])
-def losses_kernel(
+def cross_entropy_kernel(
     summary_ptr: tl.tensor,
     target_ptr: tl.tensor,
     losses_ptr: tl.tensor,
@@ -91,12 +91,12 @@ def losses_from(summary: Tensor, target: Tensor, options: LossOptions) -> tuple[
     T = summary.shape[0]
     losses, z_losses = summary.new_empty(T), summary.new_empty(T)
     numbers = T, options.ignore_index, options.smoothing, options.z_weight
-    losses_kernel[(cdiv(T, 256),)](summary, target, losses, z_losses, *numbers, BT=256)
+    cross_entropy_kernel[(cdiv(T, 256),)](summary, target, losses, z_losses, *numbers, BT=256)
     return losses, z_losses
 
 
 @jit(do_not_specialize=["ignore_index", "first_class", "classes"])
-def logit_gradient_kernel(
+def cross_entropy_backward_kernel(
     x_ptr: tl.tensor,
     dx_ptr: tl.tensor,
     target_ptr: tl.tensor,
@@ -138,7 +138,7 @@ def write_gradient(
     tensors = x, dx, target.contiguous(), summary, dlosses.contiguous()
     numbers = options.ignore_index, rank * V, ranks * V, options.smoothing, options.z_weight, options.scale
     constants = {"V": V, "BV": BV, "CAPPED": options.cap is not None, "ACC": accumulator(x.dtype)}
-    logit_gradient_kernel[(T * cdiv(V, BV),)](*tensors, *numbers, options.cap or 0.0, **constants)
+    cross_entropy_backward_kernel[(T * cdiv(V, BV),)](*tensors, *numbers, options.cap or 0.0, **constants)
 
 
 @operator

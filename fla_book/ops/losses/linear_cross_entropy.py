@@ -26,9 +26,9 @@ from fla_book.runtime import (
     cdiv,
     is_traced,
     jit,
+    matmul_dtype,
     multiply,
     operator,
-    product_dtype,
     require_integer,
     require_prepared,
     require_shape,
@@ -60,7 +60,7 @@ TOKENS_IN_CHUNK = 4096
 
 
 @operator
-def walk_chunks(
+def chunked_losses(
     x: Tensor,
     w: Tensor,
     b: Tensor | None,
@@ -102,11 +102,11 @@ def walk_chunks(
     return losses, dx, dw, db
 
 
-@walk_chunks.backward(saving=["x", "w", "b", "target"], outputs=["losses"], by_products=["dx", "dw", "db"])
-def walk_again(call: Call, dlosses: Tensor) -> dict[str, Tensor]:
+@chunked_losses.backward(saving=["x", "w", "b", "target"], outputs=["losses"], by_products=["dx", "dw", "db"])
+def recomputed_gradients(call: Call, dlosses: Tensor) -> dict[str, Tensor]:
     wanted = call.wants("x", "w", "b")
     inputs = call.x, call.w, call.b, call.target
-    _, dx, dw, db = walk_chunks(*inputs, dlosses, wanted, call.dtype, call.num_chunks, call.options)
+    _, dx, dw, db = chunked_losses(*inputs, dlosses, wanted, call.dtype, call.num_chunks, call.options)
     return {"x": dx, "w": dw, "b": db}
 
 
@@ -127,7 +127,7 @@ def summed_loss(
     options: LossOptions,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     dlosses = x.new_full(target.shape, boost(dtype, options), dtype=accumulator_dtype(dtype))
-    losses, dx, dw, db = walk_chunks.forward(x, w, b, target, dlosses, formed, dtype, num_chunks, options)
+    losses, dx, dw, db = chunked_losses.forward(x, w, b, target, dlosses, formed, dtype, num_chunks, options)
     return losses.sum(), dx, dw, db
 
 
@@ -162,7 +162,7 @@ def require_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if bias is not None:
         require_shape("bias", bias, weight.shape[:1], "to match weight", x.device)
     for name, tensor in {"weight": weight, "bias": bias}.items():
-        if tensor is not None and product_dtype(tensor) != product_dtype(x):
+        if tensor is not None and matmul_dtype(tensor) != matmul_dtype(x):
             raise TypeError(f"{name} has dtype {tensor.dtype}; expected x's {x.dtype}, or autocast to join them")
 
 
@@ -210,12 +210,12 @@ def linear_cross_entropy(
     tensors = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight, bias, target.flatten()
     wanted, settings = (
         [wants_gradient(each) for each in tensors[:3]],
-        (product_dtype(x), chunk_count(num_chunks), options),
+        (matmul_dtype(x), chunk_count(num_chunks), options),
     )
     if reduction != "none" and any(wanted):
         losses = summed_loss(*tensors, wanted, *settings)[0]  # already summed, so a mean has only to divide
     else:
-        losses = walk_chunks(*tensors, None, [False] * 3, *settings)[0]
+        losses = chunked_losses(*tensors, None, [False] * 3, *settings)[0]
     return reduce_losses(losses, target, options.ignore_index, reduction)
 
 

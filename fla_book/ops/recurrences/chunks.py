@@ -6,7 +6,7 @@
 from typing import Any
 
 from fla_book.ops.common.memory import load, store_if_wanted
-from fla_book.ops.common.numerics import product
+from fla_book.ops.common.numerics import matmul
 from fla_book.ops.common.varlen import find_chunk
 from fla_book.runtime import jit
 from fla_book.runtime.stand_ins import tl
@@ -52,7 +52,7 @@ def own_chunk(cu_seqlens: tl.tensor, N: tl.tensor, T: tl.tensor, H: tl.constexpr
 
 
 @jit
-def row_products(
+def pairwise_dots(
     a_ptr: tl.tensor,
     b_ptr: tl.tensor,
     rows: tl.tuple,
@@ -66,5 +66,5 @@ def row_products(
     for block in tl.static_range((WIDTH + BLOCK - 1) // BLOCK):
         i = block * BLOCK + tl.arange(0, BLOCK)
         a, b = load_rows(a_ptr, rows, i, WIDTH), load_rows(b_ptr, rows, i, WIDTH)
-        total += product(a, b.T, DOT)
+        total += matmul(a, b.T, DOT)
     return total

@@ -5,14 +5,14 @@
 
 from typing import Any
 
-from fla_book.ops.common.numerics import product
+from fla_book.ops.common.numerics import matmul
 from fla_book.ops.recurrences.chunks import load_scalars
 from fla_book.runtime import jit
 from fla_book.runtime.stand_ins import tl
 
 
 @jit
-def bounded(g: tl.tensor) -> tl.tensor:
+def clamp_decay(g: tl.tensor) -> tl.tensor:
     return tl.where(g < -800, -800, g).to(g.dtype)  # not tl.maximum, which would hide a NaN
 
 
@@ -22,7 +22,7 @@ def chunk_factors(g_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.con
     if g_ptr is None:
         f, E, z, tau = tl.full([C], 1, ACC), (t >= s).to(ACC), tl.full([C], 1, ACC), tl.full([], 1, ACC)
     else:
-        g = bounded(load_scalars(g_ptr, rows, tl.float64))
+        g = clamp_decay(load_scalars(g_ptr, rows, tl.float64))
         G, whole = tl.cumsum(g, axis=0), tl.sum(g, axis=0)
         high = G.to(ACC)
         low = (G - high).to(ACC)
@@ -37,7 +37,7 @@ def crossing_pairs(pairs: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
     """For each token, the sum of the pairs whose writer is before it, and whose reader is not."""
     t, s = tl.arange(0, pairs.shape[0])[:, None], tl.arange(0, pairs.shape[0])[None, :]
     ones = (s >= t).to(pairs.dtype)
-    return tl.sum(tl.where(s < t, product(ones, pairs, DOT), 0), axis=1)
+    return tl.sum(tl.where(s < t, matmul(ones, pairs, DOT), 0), axis=1)
 
 
 @jit

@@ -14,7 +14,7 @@ from fla_book.runtime.stand_ins import tl
 
 
 @jit(do_not_specialize=["N", "T", "L"])
-def cut_kernel(bounds_ptr: tl.tensor, cu_seqlens: tl.tensor, N: tl.int64, T: tl.int64, L: tl.int64) -> None:
+def segment_bounds_kernel(bounds_ptr: tl.tensor, cu_seqlens: tl.tensor, N: tl.int64, T: tl.int64, L: tl.int64) -> None:
     slot = tl.program_id(0).to(tl.int64)
     _, _, start, _ = find_chunk(slot, cu_seqlens, N, T, L)
     tl.store(bounds_ptr + slot, start)
@@ -23,12 +23,12 @@ def cut_kernel(bounds_ptr: tl.tensor, cu_seqlens: tl.tensor, N: tl.int64, T: tl.
 def cut(v: Tensor, cu_seqlens: Tensor | None, L: int) -> Tensor:
     """The bounds of stretches of at most L tokens, counted among all the tokens. Some stretches may be empty."""
     bounds = v.new_empty(count_slots(v, cu_seqlens, L) + 1, dtype=torch.int64)
-    cut_kernel[(len(bounds),)](bounds, cu_seqlens, count_sequences(v, cu_seqlens), v.shape[1], L)
+    segment_bounds_kernel[(len(bounds),)](bounds, cu_seqlens, count_sequences(v, cu_seqlens), v.shape[1], L)
     return bounds
 
 
 @jit(do_not_specialize=["given", "T", "L", "reverse"])
-def join_kernel(
+def join_segments_kernel(
     maps_ptr: tl.tensor,
     initial_ptr: tl.tensor,
     starts_ptr: tl.tensor,
@@ -64,7 +64,7 @@ PROGRAMS = 256  # about what an H100 runs at once
 SHORTEST = 256  # or joining would take longer than the stretches do
 
 
-def stretch_length(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> int:
+def segment_length(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> int:
     """Zero if the sequences are better left whole."""
     N, (B, T, H, V), tiles = count_sequences(v, cu_seqlens), v.shape, dplr_tiles(k, v)
     programs = N * H * cdiv(V, tiles.BV)
@@ -88,7 +88,7 @@ def carry_in_stretches(
 ) -> Tensor | None:
     """As `carry_dplr`. Returns the bounds of the pieces that it took as sequences."""
     k, v = inputs[1:3]
-    L = stretch_length(k, v, cu_seqlens) if options.stretch is None else options.stretch
+    L = segment_length(k, v, cu_seqlens) if options.segment is None else options.segment
     if L == 0:
         carry_dplr(inputs, X, initial, outputs, cu_seqlens, options, reverse)
         return cu_seqlens
@@ -101,6 +101,6 @@ def carry_in_stretches(
 
     starts, (initial, given) = maps.new_zeros(len(maps), H, K, V), states_or_none(initial, v)
     sizes = H, K, V, next_power_of_2(K), accumulator(v.dtype)
-    join_kernel[(N * H * V,)](maps, initial, starts, final, cu_seqlens, given, T, L, int(reverse), *sizes)
+    join_segments_kernel[(N * H * V,)](maps, initial, starts, final, cu_seqlens, given, T, L, int(reverse), *sizes)
     carry_dplr(inputs, X, starts, (o, None, *kept), bounds, options, reverse)
     return bounds

@@ -44,7 +44,7 @@ def upstream_of(v: Tensor, do: Tensor | None, dfinal: Tensor | None, keep_final:
 
 
 @jit
-def state_product(state_ptrs: tl.tuple, number: tl.tensor, SIZE: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
+def state_dot(state_ptrs: tl.tuple, number: tl.tensor, SIZE: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
     """The sum of `S * dS` for one chunk, where a state has `SIZE` elements."""
     BLOCK: tl.constexpr = 8192  # two whole states might not fit in the registers
     total = tl.zeros([], ACC)

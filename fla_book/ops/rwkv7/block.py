@@ -25,7 +25,7 @@ from fla_book.ops.rwkv7.group_norm import finish_rwkv7, finish_rwkv7_ref
 from fla_book.ops.rwkv7.mixing import fused_addcmul_rwkv7, torch_addcmul_rwkv7
 from fla_book.ops.rwkv7.output_gate import gate_output_correction, gate_output_correction_ref
 from fla_book.ops.rwkv7.value_residual import blend_values, blend_values_ref
-from fla_book.runtime import accumulator_dtype, product_dtype
+from fla_book.runtime import accumulator_dtype, matmul_dtype
 from fla_book.runtime.modules import is_plain_module
 from fla_book.runtime.weights import fill_from_whole, without_wrappers
 
@@ -47,7 +47,7 @@ def plain_chunk(S: Tensor, r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor
     return o_hat[:, :, v.shape[2] :], S
 
 
-def walk_in_chunks(tokens: list[Tensor], S: Tensor) -> tuple[Tensor, Tensor]:
+def plain_chunks(tokens: list[Tensor], S: Tensor) -> tuple[Tensor, Tensor]:
     outputs = []
     for chunk in zip(*(each.transpose(1, 2).split(PLAIN_CHUNK, dim=2) for each in tokens), strict=True):
         o, S = plain_chunk(S, *chunk)
@@ -92,7 +92,7 @@ def recur_plainly(
         S = v.new_zeros(N, H, K, K, dtype=wide) if S is None else S.to(wide)
         tokens = [each.to(wide) for each in (r, w, k, v, a, b)]
         if cu_seqlens is None:
-            o, S = walk_in_chunks(tokens, S)
+            o, S = plain_chunks(tokens, S)
         elif N == 0:
             o = 0 * v
         else:
@@ -283,7 +283,7 @@ class Block(nn.Module):
         if self.ln0 is not None:
             x = add_norm(parts, self.ln0, x, None)
         x, residual = add_norm(parts, self.ln1, x, residual, prenorm=True)
-        x, v_first, time_cache, S = self.att(parts, x.to(product_dtype(x)), v_first, time_cache, S, cu_seqlens)
+        x, v_first, time_cache, S = self.att(parts, x.to(matmul_dtype(x)), v_first, time_cache, S, cu_seqlens)
         x, residual = add_norm(parts, self.ln2, x, residual, prenorm=True)
         x, channel_cache = self.ffn(parts, x, channel_cache, cu_seqlens)
         return x, residual, v_first, (time_cache, S, channel_cache)

@@ -15,9 +15,9 @@ from fla_book.runtime import (
     allocate_gradients,
     cdiv,
     jit,
+    matmul_dtype,
     multiply,
     operator,
-    product_dtype,
     require_flag,
     require_shape,
     require_tensor,
@@ -85,11 +85,11 @@ def feed_forward_backward(
     return dm, dWk, dWv
 
 
-def needed_for_products(call: Call) -> list[str]:
+def needed_for_matmuls(call: Call) -> list[str]:
     return ["Wk", "Wv", "z", "h", "cu_seqlens", *(["m"] if "Wk" in call.wanted else [])]
 
 
-@feed_forward.backward(saving=needed_for_products, outputs=["y"], by_products=["z", "h"])
+@feed_forward.backward(saving=needed_for_matmuls, outputs=["y"], by_products=["z", "h"])
 def feed_forward_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
     names, m, h = ("m", "Wk", "Wv"), call.m if "Wk" in call.wanted else None, None if call.inplace else call.h
     if "Wv" in call.wanted:
@@ -126,10 +126,10 @@ def channel_mixing_rwkv7(
     x_prev = checked_cache("x_prev", x_prev, x, cu_seqlens)
     require_row("x_k", x_k, x)
     require_tensor("key_weight", key_weight, "D F", device=x.device)
-    D, F, dtype = x.shape[2], key_weight.shape[1], product_dtype(x)
+    D, F, dtype = x.shape[2], key_weight.shape[1], matmul_dtype(x)
     for name, weight, shape in [("key_weight", key_weight, (D, F)), ("value_weight", value_weight, (F, D))]:
         require_shape(name, weight, shape, "to take x from D features to F and back", x.device)
-        if product_dtype(weight) != dtype:
+        if matmul_dtype(weight) != dtype:
             raise TypeError(f"{name} has dtype {weight.dtype}; expected x's {x.dtype}, or autocast to join them")
     require_flag("inplace", inplace)
 

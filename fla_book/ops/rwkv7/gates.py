@@ -37,7 +37,7 @@ def prepare_rwkv7_ref(
 
 
 @jit
-def preparation_kernel(
+def rwkv7_gates_kernel(
     input_ptrs: tl.tuple,
     row_ptrs: tl.tuple,
     output_ptrs: tl.tuple,
@@ -59,7 +59,7 @@ def preparation_kernel(
 
 
 @jit(do_not_specialize=["T"])
-def preparation_backward_kernel(
+def rwkv7_gates_backward_kernel(
     input_ptrs: tl.tuple,
     row_ptrs: tl.tuple,
     upstream_ptrs: tl.tuple,
@@ -94,16 +94,16 @@ def preparation_backward_kernel(
 
 
 @operator
-def prepare(
+def rwkv7_gates(
     k: Tensor, zw: Tensor, za: Tensor, w0: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     w, k_new, a, b = outputs = tuple(k.new_empty(k.shape) for _ in range(4))
-    launch_by_heads(preparation_kernel, (k, zw, za), (w0, a0, k_k, k_a), outputs, eps, LARGEST_DECAY)
+    launch_by_heads(rwkv7_gates_kernel, (k, zw, za), (w0, a0, k_k, k_a), outputs, eps, LARGEST_DECAY)
     return w, k_new, a, b
 
 
 @operator
-def prepare_backward(
+def rwkv7_gates_backward(
     k: Tensor,
     zw: Tensor,
     za: Tensor,
@@ -124,20 +124,20 @@ def prepare_backward(
         dk,
         dzw,
         dza,
-        launch_back_by_heads(preparation_backward_kernel, *tensors, any(wanted[3:]), eps, LARGEST_DECAY),
+        launch_back_by_heads(rwkv7_gates_backward_kernel, *tensors, any(wanted[3:]), eps, LARGEST_DECAY),
     )
 
 
-PREPARE_NAMES = ("k", "zw", "za"), ("w0", "a0", "k_k", "k_a")
-PREPARE_INPUTS = PREPARE_NAMES[0] + PREPARE_NAMES[1]
+GATES_NAMES = ("k", "zw", "za"), ("w0", "a0", "k_k", "k_a")
+GATES_INPUTS = GATES_NAMES[0] + GATES_NAMES[1]
 
 
-@prepare.backward(saving=PREPARE_INPUTS, outputs=["w", "k_new", "a", "b"])
-def prepare_gradients(call: Call, *upstream: Tensor | None) -> dict[str, Tensor]:
+@rwkv7_gates.backward(saving=GATES_INPUTS, outputs=["w", "k_new", "a", "b"])
+def rwkv7_gates_gradients(call: Call, *upstream: Tensor | None) -> dict[str, Tensor]:
     filled = [torch.zeros_like(call.k) if each is None else each for each in upstream]
-    arguments: Any = *call.values(*PREPARE_INPUTS), *filled, call.eps, call.wants(*PREPARE_INPUTS)
-    *gradients, drows = prepare_backward(*arguments)
-    return dict(zip(PREPARE_INPUTS, [*gradients, *drows.unbind()], strict=False))
+    arguments: Any = *call.values(*GATES_INPUTS), *filled, call.eps, call.wants(*GATES_INPUTS)
+    *gradients, drows = rwkv7_gates_backward(*arguments)
+    return dict(zip(GATES_INPUTS, [*gradients, *drows.unbind()], strict=False))
 
 
 def prepare_rwkv7(
@@ -159,4 +159,4 @@ def prepare_rwkv7(
         Four tensors with the shape and dtype of `k`.
     """
     require_heads_and_rows({"k": k, "zw": zw, "za": za}, {"w0": w0, "a0": a0, "k_k": k_k, "k_a": k_a})
-    return prepare(k, zw, za, w0, a0, k_k, k_a, require_number("eps", eps, at_least=0))
+    return rwkv7_gates(k, zw, za, w0, a0, k_k, k_a, require_number("eps", eps, at_least=0))

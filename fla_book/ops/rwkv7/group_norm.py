@@ -31,7 +31,7 @@ def finish_rwkv7_ref(
 
 
 @jit
-def finish_kernel(
+def gated_group_norm_kernel(
     input_ptrs: tl.tuple,
     row_ptrs: tl.tuple,
     y_ptr: tl.tensor,
@@ -52,7 +52,7 @@ def finish_kernel(
 
 
 @jit(do_not_specialize=["T"])
-def finish_backward_kernel(
+def gated_group_norm_backward_kernel(
     input_ptrs: tl.tuple,
     row_ptrs: tl.tuple,
     upstream_ptrs: tl.tuple,
@@ -84,21 +84,21 @@ def finish_backward_kernel(
     store_partials(partials_ptr, row, (drho, dgamma, dbeta), inside, H * K)
 
 
-FINISH_NAMES = ("o", "r", "k", "v", "g"), ("r_k", "weight", "bias")
-FINISH_INPUTS = FINISH_NAMES[0] + FINISH_NAMES[1]
+GROUP_NORM_NAMES = ("o", "r", "k", "v", "g"), ("r_k", "weight", "bias")
+GROUP_NORM_INPUTS = GROUP_NORM_NAMES[0] + GROUP_NORM_NAMES[1]
 
 
 @operator
-def finish(
+def gated_group_norm(
     o: Tensor, r: Tensor, k: Tensor, v: Tensor, g: Tensor, r_k: Tensor, weight: Tensor, bias: Tensor, eps: float
 ) -> Tensor:
     y = o.new_empty(o.shape)
-    launch_by_heads(finish_kernel, (o, r, k, v, g), (r_k, weight, bias), y, eps)
+    launch_by_heads(gated_group_norm_kernel, (o, r, k, v, g), (r_k, weight, bias), y, eps)
     return y
 
 
 @operator
-def finish_backward(
+def gated_group_norm_backward(
     o: Tensor,
     r: Tensor,
     k: Tensor,
@@ -113,14 +113,14 @@ def finish_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     do, dr, dk, dv, dg = gradients = allocate_gradients([o, r, k, v, g], wanted[:5])
     tensors = (o, r, k, v, g), (r_k, weight, bias), (dy,), gradients
-    return do, dr, dk, dv, dg, launch_back_by_heads(finish_backward_kernel, *tensors, any(wanted[5:]), eps)
+    return do, dr, dk, dv, dg, launch_back_by_heads(gated_group_norm_backward_kernel, *tensors, any(wanted[5:]), eps)
 
 
-@finish.backward(saving=FINISH_INPUTS)
-def finish_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
-    arguments: Any = *call.values(*FINISH_INPUTS), dy, call.eps, call.wants(*FINISH_INPUTS)
-    *gradients, drows = finish_backward(*arguments)
-    return dict(zip(FINISH_INPUTS, [*gradients, *drows.unbind()], strict=False))
+@gated_group_norm.backward(saving=GROUP_NORM_INPUTS)
+def gated_group_norm_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
+    arguments: Any = *call.values(*GROUP_NORM_INPUTS), dy, call.eps, call.wants(*GROUP_NORM_INPUTS)
+    *gradients, drows = gated_group_norm_backward(*arguments)
+    return dict(zip(GROUP_NORM_INPUTS, [*gradients, *drows.unbind()], strict=False))
 
 
 def finish_rwkv7(
@@ -137,4 +137,4 @@ def finish_rwkv7(
         A tensor with the shape and dtype of `o`.
     """
     require_heads_and_rows({"o": o, "r": r, "k": k, "v": v, "g": g}, {"r_k": r_k, "weight": weight, "bias": bias})
-    return finish(o, r, k, v, g, r_k, weight, bias, require_number("eps", eps, at_least=0))
+    return gated_group_norm(o, r, k, v, g, r_k, weight, bias, require_number("eps", eps, at_least=0))

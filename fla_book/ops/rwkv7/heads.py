@@ -84,7 +84,7 @@ def launch_back_by_heads(
     drows = allocate(x, (len(rows), *rows[0].shape), widest if wants_rows else None)
     if not is_traced(x):
         T, H, K, _, BH, BK, _ = gate_sizes(x, x)
-        grid = strip_grid(x, T, cdiv(H, BH), per_multiprocessor=2)
+        grid = strip_grid(x, T, cdiv(H, BH), per_sm=2)
         partials = allocate_partials(drows, grid[0])
         pointers = (
             *map(all_contiguous, (saved, rows, upstream)),

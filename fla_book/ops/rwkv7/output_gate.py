@@ -37,7 +37,7 @@ def gate_output_correction_ref(o: Tensor, r: Tensor, k: Tensor, r_k: Tensor, v: 
 
 
 @jit
-def gate_kernel(
+def output_gate_kernel(
     input_ptrs: tl.tuple,
     y_ptr: tl.tensor,
     H: tl.constexpr,
@@ -59,7 +59,7 @@ def gate_kernel(
 
 
 @jit(do_not_specialize=["T"])
-def gate_backward_kernel(
+def output_gate_backward_kernel(
     input_ptrs: tl.tuple,
     dy_ptr: tl.tensor,
     gradient_ptrs: tl.tuple,
@@ -101,7 +101,7 @@ def gate(o: Tensor, r: Tensor, k: Tensor, rho: Tensor, v: Tensor, g: Tensor) -> 
     if not is_traced(o):
         T, H, K, V, BH, BK, BV = gate_sizes(k, v)
         inputs = all_contiguous((o, r, k, rho, v, g))
-        gate_kernel[(T * cdiv(H, BH),)](inputs, y, H, K, V, BH, BK, BV, accumulator(o.dtype))
+        output_gate_kernel[(T * cdiv(H, BH),)](inputs, y, H, K, V, BH, BK, BV, accumulator(o.dtype))
     return y
 
 
@@ -117,7 +117,7 @@ def gate_backward(
         inputs = all_contiguous((o, r, k, rho, v, g))
         gradients = tuple(unless_empty(do, dr, dk, partials, dv, dg))
         numbers = T, H, K, V, BH, BK, BV, stages_for(o, r, k, v, g), accumulator(o.dtype)
-        gate_backward_kernel[grid](inputs, dy.contiguous(), gradients, *numbers)
+        output_gate_backward_kernel[grid](inputs, dy.contiguous(), gradients, *numbers)
         sum_partials(partials, drho)
     return do, dr, dk, drho, dv, dg
 

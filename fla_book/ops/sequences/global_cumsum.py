@@ -49,7 +49,7 @@ def chunk_global_cumsum_ref(
 
 
 @jit(do_not_specialize=["N", "T", "C"])
-def totals_kernel(
+def segment_totals_kernel(
     x_ptr: tl.tensor,
     totals_ptr: tl.tensor,
     cu_seqlens: tl.tensor,
@@ -108,9 +108,9 @@ def plan(B: int, T: int, M: int, itemsize: int) -> tuple[int, int, int, int]:
     BM = min(next_power_of_2(M), 32)
     BT = min(TALL_TILE_BYTES // (BM * max(itemsize, 4)), 512)
     tracks = B * cdiv(M, BM)
-    stretches = 1 if tracks >= PROGRAMS // 2 else PROGRAMS // tracks
-    tiles_in_stretch = max(cdiv(cdiv(T, BT), stretches), FEWEST_TILES)
-    return tiles_in_stretch * BT, BT, BM, 4
+    segments = 1 if tracks >= PROGRAMS // 2 else PROGRAMS // tracks
+    tiles_in_segment = max(cdiv(cdiv(T, BT), segments), FEWEST_TILES)
+    return tiles_in_segment * BT, BT, BM, 4
 
 
 @operator
@@ -126,7 +126,7 @@ def global_cumsum(x: Tensor, cu_seqlens: Tensor | None, reverse: bool, scale: fl
     grid, sizes = (slots * cdiv(M, BM),), (N, T, C, M, BT, BM)
     if C < T:
         totals = x.new_empty((slots, M), dtype=accumulator_dtype(x.dtype, dtype))
-        totals_kernel[grid](x, totals, cu_seqlens, *sizes, reverse, ACC, num_warps=warps)
+        segment_totals_kernel[grid](x, totals, cu_seqlens, *sizes, reverse, ACC, num_warps=warps)
     global_cumsum_kernel[grid](x, y, totals, cu_seqlens, scale, *sizes, reverse, ACC, num_warps=warps)
     clear_tail(cu_seqlens, y)
     return y

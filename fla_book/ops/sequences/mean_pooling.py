@@ -57,7 +57,7 @@ def first_rows(cu_seqlens: Tensor | None, C: int) -> Tensor | None:
 
 
 @jit(do_not_specialize=["R", "N", "T", "C"])
-def pooling_kernel(
+def mean_pooling_kernel(
     tokens_ptr: tl.tensor,
     pooled_ptr: tl.tensor,
     cu_seqlens: tl.tensor,
@@ -93,7 +93,7 @@ def launch_pooling(
     N, T, M = count_sequences(tokens, cu_seqlens), tokens.shape[1], math.prod(tokens.shape[2:])
     BM = min(next_power_of_2(M), widest)
     BT = min(next_power_of_2(C), 2048 // BM)
-    pooling_kernel[(count_slots(tokens, cu_seqlens, C) * cdiv(M, BM),)](
+    mean_pooling_kernel[(count_slots(tokens, cu_seqlens, C) * cdiv(M, BM),)](
         tokens,
         pooled,
         contiguous(cu_seqlens),

@@ -57,7 +57,7 @@ def unpack_sequence_ref(
 
 
 @jit(do_not_specialize=["S", "T"])
-def move_kernel(
+def pack_kernel(
     padded_ptr: tl.tensor,
     packed_ptr: tl.tensor,
     cu_seqlens: tl.tensor,
@@ -84,7 +84,7 @@ def move_kernel(
 
 def move(padded: Tensor, packed: Tensor, cu_seqlens: Tensor, *, left: bool, pack: bool) -> None:
     N, S, M, block = padded.shape[0], padded.shape[1], math.prod(padded.shape[2:]), 4096
-    move_kernel[(N * cdiv(S * M, block),)](
+    pack_kernel[(N * cdiv(S * M, block),)](
         padded, packed, cu_seqlens.contiguous(), S, packed.shape[0], M, block, left, pack
     )
 

@@ -43,8 +43,15 @@ def defined_names(cell: Cell) -> list[str]:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             names.append(node.name)
         elif isinstance(node, ast.Assign | ast.AnnAssign):
-            names += [n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            parts = [part for target in targets for part in ast.walk(target)]
+            names += [part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
     return list(dict.fromkeys(names))
+
+
+def decorated_names(cell: Cell) -> list[str]:
+    """Its kernels, operators, checks, benchmarks and examples: each is made by a decorator."""
+    return [node.name for node in cell.tree.body if isinstance(node, ast.FunctionDef) and node.decorator_list]
 
 
 def public_names(cells: Sequence[Cell]) -> dict[str, str]:

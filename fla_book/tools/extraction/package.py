@@ -2,6 +2,8 @@
 
 import collections
 import concurrent.futures
+import json
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -10,11 +12,11 @@ from fla_book.tools.cells import code_cells
 from fla_book.tools.chapters import Chapter, all_chapters, contents, is_chapter
 from fla_book.tools.errors import ToolError
 from fla_book.tools.extraction.modules import Module, generated
-from fla_book.tools.extraction.names import Scope, defined_names, module_of, public_names
+from fla_book.tools.extraction.names import Scope, decorated_names, module_of, public_names
 
 GENERATED_FOLDERS = ("ops", "checks")
 
-# For each chapter, the names that it puts into each module.
+# For each chapter, the decorated functions that it puts into each module.
 Index = dict[str, dict[str, list[str]]]
 
 
@@ -50,8 +52,11 @@ def _folders(modules: Iterable[str], purposes: Mapping[str, str]) -> dict[str, s
 
 def _indexes(index: Index, public: Mapping[str, str]) -> dict[str, str]:
     exports = "".join(f"from {module} import {name}\n" for name, module in public.items())
-    table = {chapter: dict(modules) for chapter, modules in index.items()}
-    chapters = f"CHAPTERS: dict[str, dict[str, list[str]]] = {table}"
+    lines = ["# fmt: off", "CHAPTERS: dict[str, dict[str, list[str]]] = {"]
+    for chapter, modules in index.items():
+        entry = f"{json.dumps(chapter)}: {json.dumps(modules)},"
+        lines += textwrap.wrap(entry, 120, initial_indent=" " * 4, subsequent_indent=" " * 8)
+    chapters = "\n".join([*lines, "}"])
     return {
         "ops/__init__.py": generated(["*/*.py"], "References, kernels and operators, by subject"),
         "ops/_public.py": generated(
@@ -79,7 +84,8 @@ def extract(folder: Path) -> dict[str, str]:
             if cell.module not in purposes:
                 raise chapter.error(cell.line - 1, f"contents.toml lists no module {cell.module!r}")
             modules.setdefault(name, Module(name, _summary(name, purposes))).add(chapter, scope, cell)
-            index[chapter.name][name] += defined_names(cell)
+            if decorated := decorated_names(cell):
+                index[chapter.name][name] += decorated
         for exported, module in public_names(cells).items():
             if public.setdefault(exported, module) != module:
                 raise ToolError(f"{chapter.path.name}: {exported} is already exported from {public[exported]}")

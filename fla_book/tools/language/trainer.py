@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
-from fla_book.ops.rwkv7.generating import RWKV7
-from fla_book.ops.rwkv7.generating import fitted
-from fla_book.ops.rwkv7.training import bigram_entropy
-from fla_book.ops.rwkv7.training import draw_windows
-from fla_book.ops.rwkv7.training import held_out_loss
-from fla_book.ops.rwkv7.training import make_optimiser
-from fla_book.ops.rwkv7.training import share_of_peak
-from fla_book.ops.rwkv7.training import split_text
-from fla_book.ops.rwkv7.training import spread_over_ranks
-from fla_book.ops.rwkv7.training import train_step
+from fla_book.ops.rwkv7.generating import RWKV7, fitted
+from fla_book.ops.rwkv7.training import (
+    bigram_entropy,
+    draw_windows,
+    held_out_loss,
+    make_optimiser,
+    share_of_peak,
+    split_text,
+    spread_over_ranks,
+    train_step,
+)
 from fla_book.tools.console import console, progress_bars
 from fla_book.tools.errors import ToolError
 from fla_book.tools.language import hardware, results, run_folder

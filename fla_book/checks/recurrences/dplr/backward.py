@@ -36,12 +36,12 @@ def with_options(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tenso
 @lab.check(
     lab.case(shape=(2, 20, 1, 20, 7), scale=0.3),
     lab.case(shape=(1, 70, 1, 64, 64), dtype=BF16, lower_bound=-0.61),
-    lab.case(shape=(2, 35, 1, 8, 3), stretch=16),
+    lab.case(shape=(2, 35, 1, 8, 3), segment=16),
     lab.case(shape=(1, 20, 2, 6, 4), lengths=[17, 0, 3]),
-    lab.case(shape=(1, 38, 1, 6, 4), lengths=[0, 3, 33, 0, 2], stretch=16),
+    lab.case(shape=(1, 38, 1, 6, 4), lengths=[0, 3, 33, 0, 2], segment=16),
 )
-def dplr_matches_reference(stretch: int = 0, **options: Any) -> None:
-    assert_gradients_match(functools.partial(with_options, stretch=stretch), chunk_rwkv7_ref, dplr_inputs(**options))
+def dplr_matches_reference(segment: int = 0, **options: Any) -> None:
+    assert_gradients_match(functools.partial(with_options, segment=segment), chunk_rwkv7_ref, dplr_inputs(**options))
 
 
 @lab.check(*(lab.case(kind=kind) for kind in range(len(DPLR_DECAYS))))

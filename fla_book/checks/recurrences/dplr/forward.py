@@ -39,7 +39,7 @@ def dplr_forward(
 ) -> Any:
     """`chunk_rwkv7`, so far without a backward pass."""
     cu_seqlens, limits = others.get("cu_seqlens"), limit_and_hint(others.get("lower_bound"))
-    options = Dplr(others.get("scale", 1.0), *limits, stretch=others.get("stretch"))
+    options = Dplr(others.get("scale", 1.0), *limits, segment=others.get("segment"))
     o, final = allocate_outputs(k, v, cu_seqlens, others.get("output_final_state", False))
     outputs = o, *unless_empty(final), None, None
     carry((r, k, v, a, b, w), None, others.get("initial_state"), outputs, cu_seqlens, options)

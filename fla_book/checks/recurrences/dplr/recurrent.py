@@ -12,7 +12,7 @@ from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.ops.common.l2norm import l2norm_ref
 from fla_book.ops.common.varlen import count_sequences
-from fla_book.ops.recurrences.dplr.recurrent import Tuning, Walk, checked_walk, run_walk
+from fla_book.ops.recurrences.dplr.recurrent import Recurrent, Tuning, checked_recurrent, run_recurrent
 from fla_book.ops.recurrences.dplr.reference import fused_mul_recurrent_rwkv7_ref
 from fla_book.runtime import accumulator_dtype
 
@@ -34,10 +34,10 @@ def rwkv7_forward(r: Tensor, w: Tensor, k: Tensor, v: Tensor, kk: Tensor, a: Ten
     """`fused_mul_recurrent_rwkv7`, so far without a backward pass."""
     keys = {"r": r, "k": k, "kk": kk, "a": a, "w": w}
     initial, cu_seqlens = options.get("initial_state"), options.get("cu_seqlens")
-    asked = Walk(1.0, True, options.get("reverse", False), options.get("output_final_state", False))
-    walk = checked_walk(keys, v, initial, cu_seqlens, asked)
-    o, final = run_walk(tuple(keys.values()), v, initial, cu_seqlens, walk, options.get("tuning"))
-    return o, final if walk.keep_final else None
+    asked = Recurrent(1.0, True, options.get("reverse", False), options.get("output_final_state", False))
+    dplr_recurrent = checked_recurrent(keys, v, initial, cu_seqlens, asked)
+    o, final = run_recurrent(tuple(keys.values()), v, initial, cu_seqlens, dplr_recurrent, options.get("tuning"))
+    return o, final if dplr_recurrent.keep_final else None
 
 
 def assert_forward_matches(function: Any, inputs: dict[str, Any]) -> None:
@@ -61,7 +61,7 @@ def assert_forward_matches(function: Any, inputs: dict[str, Any]) -> None:
         for K, V in [(16, 16), (128, 128), (256, 256), (100, 201)]
     ),
 )
-def walk_matches_reference(
+def recurrent_matches_reference(
     shape: tuple[int, ...], dtype: torch.dtype = FP32, lengths: list[int] | None = None, **changes: Any
 ) -> None:
     assert_forward_matches(rwkv7_forward, rwkv7_inputs(shape, dtype, lengths) | changes)
@@ -74,7 +74,7 @@ SIMPLER = {
 }
 
 
-def walk_workload(inputs: dict[str, Any], states: int) -> lab.Workload:
+def recurrent_workload(inputs: dict[str, Any], states: int) -> lab.Workload:
     return lab.Workload(
         rwkv7_forward,
         fused_mul_recurrent_rwkv7_ref,
@@ -90,7 +90,7 @@ def walk_workload(inputs: dict[str, Any], states: int) -> lab.Workload:
 )
 def decoding_speed(B: int = 256) -> lab.Workload:
     inputs = rwkv7_inputs((B, 1, 64, 64, 64), BF16, slowest=1)
-    return walk_workload(inputs, 2 * inputs["initial_state"].nbytes)
+    return recurrent_workload(inputs, 2 * inputs["initial_state"].nbytes)
 
 
 @lab.benchmark(
@@ -102,4 +102,4 @@ def decoding_speed(B: int = 256) -> lab.Workload:
 def walk_speed(B: int = 8, T: int = 4096, packed: bool = False) -> lab.Workload:
     shape, lengths = ((1, B * T, 64, 64, 64), lab.mixed_lengths(B * T)) if packed else ((B, T, 64, 64, 64), None)
     inputs = rwkv7_inputs(shape, BF16, lengths, slowest=1) | {"initial_state": None, "output_final_state": False}
-    return walk_workload(inputs, 0)
+    return recurrent_workload(inputs, 0)

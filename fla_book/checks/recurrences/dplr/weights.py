@@ -11,8 +11,8 @@ from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.ops.recurrences.chunks import chunk_rows, load_rows
 from fla_book.ops.recurrences.dplr.weights import (
+    bounded_weights,
     load_stack,
-    mild_weights,
     stack_rows,
     strong_weights,
     weights_by_definition,
@@ -29,13 +29,13 @@ def chunk_example(C: int = 6) -> tuple[Tensor, ...]:
 
 
 @jit
-def weights_kernel(ptrs: tl.tuple, W_ptr: tl.tensor, C: tl.constexpr, K: tl.constexpr, MILD: tl.constexpr) -> None:
+def weights_kernel(ptrs: tl.tuple, W_ptr: tl.tensor, C: tl.constexpr, K: tl.constexpr, BOUNDED: tl.constexpr) -> None:
     q_ptr, k_ptr, a_ptr, b_ptr, w_ptr = ptrs
     DOT: tl.constexpr = q_ptr.dtype.element_ty
     start, i, row = tl.program_id(0), tl.arange(0, K), tl.arange(0, 2 * C)
     rows, w = stack_rows(start, C, 0, 1, C), load_rows(w_ptr, chunk_rows(start, C, 0, 1, C), i, K)
     q_hat, k_hat = load_stack(a_ptr, q_ptr, rows, i, K), load_stack(b_ptr, k_ptr, rows, i, K)
-    W, _, _ = mild_weights(q_hat, k_hat, w, False, DOT) if MILD else strong_weights(q_hat, k_hat, w, False, DOT)
+    W, _, _ = bounded_weights(q_hat, k_hat, w, False, DOT) if BOUNDED else strong_weights(q_hat, k_hat, w, False, DOT)
     tl.store(W_ptr + row[:, None] * 2 * C + row[None, :], W)
 
 
@@ -43,14 +43,14 @@ MIXED = 0, -0.01, -0.3, -5, -27, -math.inf
 
 
 @lab.check(
-    *(lab.case(decays=(0, -0.1, -1.2), mild=True, dtype=dtype) for dtype in (FP32, BF16)),
-    *(lab.case(decays=MIXED, mild=False, dtype=dtype) for dtype in (FP32, BF16)),
-    lab.case(decays=(*[-0.003] * 12, -700), mild=False, dtype=FP32),
+    *(lab.case(decays=(0, -0.1, -1.2), bounded=True, dtype=dtype) for dtype in (FP32, BF16)),
+    *(lab.case(decays=MIXED, bounded=False, dtype=dtype) for dtype in (FP32, BF16)),
+    lab.case(decays=(*[-0.003] * 12, -700), bounded=False, dtype=FP32),
 )
-def weights_match_definition(decays: tuple[float, ...], mild: bool, dtype: torch.dtype) -> None:
+def weights_match_definition(decays: tuple[float, ...], bounded: bool, dtype: torch.dtype) -> None:
     C = 32 if dtype == BF16 else 16
     q, k, a, b = lab.randn(4, C, 64, dtype=dtype)
     w, W = lab.randn(1).new_tensor(decays)[lab.labels(len(decays), C, 64)], lab.randn(2 * C, 2 * C)
-    weights_kernel[(1,)]((q, k, a, b, w), W, C, 64, mild)
+    weights_kernel[(1,)]((q, k, a, b, w), W, C, 64, bounded)
     exact = weights_by_definition(torch.cat([a, q]).double(), torch.cat([b, k]).double(), w.double().clamp(min=-800))
     lab.assert_close(W, exact, dtype=FP32, tolerance=2 * lab.TOLERANCES[dtype])

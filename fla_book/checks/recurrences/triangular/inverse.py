@@ -10,7 +10,7 @@ from torch import Tensor
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.checks.recurrences.linear.forward import LENGTHS, VARIANTS
-from fla_book.checks.recurrences.triangular.system import overlap_inputs
+from fla_book.checks.recurrences.triangular.system import kkt_inputs
 from fla_book.ops.common.l2norm import l2norm_ref
 from fla_book.ops.common.varlen import count_slots
 from fla_book.ops.recurrences.chunks import load_rows, own_chunk, store_rows
@@ -27,7 +27,7 @@ from fla_book.runtime.stand_ins import tl
 def triangles(
     shape: tuple[int, ...], dtype: torch.dtype = FP32, lengths: list[int] | None = None, K: int = 4
 ) -> dict[str, Any]:
-    inputs = overlap_inputs((*shape[:3], K), shape[3], dtype, lengths)
+    inputs = kkt_inputs((*shape[:3], K), shape[3], dtype, lengths)
     A = chunk_scaled_dot_kkt_fwd_ref(**inputs, output_dtype=dtype)
     return {"A": torch.where(A == 0, torch.randn_like(A), A), "cu_seqlens": inputs["cu_seqlens"]}
 

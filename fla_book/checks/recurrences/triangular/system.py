@@ -21,7 +21,7 @@ from fla_book.ops.sequences.local_cumsum import chunk_local_cumsum_ref
 from fla_book.runtime import accumulator_dtype
 
 
-def overlap_inputs(
+def kkt_inputs(
     shape: tuple[int, ...], C: int = 64, dtype: torch.dtype = FP32, lengths: list[int] | None = None
 ) -> dict[str, Any]:
     k, cu_seqlens = lab.sequences(shape, dtype, lengths)
@@ -38,10 +38,10 @@ def overlap_inputs(
     lab.full_size(shape=(8, 4096, 32, 128), C=64, dtype=BF16),
     *(lab.full_size(shape=(2, 200, 3, 256), C=C, dtype=dtype) for C in CHUNK_SIZES for dtype in (FP16, FP32)),
 )
-def overlaps_match_reference(
+def kkt_matches_reference(
     shape: tuple[int, ...], C: int, dtype: torch.dtype = FP32, lengths: list[int] | None = None, **changes: Any
 ) -> None:
-    inputs = overlap_inputs(shape, C, dtype, lengths) | changes
+    inputs = kkt_inputs(shape, C, dtype, lengths) | changes
     (exact,) = lab.evaluate_exactly(chunk_scaled_dot_kkt_fwd_ref, inputs, None).values()
     lab.assert_close(chunk_scaled_dot_kkt_fwd(**inputs), exact, dtype=FP32)
     wide = functools.partial(chunk_scaled_dot_kkt_fwd_ref, output_dtype=None)
@@ -49,20 +49,20 @@ def overlaps_match_reference(
 
 
 @lab.check(lab.case(decay=-5), lab.case(decay=-27))
-def overlaps_take_strong_decays(decay: float) -> None:
-    inputs = overlap_inputs((1, 60, 1, 8))
+def kkt_takes_strong_decays(decay: float) -> None:
+    inputs = kkt_inputs((1, 60, 1, 8))
     inputs["g"] = torch.full_like(inputs["g"], decay).cumsum(1)
     lab.assert_matches_reference(chunk_scaled_dot_kkt_fwd, chunk_scaled_dot_kkt_fwd_ref, tolerance=1e-4, **inputs)
 
 
 @lab.check(lab.case(lengths=None), lab.case(lengths=[17, 0, 2]))
-def overlaps_pass_gradcheck(lengths: list[int] | None) -> None:
-    inputs = overlap_inputs((1, 19, 1, 3), 16, torch.float64, lengths)
+def kkt_passes_gradcheck(lengths: list[int] | None) -> None:
+    inputs = kkt_inputs((1, 19, 1, 3), 16, torch.float64, lengths)
     lab.assert_gradcheck(chunk_scaled_dot_kkt_fwd, **inputs, output_dtype=torch.float64)
 
 
 @lab.example(chunk_scaled_dot_kkt_fwd, chunk_scaled_dot_kkt_fwd_ref, roundings=4, chunkwise=True)
-def overlaps_example(sample: lab.Sample) -> dict[str, Any]:
+def kkt_example(sample: lab.Sample) -> dict[str, Any]:
     scalars = {name: sample.choose(None, sample.tokens(sample.H)) for name in ("g", "beta")}
     options = {
         "chunk_size": sample.choose(*CHUNK_SIZES),

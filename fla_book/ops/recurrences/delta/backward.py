@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fla_book.ops.common.l2norm import launch_l2norm
 from fla_book.ops.common.memory import load, load_operand, slot_and_channels, store_if_wanted
-from fla_book.ops.common.numerics import as_operand, operand_dtype, product
+from fla_book.ops.common.numerics import as_operand, matmul, operand_dtype
 from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, sequence_bounds
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence, require_scalars
 from fla_book.ops.recurrences.chunks import (
@@ -18,7 +18,7 @@ from fla_book.ops.recurrences.chunks import (
     load_rows,
     load_scalars,
     own_chunk,
-    row_products,
+    pairwise_dots,
     store_rows,
     store_scalars,
 )
@@ -27,15 +27,15 @@ from fla_book.ops.recurrences.delta.forward import (
     NORM_EPS,
     Delta,
     carry,
-    delta_kernel,
+    delta_rule_fwd_states_kernel,
     group_size,
     key_rows,
-    load_prepared,
+    load_wy,
     prepare,
     queries_and_keys,
     run_delta,
 )
-from fla_book.ops.recurrences.states import state_product, state_tile, upstream_of
+from fla_book.ops.recurrences.states import state_dot, state_tile, upstream_of
 from fla_book.ops.recurrences.tiles import Tiles, allocate_states, block_tiles, carrying_tiles, is_tuned
 from fla_book.runtime import (
     Call,
@@ -53,7 +53,7 @@ from fla_book.runtime.stand_ins import tl
 
 
 @jit(do_not_specialize=["given", "T"])
-def delta_reverse_kernel(
+def delta_rule_bwd_states_kernel(
     input_ptrs: tl.tuple,
     prepared_ptrs: tl.tuple,
     dfinal_ptr: tl.tensor,
@@ -87,13 +87,13 @@ def delta_reverse_kernel(
         keys = key_rows(rows, GROUP)
         q, k = load_rows(q_ptr, keys, i, K), load_rows(k_ptr, keys, i, K)
         do = load_rows(do_ptr, rows, j, V)
-        X, W, beta, f, z, tau = load_prepared(prepared_ptrs, rows, C)
+        X, W, beta, f, z, tau = load_wy(prepared_ptrs, rows, C)
         kept, in_kept = state_tile(head + start // C * H, j, i, V, K)
         store_if_wanted(dstates_ptr, kept, dSt, in_kept)
 
-        dut = z * product(dSt, k.T, DOT) + product(do.T, W, DOT)
-        dyt = product(dut, X, DOT)
-        dSt = tau * dSt + product(scale.to(ACC) * f * do.T, q, DOT) + product(-f * beta * dyt, k, DOT)
+        dut = z * matmul(dSt, k.T, DOT) + matmul(do.T, W, DOT)
+        dyt = matmul(dut, X, DOT)
+        dSt = tau * dSt + matmul(scale.to(ACC) * f * do.T, q, DOT) + matmul(-f * beta * dyt, k, DOT)
         store_rows(dv_ptr, rows, j, V, (beta * dyt).T)
         store_rows(dy_ptr, rows, j, V, dyt.T)
     store_if_wanted(dinitial_ptr, state, dSt.T, inside)
@@ -120,14 +120,14 @@ def through_states(
         j = block + tl.arange(0, BV)
         state, inside = state_tile(number, j, i, V, K)
         St, dSt = load_operand(state_ptrs[0], state, inside), load_operand(state_ptrs[1], state, inside)
-        do_S += product(load_rows(do_ptr, rows, j, V), St, DOT)
-        dy_S += product(load_rows(dy_ptr, rows, j, V), St, DOT)
-        u_dS += product(load_rows(u_ptr, rows, j, V), dSt, DOT)
+        do_S += matmul(load_rows(do_ptr, rows, j, V), St, DOT)
+        dy_S += matmul(load_rows(dy_ptr, rows, j, V), St, DOT)
+        u_dS += matmul(load_rows(u_ptr, rows, j, V), dSt, DOT)
     return do_S, dy_S, u_dS
 
 
 @jit(do_not_specialize=["N", "T"])
-def delta_gradients_kernel(
+def delta_rule_bwd_inputs_kernel(
     input_ptrs: tl.tuple,
     value_ptrs: tl.tuple,
     state_ptrs: tl.tuple,
@@ -157,11 +157,11 @@ def delta_gradients_kernel(
     beta = load_scalars(beta_ptr, rows, ACC)
     f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
 
-    Z = scale.to(ACC) * E * row_products(do_ptr, u_ptr, rows, V, BV, DOT, ACC)
-    faded = tl.where(t[:, None] > t[None, :], -E * row_products(dy_ptr, u_ptr, rows, V, BV, DOT, ACC), 0)
-    by_rate = faded * row_products(k_ptr, k_ptr, keys, K, BK, DOT, ACC)
+    Z = scale.to(ACC) * E * pairwise_dots(do_ptr, u_ptr, rows, V, BV, DOT, ACC)
+    faded = tl.where(t[:, None] > t[None, :], -E * pairwise_dots(dy_ptr, u_ptr, rows, V, BV, DOT, ACC), 0)
+    by_rate = faded * pairwise_dots(k_ptr, k_ptr, keys, K, BK, DOT, ACC)
     dbeta = tl.sum(by_rate, axis=1)
-    pairs = beta[:, None] * by_rate + Z * row_products(q_ptr, k_ptr, keys, K, BK, DOT, ACC)
+    pairs = beta[:, None] * by_rate + Z * pairwise_dots(q_ptr, k_ptr, keys, K, BK, DOT, ACC)
     dg = crossing_pairs(pairs, DOT)
     Z, Y = as_operand(Z, DOT), as_operand(beta[:, None] * faded, DOT)
     for block in tl.static_range((V + BV - 1) // BV):
@@ -180,10 +180,10 @@ def delta_gradients_kernel(
         reads += tl.sum(dq * q, axis=1) - beta * p
         writes += tl.sum(dk * k, axis=1)
         dk -= beta[:, None] * erased
-        store_rows(dq_ptr, rows, i, K, dq + product(Z, k, DOT))
-        dk = dk + product(Z.T, q, DOT) + product(Y, k, DOT) + product(Y.T, k, DOT)
+        store_rows(dq_ptr, rows, i, K, dq + matmul(Z, k, DOT))
+        dk = dk + matmul(Z.T, q, DOT) + matmul(Y, k, DOT) + matmul(Y.T, k, DOT)
         store_rows(dk_ptr, rows, i, K, dk)
-    dg += crossing_ends(reads, writes) + tau * state_product(state_ptrs, number, K * V, ACC)
+    dg += crossing_ends(reads, writes) + tau * state_dot(state_ptrs, number, K * V, ACC)
     store_scalars(dg_ptr, rows, dg)
     store_scalars(dbeta_ptr, rows, dbeta)
 
@@ -225,8 +225,8 @@ def delta_backward(
         N, prepared = count_sequences(v, bounds), prepare(*keys, v, g, beta, bounds, scale)
         u, dy = (torch.empty_like(v, dtype=operand_dtype(v)) if needs_states else None for _ in range(2))
         states, dstates = (allocate_states(k, v, N) if needs_states else None for _ in range(2))
-        back = delta_reverse_kernel, (*keys, do), prepared, dfinal, (*unless_empty(dv, dinitial), dy, dstates)
-        forth = delta_kernel, (*keys, v), prepared, initial, (None, None, u, states)
+        back = delta_rule_bwd_states_kernel, (*keys, do), prepared, dfinal, (*unless_empty(dv, dinitial), dy, dstates)
+        forth = delta_rule_fwd_states_kernel, (*keys, v), prepared, initial, (None, None, u, states)
         overlap, tiles = needs_states and bounds is not None, carrying_tiles(k, v)
         go_back = functools.partial(carry, *back, bounds, scale, tiles if overlap else reverse_tiles(k, v))
         go_forth = functools.partial(carry, *forth, bounds, scale, tiles)
@@ -239,7 +239,7 @@ def delta_backward(
         if needs_states:
             tiles, gradients = block_tiles(k, v), (dq, dk, *unless_empty(dg), dbeta)
             pointers = (*keys, v, g, beta), (do, dy, u), (states, dstates), gradients, bounds
-            delta_gradients_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
+            delta_rule_bwd_inputs_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
                 *pointers, scale, N, v.shape[1], group_size(k, v), **tiles.constants(k, v)
             )
     if needs_states:

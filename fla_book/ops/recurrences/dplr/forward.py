@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
-from fla_book.ops.common.numerics import as_operand, dither_to_bfloat16, product, quick_exp
+from fla_book.ops.common.numerics import as_operand, dither_to_bfloat16, matmul, quick_exp
 from fla_book.ops.common.varlen import count_sequences, sequence_bounds
 from fla_book.ops.recurrences.chunks import chunk_rows, load_rows
-from fla_book.ops.recurrences.decay import bounded
+from fla_book.ops.recurrences.decay import clamp_decay
 from fla_book.ops.recurrences.dplr.weights import (
+    bounded_weights,
     load_stack,
-    mild_weights,
     stack_index,
     stack_rows,
     store_stack,
@@ -33,7 +33,7 @@ class Dplr(NamedTuple):
     hinted: bool
     keep_final: bool = False
     saving: bool = False
-    stretch: int | None = None
+    segment: int | None = None
 
 
 def limit_and_hint(lower_bound: float | None) -> tuple[float, bool]:
@@ -42,14 +42,14 @@ def limit_and_hint(lower_bound: float | None) -> tuple[float, bool]:
 
 
 @jit
-def is_mild(total: tl.tensor, start: tl.tensor, stop: tl.tensor, C: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+def is_bounded(total: tl.tensor, start: tl.tensor, stop: tl.tensor, C: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
     """For each feature. A NaN is not mild."""
     return total >= LIMIT * tl.minimum(stop - start, C).to(tl.float32)
 
 
 @jit
-def root_if_mild(total: tl.tensor, mild: tl.tensor) -> tl.tensor:
-    return tl.where(mild, quick_exp(total / 2), float("nan"))
+def root_if_bounded(total: tl.tensor, bounded: tl.tensor) -> tl.tensor:
+    return tl.where(bounded, quick_exp(total / 2), float("nan"))
 
 
 @jit
@@ -72,7 +72,7 @@ def scale_queries(stack: tl.tensor, scale: tl.tensor, ACC: tl.constexpr) -> tl.t
 
 
 @jit(do_not_specialize=["given", "T"])
-def dplr_kernel(
+def dplr_chunk_kernel(
     input_ptrs: tl.tuple,
     X_ptr: tl.tensor,
     initial_ptr: tl.tensor,
@@ -114,11 +114,11 @@ def dplr_kernel(
         v, w = load_stack(None, v_ptr, rows, j, V), load_rows(w_ptr, chunk_rows(start, stop, h, H, C), i, K)
         keep_state(states_ptr, boundary(start, n, h, H, C) + REVERSE * H, St, j, K, V)
 
-        total = total_decay(w if HINTED else bounded(w), DOT, ACC)
-        mild, q_hat = is_mild(total, start, stop, C, LIMIT), scale_queries(q_hat, scale, ACC)
-        if HINTED or tl.min(mild):
-            W, fq, zk = mild_weights(q_hat, k_hat, w, REVERSE, DOT)
-            root = root_if_mild(total, mild)
+        total = total_decay(w if HINTED else clamp_decay(w), DOT, ACC)
+        bounded, q_hat = is_bounded(total, start, stop, C, LIMIT), scale_queries(q_hat, scale, ACC)
+        if HINTED or tl.min(bounded):
+            W, fq, zk = bounded_weights(q_hat, k_hat, w, REVERSE, DOT)
+            root = root_if_bounded(total, bounded)
         else:
             W, fq, zk = strong_weights(q_hat, k_hat, w, REVERSE, DOT)
             root = tl.full([BK], 1, ACC)
@@ -129,11 +129,11 @@ def dplr_kernel(
             store_stack(X_ptr, None, rows, tl.arange(0, 2 * C), C, X)
 
         Wt = as_operand(W, DOT).T
-        ot = product(root[None, :] * St, fq.T, DOT) + product(v.T, Wt, DOT)
-        ut = as_operand(product(ot, X.T, DOT), DOT)
-        ot += product(ut, Wt, DOT)
+        ot = matmul(root[None, :] * St, fq.T, DOT) + matmul(v.T, Wt, DOT)
+        ut = as_operand(matmul(ot, X.T, DOT), DOT)
+        ot += matmul(ut, Wt, DOT)
         store_stack(u_ptr, o_ptr, rows, j, V, tl.where(top[None, :], ut, as_operand(ot, DOT)).T)
-        St = quick_exp(total)[None, :] * St + root[None, :] * product(ut + v.T, zk, DOT)
+        St = quick_exp(total)[None, :] * St + root[None, :] * matmul(ut + v.T, zk, DOT)
     if REVERSE:
         keep_state(states_ptr, boundary(first, n, h, H, C), St, j, K, V)
     store_if_wanted(final_ptr, state, St.T, inside)
@@ -164,6 +164,6 @@ def carry_dplr(
     columns, (initial, given) = V if initial is None else initial.shape[3], states_or_none(initial, v)
     constants = dplr_tiles(k, v, reverse).constants(k, v)
     constants |= {"LIMIT": options.limit, "HINTED": options.hinted} | changes
-    dplr_kernel[(N * H * cdiv(columns, constants["BV"]),)](
+    dplr_chunk_kernel[(N * H * cdiv(columns, constants["BV"]),)](
         inputs, X, initial, outputs, cu_seqlens, options.scale, given, T, columns, reverse, **constants
     )

@@ -16,9 +16,9 @@ from fla_book.runtime import (
     cdiv,
     check_bounds,
     contiguous,
+    count_sms,
     is_traced,
     jit,
-    multiprocessors,
     next_power_of_2,
     require_flag,
     unless_empty,
@@ -47,7 +47,7 @@ def place_at(
 
 
 @jit(do_not_specialize=["given", "T", "C"])
-def walk_kernel(
+def dplr_recurrent_kernel(
     key_ptrs: tl.tuple,
     v_ptr: tl.tensor,
     initial_ptr: tl.tensor,
@@ -97,33 +97,35 @@ class Tuning(NamedTuple):
     stages: int = 4
 
 
-def tune_walk(v: Tensor, state_elements: int) -> Tuning:
-    return Tuning(min(max(next_power_of_2(state_elements // (4 * multiprocessors(v))), 512), 2048))
+def tune_recurrent(v: Tensor, state_elements: int) -> Tuning:
+    return Tuning(min(max(next_power_of_2(state_elements // (4 * count_sms(v))), 512), 2048))
 
 
-class Walk(NamedTuple):
+class Recurrent(NamedTuple):
     scale: float
     rate: bool
     reverse: bool
     keep_final: bool
 
 
-def by_columns(k: Tensor, v: Tensor, N: int, options: Walk, tuning: Tuning | None = None) -> tuple[Any, dict[str, Any]]:
+def by_columns(
+    k: Tensor, v: Tensor, N: int, options: Recurrent, tuning: Tuning | None = None
+) -> tuple[Any, dict[str, Any]]:
     """The grid and the constants of a kernel whose programs hold whole columns of a state."""
     (H, K), V, BK = k.shape[2:], v.shape[3], next_power_of_2(k.shape[3])
-    tuning = tuning or tune_walk(v, N * H * K * V)
+    tuning = tuning or tune_recurrent(v, N * H * K * V)
     BV = min(next_power_of_2(V), tuning.elements // BK)
     sizes = {"H": H, "K": K, "V": V, "BK": BK, "BV": BV, "ACC": accumulator(v.dtype)}
     flags = {"RATE": options.rate, "REVERSE": options.reverse, "STAGES": tuning.stages, "num_warps": tuning.warps}
     return (N * H * cdiv(V, BV),), sizes | flags
 
 
-def run_walk(
+def run_recurrent(
     keys: tuple[Tensor, ...],
     v: Tensor,
     initial: Tensor | None,
     cu_seqlens: Tensor | None,
-    options: Walk,
+    options: Recurrent,
     tuning: Tuning | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`keys` are q, k, a, b and w."""
@@ -134,15 +136,15 @@ def run_walk(
         grid, constants = by_columns(keys[0], v, N, options, tuning)
         states, given = states_or_none(initial, v)
         pointers = all_contiguous(keys), v.contiguous(), states, o, *unless_empty(final), None, None
-        walk_kernel[grid](*pointers, contiguous(cu_seqlens), options.scale, given, T, 1, **constants)
+        dplr_recurrent_kernel[grid](*pointers, contiguous(cu_seqlens), options.scale, given, T, 1, **constants)
         clear_tail(cu_seqlens, o)
     return o, final
 
 
-def checked_walk(
+def checked_recurrent(
     keys: dict[str, Tensor], v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, asked: Any
-) -> Walk:
-    """`asked` is a `Walk` as the caller gave it. The result is safe to use."""
+) -> Recurrent:
+    """`asked` is a `Recurrent` as the caller gave it. The result is safe to use."""
     require_recurrence(keys, v, initial_state, cu_seqlens)
     require_flag("reverse", asked.reverse)
     require_flag("output_final_state", asked.keep_final)

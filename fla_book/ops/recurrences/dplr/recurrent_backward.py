@@ -12,14 +12,14 @@ from torch import Tensor
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.varlen import clear_tail, count_sequences, sequence_bounds
 from fla_book.ops.recurrences.dplr.recurrent import (
+    Recurrent,
     Tuning,
-    Walk,
     by_columns,
-    checked_walk,
+    checked_recurrent,
+    dplr_recurrent_kernel,
     load_keys,
     place_at,
-    run_walk,
-    walk_kernel,
+    run_recurrent,
 )
 from fla_book.ops.recurrences.states import state_tile, states_or_none, upstream_of
 from fla_book.runtime import (
@@ -44,7 +44,7 @@ def checkpoint_interval(tokens: int, N: int) -> int:
 
 
 @jit(do_not_specialize=["given", "T"])
-def columns_backward_kernel(
+def dplr_recurrent_bwd_columns_kernel(
     key_ptrs: tl.tuple,
     do_ptr: tl.tensor,
     dfinal_ptr: tl.tensor,
@@ -100,7 +100,7 @@ def store_erasure(
 
 
 @jit(do_not_specialize=["given", "T", "C"])
-def rows_backward_kernel(
+def dplr_recurrent_bwd_rows_kernel(
     key_ptrs: tl.tuple,
     value_ptrs: tl.tuple,
     dfinal_ptr: tl.tensor,
@@ -162,7 +162,7 @@ BY_ROWS = Tuning(1024, 1, 3)
 
 
 @operator
-def walk(
+def dplr_recurrent(
     q: Tensor,
     k: Tensor,
     a: Tensor,
@@ -171,13 +171,13 @@ def walk(
     v: Tensor,
     initial: Tensor | None,
     cu_seqlens: Tensor | None,
-    options: Walk,
+    options: Recurrent,
 ) -> tuple[Tensor, Tensor]:
-    return run_walk((q, k, a, b, w), v, initial, cu_seqlens, options)
+    return run_recurrent((q, k, a, b, w), v, initial, cu_seqlens, options)
 
 
 @operator
-def walk_backward(
+def dplr_recurrent_backward(
     q: Tensor,
     k: Tensor,
     a: Tensor,
@@ -189,7 +189,7 @@ def walk_backward(
     do: Tensor,
     dfinal: Tensor | None,
     wanted: list[bool],
-    options: Walk,
+    options: Recurrent,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     (initial, given), (dfinal, dgiven) = states_or_none(initial, v), states_or_none(dfinal, v)
     dq, dk, da, db, dw, dv, dinitial = allocate_gradients([q, k, a, b, w, v, initial], wanted)
@@ -204,11 +204,13 @@ def walk_backward(
         du = torch.empty_like(v, dtype=wide) if any(wanted[:5]) else None
         grid, constants = by_columns(k, v, N, options)
         pointers = keys, do, dfinal, du, *unless_empty(dv, dinitial), bounds
-        columns_backward_kernel[grid](*pointers, options.scale, dgiven, T, **constants)
+        dplr_recurrent_bwd_columns_kernel[grid](*pointers, options.scale, dgiven, T, **constants)
         if du is not None:
             C, u = checkpoint_interval(B * T, N), torch.empty_like(du)
             checkpoints, scratch = u.new_empty(B * T // C + N, H, K, V), u.new_empty(N, H, C, K, V)
-            walk_kernel[grid](keys, v, initial, None, None, u, checkpoints, bounds, 1.0, given, T, C, **constants)
+            dplr_recurrent_kernel[grid](
+                keys, v, initial, None, None, u, checkpoints, bounds, 1.0, given, T, C, **constants
+            )
 
             BK = min(next_power_of_2(K), BY_ROWS.elements // next_power_of_2(V))
             constants |= {"BK": BK, "BV": next_power_of_2(V), "STAGES": BY_ROWS.stages, "num_warps": BY_ROWS.warps}
@@ -221,25 +223,25 @@ def walk_backward(
                 tuple(unless_empty(dq, dk, da, db, dw)),
                 bounds,
             )
-            rows_backward_kernel[(N * H * cdiv(K, BK),)](*pointers, options.scale, dgiven, T, C, **constants)
+            dplr_recurrent_bwd_rows_kernel[(N * H * cdiv(K, BK),)](*pointers, options.scale, dgiven, T, C, **constants)
         clear_tail(bounds, dq, dk, da, db, dw, dv)
     return dq, dk, da, db, dw, dv, dinitial
 
 
-WALK_INPUTS = "q", "k", "a", "b", "w", "v", "initial"
+RECURRENT_INPUTS = "q", "k", "a", "b", "w", "v", "initial"
 
 
-@walk.backward(saving=[*WALK_INPUTS, "cu_seqlens"], outputs=["o", "final"])
-def walk_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
+@dplr_recurrent.backward(saving=[*RECURRENT_INPUTS, "cu_seqlens"], outputs=["o", "final"])
+def dplr_recurrent_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
     upstream = upstream_of(call.v, do, dfinal, call.options.keep_final)
-    inputs = call.values(*WALK_INPUTS)
-    arguments: Any = *inputs, call.cu_seqlens, *upstream, call.wants(*WALK_INPUTS), call.options
-    return dict(zip(WALK_INPUTS, walk_backward(*arguments), strict=True))
+    inputs = call.values(*RECURRENT_INPUTS)
+    arguments: Any = *inputs, call.cu_seqlens, *upstream, call.wants(*RECURRENT_INPUTS), call.options
+    return dict(zip(RECURRENT_INPUTS, dplr_recurrent_backward(*arguments), strict=True))
 
 
 def recur(keys: dict[str, Tensor], v: Tensor, initial: Tensor | None, cu_seqlens: Tensor | None, *asked: Any) -> Any:
-    options = checked_walk(keys, v, initial, cu_seqlens, Walk(*asked))
-    recurrence = functools.partial(walk, cu_seqlens=cu_seqlens, options=options)
+    options = checked_recurrent(keys, v, initial, cu_seqlens, Recurrent(*asked))
+    recurrence = functools.partial(dplr_recurrent, cu_seqlens=cu_seqlens, options=options)
     o, final = by_narrow_heads(recurrence, list(keys.values()), v, initial)
     return o, final if options.keep_final else None
 
@@ -266,7 +268,7 @@ def fused_recurrent_dplr_delta_rule(
         scale: None means `K ** -0.5`.
         initial_state: `[N, H, K, V]`. None stands for zeros.
         output_final_state: Return the state after each sequence. For an empty one, that is its initial state.
-        reverse: Walk each sequence from its last token to its first.
+        reverse: Recurrent each sequence from its last token to its first.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
 
     Returns:

@@ -16,7 +16,7 @@ from fla_book.ops.recurrences.states import starting_state
 from fla_book.runtime import accumulator_dtype
 
 
-def walk_batch(v: Tensor, q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, S: Tensor, reverse: bool) -> Any:
+def dplr_steps(v: Tensor, q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, S: Tensor, reverse: bool) -> Any:
     tokens = list(zip(*(each.unbind(1) for each in (q, k, v, a, b, w)), strict=True))
     direction, outputs = -1 if reverse else 1, []
     for q_t, k_t, v_t, a_t, b_t, w_t in tokens[::direction]:
@@ -42,7 +42,7 @@ def fused_recurrent_dplr_delta_rule_ref(
     """`fused_recurrent_dplr_delta_rule` in plain PyTorch."""
     S = starting_state(k, v, initial_state, cu_seqlens)
     tensors = [each.to(S.dtype) for each in (v, q, k, a, b, gk)]
-    o, S = each_sequence(functools.partial(walk_batch, reverse=reverse), tensors, S, cu_seqlens)
+    o, S = each_sequence(functools.partial(dplr_steps, reverse=reverse), tensors, S, cu_seqlens)
     return (default_scale(scale, k.shape[3]) * o).to(v.dtype), S if output_final_state else None
 
 

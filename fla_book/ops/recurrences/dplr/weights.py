@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla_book.ops.common.numerics import as_operand, product, quick_exp
+from fla_book.ops.common.numerics import as_operand, matmul, quick_exp
 from fla_book.ops.recurrences.chunks import load_rows, store_rows
-from fla_book.ops.recurrences.decay import bounded
+from fla_book.ops.recurrences.decay import clamp_decay
 from fla_book.runtime import jit
 from fla_book.runtime.stand_ins import tl
 
@@ -111,9 +111,9 @@ def span_sums(span: tl.tensor, x: tl.tensor, DOT: tl.constexpr, LESS: tl.constex
     AS_IT_IS: tl.constexpr = x.dtype == DOT or DOT.primitive_bitwidth > 16
     PART: tl.constexpr = DOT if AS_IT_IS else tl.bfloat16
     ones = tl.where(span, tl.full([1, 1], 1 - LESS, PART), tl.full([1, 1], -LESS, PART))
-    total = product(ones, x, PART)
+    total = matmul(ones, x, PART)
     if not AS_IT_IS:
-        total += product(ones, x.to(tl.float32) - x.to(PART), PART)
+        total += matmul(ones, x.to(tl.float32) - x.to(PART), PART)
     return total
 
 
@@ -129,7 +129,7 @@ def stack_factors(w: tl.tensor, size: tl.tensor, DOT: tl.constexpr, LESS: tl.con
 def total_decay(w: tl.tensor, DOT: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
     """The logarithm of τ."""
     if w.dtype == DOT and w.shape[0] == 32:
-        total = tl.max(product(w.T, tl.full([32, 16], 1, DOT), DOT), axis=1)
+        total = tl.max(matmul(w.T, tl.full([32, 16], 1, DOT), DOT), axis=1)
     else:
         total = tl.sum(w.to(ACC), axis=0)
     return total
@@ -140,14 +140,14 @@ def pairs(fq: tl.tensor, zk: tl.tensor, REVERSE: tl.constexpr, DOT: tl.constexpr
     """`M * (fq @ zk.T)`, or its transpose."""
     t, top = stack_index(fq.shape[0] // 2)
     if REVERSE:
-        W = tl.where(t[:, None] <= (t - top)[None, :], product(zk, as_operand(fq, DOT).T, DOT), 0)
+        W = tl.where(t[:, None] <= (t - top)[None, :], matmul(zk, as_operand(fq, DOT).T, DOT), 0)
     else:
-        W = tl.where(t[None, :] <= (t - top)[:, None], product(fq, as_operand(zk, DOT).T, DOT), 0)
+        W = tl.where(t[None, :] <= (t - top)[:, None], matmul(fq, as_operand(zk, DOT).T, DOT), 0)
     return W
 
 
 @jit
-def mild_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl.constexpr, DOT: tl.constexpr) -> Any:
+def bounded_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl.constexpr, DOT: tl.constexpr) -> Any:
     """W, and the stacks times f / √τ and z / √τ."""
     f, z = stack_factors(w, w.shape[0], DOT, 0.5)
     fq, zk = as_operand(f * q_hat, DOT), as_operand(z * k_hat, DOT)
@@ -158,7 +158,7 @@ def mild_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl.c
 def strong_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl.constexpr, DOT: tl.constexpr) -> Any:
     """W, and the stacks times f and z."""
     t, _ = stack_index(w.shape[0])
-    W, w = pairs(q_hat, k_hat, REVERSE, DOT), bounded(w)
+    W, w = pairs(q_hat, k_hat, REVERSE, DOT), clamp_decay(w)
     for level in range(5 if w.shape[0] == 32 else 4):
         f, z = stack_factors(w, 1 << level, DOT)
         W = tl.where((t[:, None] ^ t[None, :]) >> level == 1, pairs(f * q_hat, z * k_hat, REVERSE, DOT), W)

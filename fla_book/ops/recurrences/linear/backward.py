@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from fla_book.ops.common.memory import load_operand
-from fla_book.ops.common.numerics import product
+from fla_book.ops.common.numerics import matmul
 from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence, require_scalars
-from fla_book.ops.recurrences.chunks import load_rows, own_chunk, row_products, store_scalars
+from fla_book.ops.recurrences.chunks import load_rows, own_chunk, pairwise_dots, store_scalars
 from fla_book.ops.recurrences.decay import chunk_factors, crossing_ends, crossing_pairs
 from fla_book.ops.recurrences.linear.forward import attend
-from fla_book.ops.recurrences.states import allocate_outputs, state_product, state_tile, upstream_of
+from fla_book.ops.recurrences.states import allocate_outputs, state_dot, state_tile, upstream_of
 from fla_book.ops.recurrences.tiles import allocate_states, block_tiles
 from fla_book.runtime import (
     Call,
@@ -32,7 +32,7 @@ from fla_book.runtime.stand_ins import tl
 
 
 @jit(do_not_specialize=["N", "T"])
-def decay_gradient_kernel(
+def linear_attn_bwd_decay_kernel(
     input_ptrs: tl.tuple,
     dg_ptr: tl.tensor,
     cu_seqlens: tl.tensor,
@@ -53,10 +53,10 @@ def decay_gradient_kernel(
     rows, number, is_empty = own_chunk(cu_seqlens, N, T, H, C)
     if is_empty:
         return
-    through = state_product((states_ptr, dstates_ptr), number, K * V, ACC)
+    through = state_dot((states_ptr, dstates_ptr), number, K * V, ACC)
     f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
-    W = scale.to(ACC) * E * row_products(q_ptr, k_ptr, rows, K, BK, DOT, ACC)
-    dg = tau * through + crossing_pairs(W * row_products(do_ptr, v_ptr, rows, V, BV, DOT, ACC), DOT)
+    W = scale.to(ACC) * E * pairwise_dots(q_ptr, k_ptr, rows, K, BK, DOT, ACC)
+    dg = tau * through + crossing_pairs(W * pairwise_dots(do_ptr, v_ptr, rows, V, BV, DOT, ACC), DOT)
     reads, writes = tl.zeros([C], ACC), tl.zeros([C], ACC)
     for block in tl.range(0, tl.cdiv(K, BK) * tl.cdiv(V, BV), num_stages=STAGES):
         i = block // tl.cdiv(V, BV) * BK + tl.arange(0, BK)
@@ -64,8 +64,8 @@ def decay_gradient_kernel(
         state, inside = state_tile(number, j, i, V, K)
         S, dS = load_operand(states_ptr, state, inside), load_operand(dstates_ptr, state, inside)
         do, v = load_rows(do_ptr, rows, j, V), load_rows(v_ptr, rows, j, V)
-        reads += tl.sum(product(do, S, DOT) * load_rows(q_ptr, rows, i, K), axis=1)
-        writes += tl.sum(product(v, dS, DOT) * load_rows(k_ptr, rows, i, K), axis=1)
+        reads += tl.sum(matmul(do, S, DOT) * load_rows(q_ptr, rows, i, K), axis=1)
+        writes += tl.sum(matmul(v, dS, DOT) * load_rows(k_ptr, rows, i, K), axis=1)
     store_scalars(dg_ptr, rows, dg + crossing_ends(scale.to(ACC) * f * reads, z * writes))
 
 
@@ -117,7 +117,7 @@ def linear_backward(
         attend((do, v, k, g), initial_t, (dq, None, states), bounds, scale)
     if dg is not None:
         tiles = block_tiles(k, v)
-        decay_gradient_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
+        linear_attn_bwd_decay_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
             (q, k, v, g, do, states, dstates), dg, bounds, scale, N, v.shape[1], **tiles.constants(k, v)
         )
     clear_tail(bounds, *gradients[:4])

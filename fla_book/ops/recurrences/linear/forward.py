@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
-from fla_book.ops.common.numerics import product
+from fla_book.ops.common.numerics import matmul
 from fla_book.ops.common.varlen import count_sequences, sequence_bounds
 from fla_book.ops.recurrences.chunks import chunk_rows, load_rows, store_rows
 from fla_book.ops.recurrences.decay import chunk_factors
@@ -18,7 +18,7 @@ from fla_book.runtime.stand_ins import tl
 
 
 @jit(do_not_specialize=["given", "T"])
-def linear_kernel(
+def linear_attn_chunk_kernel(
     input_ptrs: tl.tuple,
     initial_ptr: tl.tensor,
     output_ptrs: tl.tuple,
@@ -56,9 +56,9 @@ def linear_kernel(
             f, E, z = z, E.T, f
         store_if_wanted(states_ptr, state + start // C * H * K * V, S, inside)
 
-        W = E * product(q, k.T, DOT)
-        store_rows(o_ptr, rows, j, V, f[:, None] * product(q, S, DOT) + product(W, v, DOT))
-        S = tau * S + product(k.T, z[:, None] * v, DOT)
+        W = E * matmul(q, k.T, DOT)
+        store_rows(o_ptr, rows, j, V, f[:, None] * matmul(q, S, DOT) + matmul(W, v, DOT))
+        S = tau * S + matmul(k.T, z[:, None] * v, DOT)
     store_if_wanted(final_ptr, state, S, inside)
 
 
@@ -76,6 +76,6 @@ def attend(
     N, (_, T, H, V) = count_sequences(v, cu_seqlens), v.shape
     tiles = tiles or carrying_tiles(k, v, stages=3 if g is None else 2)
     initial, given = states_or_none(initial, v)
-    linear_kernel[(N * H * cdiv(V, tiles.BV),)](
+    linear_attn_chunk_kernel[(N * H * cdiv(V, tiles.BV),)](
         inputs, initial, outputs, contiguous(cu_seqlens), scale, given, T, REVERSE=reverse, **tiles.constants(k, v)
     )

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fla_book.ops.common.arguments import require_heads
-from fla_book.ops.common.numerics import product
+from fla_book.ops.common.numerics import matmul
 from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, join_pieces, split_chunks
-from fla_book.ops.recurrences.chunks import load_rows, load_scalars, own_chunk, row_products, store_rows, store_scalars
+from fla_book.ops.recurrences.chunks import load_rows, load_scalars, own_chunk, pairwise_dots, store_rows, store_scalars
 from fla_book.ops.recurrences.tiles import tile_side
 from fla_book.runtime import (
     FLOATS,
@@ -65,7 +65,7 @@ def pair_weights(G_ptr: tl.tensor, beta_ptr: tl.tensor, rows: tl.tuple, C: tl.co
 
 
 @jit(do_not_specialize=["N", "T"])
-def overlaps_kernel(
+def kkt_kernel(
     input_ptrs: tl.tuple,
     A_ptr: tl.tensor,
     cu_seqlens: tl.tensor,
@@ -80,12 +80,12 @@ def overlaps_kernel(
     k_ptr, G_ptr, beta_ptr = input_ptrs
     rows, _, _ = own_chunk(cu_seqlens, N, T, H, C)
     beta, E, below = pair_weights(G_ptr, beta_ptr, rows, C, ACC)
-    A = beta * E * row_products(k_ptr, k_ptr, rows, K, BK, k_ptr.dtype.element_ty, ACC)
+    A = beta * E * pairwise_dots(k_ptr, k_ptr, rows, K, BK, k_ptr.dtype.element_ty, ACC)
     store_rows(A_ptr, rows, tl.arange(0, C), C, tl.where(below, A, 0))
 
 
 @jit(do_not_specialize=["N", "T"])
-def overlaps_backward_kernel(
+def kkt_backward_kernel(
     input_ptrs: tl.tuple,
     dA_ptr: tl.tensor,
     gradient_ptrs: tl.tuple,
@@ -103,9 +103,9 @@ def overlaps_backward_kernel(
     rows, _, _ = own_chunk(cu_seqlens, N, T, H, C)
     beta, E, below = pair_weights(G_ptr, beta_ptr, rows, C, ACC)
     faded = E * load_rows(dA_ptr, rows, tl.arange(0, C), C).to(ACC)
-    overlaps = row_products(k_ptr, k_ptr, rows, K, BK, k_ptr.dtype.element_ty, ACC)
-    store_scalars(dbeta_ptr, rows, tl.sum(tl.where(below, faded * overlaps, 0), axis=1))
-    pairs = tl.where(below, beta * faded * overlaps, 0)
+    kkt = pairwise_dots(k_ptr, k_ptr, rows, K, BK, k_ptr.dtype.element_ty, ACC)
+    store_scalars(dbeta_ptr, rows, tl.sum(tl.where(below, faded * kkt, 0), axis=1))
+    pairs = tl.where(below, beta * faded * kkt, 0)
     store_scalars(dG_ptr, rows, tl.sum(pairs, axis=1) - tl.sum(pairs, axis=0))
     if dk_ptr is not None:
         Y = tl.where(below, beta * faded, 0)
@@ -113,13 +113,13 @@ def overlaps_backward_kernel(
         for block in tl.range(0, K, BK, num_stages=1):
             i = block + tl.arange(0, BK)
             k = load_rows(k_ptr, rows, i, K)
-            store_rows(dk_ptr, rows, i, K, product(both_ways, k, k.dtype))
+            store_rows(dk_ptr, rows, i, K, matmul(both_ways, k, k.dtype))
 
 
 CHUNK_SIZES = 16, 32, 64
 
 
-def launch_overlaps(kernel: Any, inputs: tuple[Any, ...], others: Any, cu_seqlens: Tensor | None, C: int) -> None:
+def launch_kkt(kernel: Any, inputs: tuple[Any, ...], others: Any, cu_seqlens: Tensor | None, C: int) -> None:
     k = inputs[0]
     N, (_, T, H, K) = count_sequences(k, cu_seqlens), k.shape
     numbers = N, T, H, K, C, tile_side(K, 256 // k.itemsize), accumulator(k.dtype)
@@ -129,30 +129,30 @@ def launch_overlaps(kernel: Any, inputs: tuple[Any, ...], others: Any, cu_seqlen
 
 
 @operator
-def overlaps(
+def kkt(
     k: Tensor, G: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | None, C: int, dtype: torch.dtype
 ) -> Tensor:
     check_bounds(cu_seqlens, total=k.shape[1])
     A = k.new_empty(*k.shape[:3], C, dtype=dtype)
-    launch_overlaps(overlaps_kernel, (k, G, beta), [A], cu_seqlens, C)
+    launch_kkt(kkt_kernel, (k, G, beta), [A], cu_seqlens, C)
     clear_tail(cu_seqlens, A)
     return A
 
 
 @operator
-def overlaps_backward(
+def kkt_backward(
     k: Tensor, G: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | None, dA: Tensor, wanted: list[bool]
 ) -> tuple[Tensor, Tensor, Tensor]:
     dk, dG, dbeta = allocate_gradients([k, G, beta], wanted)
     others = dA.contiguous(), tuple(unless_empty(dk, dG, dbeta))
-    launch_overlaps(overlaps_backward_kernel, (k, G, beta), others, cu_seqlens, dA.shape[3])
+    launch_kkt(kkt_backward_kernel, (k, G, beta), others, cu_seqlens, dA.shape[3])
     clear_tail(cu_seqlens, dk, dG, dbeta)
     return dk, dG, dbeta
 
 
-@overlaps.backward(saving=["k", "G", "beta", "cu_seqlens"])
-def overlaps_gradients(call: Call, dA: Tensor) -> dict[str, Tensor]:
-    dk, dG, dbeta = overlaps_backward(call.k, call.G, call.beta, call.cu_seqlens, dA, call.wants("k", "G", "beta"))
+@kkt.backward(saving=["k", "G", "beta", "cu_seqlens"])
+def kkt_gradients(call: Call, dA: Tensor) -> dict[str, Tensor]:
+    dk, dG, dbeta = kkt_backward(call.k, call.G, call.beta, call.cu_seqlens, dA, call.wants("k", "G", "beta"))
     return {"k": dk, "G": dG, "beta": dbeta}
 
 
@@ -189,4 +189,4 @@ def chunk_scaled_dot_kkt_fwd(
         raise ValueError(f"chunk_size is {C}; expected 16, 32 or 64")
     require_choice("output_dtype", output_dtype, (*FLOATS, None))
     keys = k.double() if output_dtype == torch.float64 else k
-    return overlaps(keys, g, beta, cu_seqlens, C, output_dtype or k.dtype)
+    return kkt(keys, g, beta, cu_seqlens, C, output_dtype or k.dtype)

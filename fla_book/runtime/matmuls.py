@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from fla_book.runtime.kernel import has_data
-from fla_book.runtime.support import is_old_card
+from fla_book.runtime.support import is_old_gpu
 
 
 @functools.cache
 def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
     """Only cuBLAS has products that widen, and torch refuses those of bfloat16 on a card before sm80."""
-    return device.type == "cuda" and not (dtype == torch.bfloat16 and is_old_card(device))
+    return device.type == "cuda" and not (dtype == torch.bfloat16 and is_old_gpu(device))
 
 
 def multiply(a: Tensor, b: Tensor, *, out: Tensor, plus: Tensor | None = None) -> None:
