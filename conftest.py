@@ -7,7 +7,7 @@ import pytest
 
 from fla_book.lab.catalogue import catalogue
 from fla_book.lab.checks import DEVICE, Check
-from fla_book.tools.chapters import FILE_NAME, Chapter
+from fla_book.tools.chapters import Chapter, is_chapter
 from fla_book.tools.site.executed import ExecutedChapters
 
 pytest_plugins = ["pytester"]
@@ -71,7 +71,7 @@ def chapter_collector(path, parent):
 @pytest.hookimpl(wrapper=True)
 def pytest_collect_file(file_path, parent):
     collectors = yield
-    if file_path.parent.name == "chapters" and FILE_NAME.fullmatch(file_path.name):
+    if file_path.parent.parent.name == "chapters" and is_chapter(file_path):
         return [chapter_collector(file_path, parent)]
     return collectors
 

@@ -72,9 +72,14 @@ def contents(folder: Path | None = None) -> dict[str, dict[str, str]]:
     """The tables of contents.toml: the title of each of the `parts`, and what each of the `modules` is for."""
     path = (folder or chapters_folder()) / "contents.toml"
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except tomllib.TOMLDecodeError as error:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise ToolError(f"{path.name}: {error}") from error
+    for name in ("parts", "modules"):
+        table = tables.get(name)
+        if not (isinstance(table, dict) and all(isinstance(text, str) for text in table.values())):
+            raise ToolError(f'{path.name}: expected a table [{name}] of "name" = "text", with each name in quotes')
+    return tables
 
 
 def all_chapters(folder: Path | None = None) -> list[Chapter]:
@@ -83,8 +88,14 @@ def all_chapters(folder: Path | None = None) -> list[Chapter]:
 
 
 def by_part(chapters: Sequence[Chapter]) -> dict[str, list[Chapter]]:
-    """Under the title of each part."""
-    return {title: [each for each in chapters if each.part == part] for part, title in contents()["parts"].items()}
+    """Under the title of each part, in the book's order."""
+    titles = contents()["parts"]
+    parts: dict[str, list[Chapter]] = {}
+    for chapter in chapters:
+        if chapter.part not in titles:
+            raise ToolError(f"{chapter.path.name}: contents.toml gives its part, {chapter.part}, no title")
+        parts.setdefault(titles[chapter.part], []).append(chapter)
+    return parts
 
 
 def find_chapters(word: str) -> list[Chapter]:
@@ -99,5 +110,6 @@ def find_chapters(word: str) -> list[Chapter]:
     else:
         found = [each for each in chapters if word in each.path.name]
     if not found:
-        raise ToolError(f"no chapter or file is called {word!r}; there are {', '.join(c.name for c in chapters)}")
+        known = ", ".join(f"{each.number} {each.name}" for each in chapters)
+        raise ToolError(f"no chapter or file is called {word!r}; there are {known}")
     return found

@@ -70,7 +70,7 @@ def lab(
 def run(
     chapters: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[CHAPTER]...", help="Such as 2.3, part of a name, or a notebook's file. Default: all."),
+        typer.Argument(metavar="[CHAPTER]...", help="Such as 2.3 or 2, part of a name, or a file. Default: all."),
     ] = None,
 ) -> None:
     """Execute chapters as notebooks, without a browser."""

@@ -1,14 +1,13 @@
 """Samples and comparisons that the contract's tests share."""
 
 import contextlib
-import importlib
 import inspect
 from unittest import mock
 
 import torch
 from hypothesis import strategies as st
 
-from fla_book.checks import CHAPTERS
+from fla_book.lab.catalogue import catalogue
 from fla_book.lab.checks import DEVICE
 from fla_book.lab.examples import Sample
 from fla_book.lab.gradients import evaluate, outputs_of, random_upstream
@@ -129,5 +128,5 @@ def launches_of(example, lengths, kind=Unfilled, **options):
 
 def every_kernel():
     """The names of those that are launched, as opposed to called by another."""
-    members = [each for name in CHAPTERS for each in vars(importlib.import_module(f"fla_book.ops.{name}")).items()]
-    return {name for name, value in members if isinstance(value, kernel.Kernel) and name.endswith("_kernel")}
+    names = [each.__name__ for in_chapter in catalogue(kernel.Kernel, layer="ops").values() for each in in_chapter]
+    return {name for name in names if name.endswith("_kernel")}

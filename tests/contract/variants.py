@@ -45,7 +45,7 @@ TUNED_SIZES = [
 
 
 def share_of_sizes(example):
-    """A chapter's recurrences have the same kernels, which are slow to compile, so they share out the sizes."""
+    """A module's recurrences have the same kernels, which are slow to compile, so they share out the sizes."""
     sizes = list(enumerate(SIZES))
     if example.chunkwise:
         sizes = [each for each in sizes if each[0] in BY_HEAD_SIZE] + list(enumerate(TUNED_SIZES, len(SIZES)))
@@ -57,7 +57,7 @@ def share_of_sizes(example):
 
 def within_documented_limits(example, sizes, architecture):
     """These cards stage float64 products through a small shared memory, which limits the chunked DPLR rule's heads."""
-    is_limited = architecture in ("sm89", "sm120") and example.operator.__module__.endswith("chunk_rwkv7")
+    is_limited = architecture in ("sm89", "sm120") and example.name in ("chunk_rwkv7", "chunk_dplr_delta_rule")
     return sizes | {"D": 64} if is_limited and sizes["dtype"] == torch.float64 else sizes
 
 

@@ -14,7 +14,9 @@ from fla_book.lab.catalogue import everything
 from fla_book.lab.experiments import Experiment
 from fla_book.lab.fingerprint import fingerprint
 from fla_book.lab.reports import caption, report, verdict
-from fla_book.ops import block, finding_chunks, finishing, global_cumsum, local_cumsum
+from fla_book.ops.common import varlen
+from fla_book.ops.rwkv7 import block, group_norm
+from fla_book.ops.sequences import global_cumsum, local_cumsum
 
 # Made-up numbers in format 1, which every later release must go on reading.
 FORMAT_1 = {
@@ -106,7 +108,7 @@ def test_the_caption_notices_a_change_deep_in_the_kernels_and_no_other(users_rec
     fresh = dataclasses.replace(measurements.read(users_record), code_hash=fingerprint(local_cumsum_speed.workload))
     monkeypatch.setattr(global_cumsum, "sum_rows", local_cumsum.scan_rows)
     assert "changed" not in caption(local_cumsum_speed.workload, fresh.machine, fresh.code_hash)
-    monkeypatch.setattr(finding_chunks, "sequence_bounds", local_cumsum.scan_rows)
+    monkeypatch.setattr(varlen, "sequence_bounds", local_cumsum.scan_rows)
     assert "changed" in caption(local_cumsum_speed.workload, fresh.machine, fresh.code_hash)
 
 
@@ -160,5 +162,5 @@ def test_a_models_hash_follows_its_methods_and_its_parts(monkeypatch):
     hashes = {fingerprint(model_speed.workload)}
     monkeypatch.setattr(block.TimeMixing, "forward", block.ChannelMixing.forward)
     hashes.add(fingerprint(model_speed.workload))
-    monkeypatch.setattr(finishing, "gated_group_norm_kernel", finishing.gated_group_norm_backward_kernel)
+    monkeypatch.setattr(group_norm, "gated_group_norm_kernel", group_norm.gated_group_norm_backward_kernel)
     assert len(hashes | {fingerprint(model_speed.workload)}) == 3

@@ -56,6 +56,6 @@ def test_the_saved_figure_shows_the_recorded_measurements():
 def test_a_first_call_that_fails_says_why():
     def unknown_speed(T=1): ...
 
-    unknown_speed.__module__ = "fla_book.checks.local_cumsum"
+    unknown_speed.__module__ = local_cumsum_speed.workload.__module__
     with pytest.raises(MeasurementError, match="first call of unknown_speed failed: AttributeError"):
         first_call.first_call_seconds(dataclasses.replace(local_cumsum_speed, workload=unknown_speed))

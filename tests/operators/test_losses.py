@@ -11,7 +11,7 @@ import fla_book
 from fla_book.checks.losses.cross_entropy import EVERY_OPTION
 from fla_book.checks.losses.linear_cross_entropy import head_inputs
 from fla_book.lab import DEVICE, assert_close, assert_matches_reference, evaluate, labels, randn
-from fla_book.ops import linear_cross_entropy as head
+from fla_book.ops.losses import linear_cross_entropy as head
 from fla_book.runtime import contents
 
 REDUCTIONS = ["mean", "sum", "none"]

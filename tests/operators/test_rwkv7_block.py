@@ -19,7 +19,7 @@ from fla_book.lab.compare import TOLERANCES
 from fla_book.lab.examples import Example
 from fla_book.lab.gradients import as_leaves, is_floating, outputs_of, random_upstream
 from fla_book.lab.offline import ARCHITECTURES, compile_for, exceeded_limits
-from fla_book.ops import channel_mixing
+from fla_book.ops.rwkv7 import channel_mixing
 from fla_book.runtime import contents, recorded_launches
 
 REFERENCES = {each.name: each.reference for each in everything(Example)}

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fla_book
-from fla_book.ops import start_here
+from fla_book.ops.layers import squared_relu as relu
 from fla_book.runtime import operator
 
 
@@ -20,7 +20,7 @@ def test_a_notebooks_operator_does_not_replace_the_packages():
 
     x = torch.full((2,), 3.0)
     assert squared_relu_forward.registered(x, 4).tolist() == [-3, -3]
-    assert start_here.squared_relu_forward.registered(x, 4).tolist() == [9, 9]
+    assert relu.squared_relu_forward.registered(x, 4).tolist() == [9, 9]
 
 
 def test_a_dispatch_mode_sees_one_step():
@@ -34,7 +34,7 @@ def test_a_dispatch_mode_sees_one_step():
     x = torch.ones(2)
     with Watch():
         fla_book.squared_relu(x)
-    assert seen == ["fla_book_ops_start_here::squared_relu_forward"]
+    assert seen == ["fla_book_ops_layers_squared_relu::squared_relu_forward"]
 
 
 def test_only_the_saved_tensors_are_kept():

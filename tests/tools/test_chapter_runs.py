@@ -13,7 +13,7 @@ from fla_book.tools.site.executed import ExecutedChapters
 def edited_copy(folder, name, old, new):
     text = (chapters_folder() / name).read_text(encoding="utf-8")
     assert text.count(old) == 1
-    folder.mkdir(exist_ok=True)
+    (folder / name).parent.mkdir(parents=True)
     (folder / name).write_text(text.replace(old, new), encoding="utf-8")
     return folder / name
 
@@ -25,14 +25,16 @@ def project(pytester):
 
 
 def test_a_kernel_broken_only_in_the_chapter_fails_the_chapter(project):
-    edited_copy(project.path / "chapters", "01_start_here.py", "0, 2 * x * dy)", "0, x * dy)")
+    edited_copy(project.path / "chapters", "1_triton/01_start_here.py", "0, 2 * x * dy)", "0, x * dy)")
     result = project.runpytest_subprocess("chapters", "-x")
     assert result.parseoutcomes()["failed"] == 1
     result.stdout.fnmatch_lines(["*gradient of x errs by 0.5 overall*"])
 
 
 def test_a_check_that_the_notebook_leaves_out_fails_the_chapter(project):
-    path = edited_copy(project.path / "chapters", "03_finding_chunks.py", ", refilled_bounds_are_followed)", ")")
+    path = edited_copy(
+        project.path / "chapters", "1_triton/03_finding_chunks.py", ", refilled_bounds_are_followed)", ")"
+    )
     result = project.runpytest_subprocess("chapters")
     assert result.parseoutcomes()["failed"] == 1
     result.stdout.fnmatch_lines(["*only the notebook or only pytest ran*refilled_bounds_are_followed()*"])
@@ -56,7 +58,8 @@ lab.draw_boxes("Two boxes", {"heading": [lab.Boxes("ab", 0)]})
 
 
 def test_the_site_gets_the_outputs_of_a_chapters_test_run(project):
-    chapter = Chapter(project.mkdir("chapters") / "01_toy.py")
+    chapter = Chapter(project.path / "chapters/1_toys/01_toy.py")
+    chapter.path.parent.mkdir(parents=True)
     chapter.path.write_text(TOY)
     project.runpytest_subprocess("chapters").assert_outcomes(passed=3)
     kept = chapter_files("01_toy", ExecutedChapters(project.path).find(chapter))

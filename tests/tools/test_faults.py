@@ -175,7 +175,7 @@ def test_the_books_harmless_list_matches_its_code(book):
 
 
 def test_every_function_of_the_book_has_faults_and_a_place_in_its_chapter(book):
-    assert len(book) == sum(path.read_text().count("\n@jit") for path in checkout().glob("fla_book/ops/*.py"))
+    assert len(book) == sum(path.read_text().count("\n@jit") for path in checkout().glob("fla_book/ops/**/*.py"))
     for function in book:
         assert function.file.startswith("chapters/")
         assert (

@@ -20,7 +20,7 @@ from fla_book.tools.site.chapter_pages import chapter_files
 
 pytestmark = pytest.mark.installed
 
-ADDRESS = re.compile(r"(http://127.0.0.1:\d+)/lab/tree/01_start_here.py\?token=(\w+)")
+ADDRESS = re.compile(r"(http://127.0.0.1:\d+)/lab/tree/1_triton/01_start_here.py\?token=(\w+)")
 
 
 def run(*words, cwd):
@@ -101,15 +101,15 @@ def test_import_check_run_and_lab(install, tmp_path):
     assert not (programs / "jupyter").exists()
 
     install("fla-book[notebooks]")
-    assert "ok 01_start_here.py" in run(programs / "fla-book", "run", "1", cwd=tmp_path)
+    assert "ok 01_start_here.py" in run(programs / "fla-book", "run", "1.1", cwd=tmp_path)
     notebook = download("mean_pooling", tmp_path / "downloads")  # it uses earlier chapters and a recorded measurement
     assert f"ok {notebook.name}" in run(programs / "fla-book", "run", notebook.name, cwd=notebook.parent)
 
-    edited = tmp_path / "fla-book-chapters/02_packed_sequences.py"
-    edited.parent.mkdir()
+    edited = tmp_path / "fla-book-chapters/1_triton/02_packed_sequences.py"
+    edited.parent.mkdir(parents=True)
     edited.write_text("my notes")
     with jupyterlab(programs / "fla-book", tmp_path) as (server, token):
-        chapter = f"{server}/api/contents/01_start_here.py?type=notebook"
+        chapter = f"{server}/api/contents/1_triton/01_start_here.py?type=notebook"
         assert fetch(f"{chapter}&token={token}")["content"]["cells"][0]["source"].startswith("# Start here")
         viewers = fetch(f"{server}/lab/api/settings/@jupyterlab/docmanager-extension:plugin?token={token}")
         assert viewers["schema"]["properties"]["defaultViewers"]["default"] == {"python": "Jupytext Notebook"}

@@ -65,8 +65,8 @@ def test_lab_and_run_find_the_home_folder(command, monkeypatch, home):
     monkeypatch.setattr(jupyter, "open_lab", lambda folder, **options: opened.append(folder))
     monkeypatch.setattr(cli, "execute", lambda chapter, on_progress: opened.append(chapter.path))
     assert command("lab", "--folder=~/book")[0] == 0
-    assert command("run", "~/book/01_start_here.py")[0] == 0
-    assert opened == [home / "book", home / "book/01_start_here.py"]
+    assert command("run", "~/book/1_triton/01_start_here.py")[0] == 0
+    assert opened == [home / "book", home / "book/1_triton/01_start_here.py"]
 
 
 def test_a_plot_replaces_only_a_picture(command, monkeypatch, home):

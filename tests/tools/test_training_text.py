@@ -60,9 +60,11 @@ def test_the_text_can_come_through_a_pipe(command):
 
 def test_a_run_on_the_book_outlives_an_edit_of_a_chapter(command, monkeypatch, tmp_path):
     monkeypatch.setattr(files, "chapters_folder", lambda: tmp_path)
-    Path("01_first.py").write_text(LINES)
+    chapter = Path("1_part/01_first.py")
+    chapter.parent.mkdir()
+    chapter.write_text(LINES)
     assert command("train", *SIZES, "--steps", "1")[0] == 0
-    Path("01_first.py").write_text(LINES + "my notes")
+    chapter.write_text(LINES + "my notes")
     code, output = command("train", "--steps", "2")
     assert code == 0
     assert f"The text has {len(LINES.encode()):,} bytes" in output

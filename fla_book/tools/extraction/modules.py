@@ -4,34 +4,20 @@ import ast
 import dataclasses
 import json
 import re
-import subprocess
-import sys
 
 from fla_book.tools.cells import Cell
 from fla_book.tools.chapters import Chapter
-from fla_book.tools.errors import ToolError
 from fla_book.tools.extraction.names import Scope, defined_names, import_nodes
 
 MARK = "# Extracted from "
-# Given here, so that no configuration file can change the extracted bytes.
-RUFF_SETTINGS = ("line-length=120", "target-version='py311'", "lint.isort.known-first-party=['fla_book']")
-
-
-def _ruff(source: str, *command: str) -> str:
-    settings = [part for setting in RUFF_SETTINGS for part in ("--config", setting)]
-    arguments = [sys.executable, "-m", "ruff", *command, "--isolated", "--no-cache", "--quiet", *settings, "-"]
-    result = subprocess.run(arguments, input=source, capture_output=True, encoding="utf-8", check=False)
-    if result.returncode:
-        raise ToolError(f"ruff failed: {' '.join(result.stderr.split())}")
-    return result.stdout
 
 
 def generated(sources: list[str], summary: str, body: str = "") -> str:
-    """The text of a file that says where it came from, with its imports sorted and its code formatted."""
+    """The text of a file that says where it came from. It has yet to be formatted."""
     header = "".join(f"{MARK}chapters/{source}\n" for source in sources)
     docstring = json.dumps(f"{summary}.", ensure_ascii=False)
     text = f'{header}# Edit there, and run `fla-book extract`.\n""{docstring}""\n'
-    return _ruff(_ruff(f"{text}\n{body}\n", "check", "--select=I", "--fix-only"), "format") if body else text
+    return f"{text}\n{body}\n"
 
 
 def _without_imports(cell: Cell) -> str:
@@ -63,7 +49,7 @@ class Module:
         for name, origin in scope.needs(cell):
             is_submodule = origin.path.startswith(f"{name}.")  # `import a.b` binds a
             self._bind(name, name if is_submodule else origin.path, chapter, cell)
-            if not origin.is_in(self.name):
+            if origin.statement and not origin.is_in(self.name):
                 self.imports.add(origin.statement)
         if (source := f"{chapter.address}.py") not in self.sources:
             self.sources.append(source)

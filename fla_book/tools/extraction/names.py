@@ -21,7 +21,7 @@ class Origin:
     """Where a name in a chapter comes from."""
 
     path: str  # dotted, such as "fla_book.ops.common.memory.load"
-    statement: str  # that imports it
+    statement: str | None  # that imports it, unless it is built in
     line: int
 
     def is_in(self, module: str) -> bool:
@@ -107,6 +107,8 @@ class Scope:
         for cell in filter(module_of, cells):
             for name in defined_names(cell):
                 module = module_of(cell)
+                if name in self.origins:  # the notebook would see one after the other, and the package only one
+                    raise chapter.error(cell.line, f"{name} is already {self.origins[name][0].path} in this chapter")
                 self.origins[name] = [Origin(f"{module}.{name}", f"from {module} import {name}", cell.line)]
 
     def needs(self, cell: Cell) -> Iterator[tuple[str, Origin]]:
@@ -114,7 +116,7 @@ class Scope:
         for name, line in _used_names(cell).items():
             if name not in self.origins and not hasattr(builtins, name):
                 raise self.chapter.error(line, f"Undefined name `{name}`: no import or extracted cell defines it")
-            for origin in self.origins.get(name, []):
+            for origin in self.origins.get(name, [Origin(f"builtins.{name}", None, line)]):
                 if cell.tag != "checks":
                     self._require_for_ops(origin)
                 yield name, origin

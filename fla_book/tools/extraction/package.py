@@ -1,8 +1,8 @@
 """All the generated files: making their text from the chapters, and comparing it with what is on the disk."""
 
 import collections
-import concurrent.futures
 import json
+import shutil
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +11,7 @@ from fla_book.runtime import write_files
 from fla_book.tools.cells import code_cells
 from fla_book.tools.chapters import Chapter, all_chapters, contents, is_chapter
 from fla_book.tools.errors import ToolError
+from fla_book.tools.extraction.formatting import formatted
 from fla_book.tools.extraction.modules import Module, generated
 from fla_book.tools.extraction.names import Scope, decorated_names, module_of, public_names
 
@@ -83,16 +84,16 @@ def extract(folder: Path) -> dict[str, str]:
                 continue
             if cell.module not in purposes:
                 raise chapter.error(cell.line - 1, f"contents.toml lists no module {cell.module!r}")
+            if any(listed.startswith(f"{cell.module}.") for listed in purposes):
+                raise chapter.error(cell.line - 1, f"{cell.module!r} is a folder; name one of its modules")
             modules.setdefault(name, Module(name, _summary(name, purposes))).add(chapter, scope, cell)
             if decorated := decorated_names(cell):
                 index[chapter.name][name] += decorated
         for exported, module in public_names(cells).items():
             if public.setdefault(exported, module) != module:
                 raise ToolError(f"{chapter.path.name}: {exported} is already exported from {public[exported]}")
-    with concurrent.futures.ThreadPoolExecutor() as threads:  # each waits for ruff
-        texts = threads.map(Module.text, modules.values())
-    files = {f"{_path_of(name)}.py": text for name, text in zip(modules, texts, strict=True)}
-    return files | _folders(modules, purposes) | _indexes(index, public)
+    files = {f"{_path_of(name)}.py": module.text() for name, module in modules.items()}
+    return formatted(files | _folders(modules, purposes) | _indexes(index, public))
 
 
 def differences(package: Path, modules: dict[str, str]) -> list[str]:
@@ -106,10 +107,18 @@ def differences(package: Path, modules: dict[str, str]) -> list[str]:
     return sorted(name for name in present.keys() | wanted.keys() if present.get(name) != wanted.get(name))
 
 
+def _remove_emptied(folder: Path, package: Path) -> None:
+    """Python would still import a folder that holds nothing, or only bytecode, as a package."""
+    while folder.parent != package and all(path.name == "__pycache__" for path in folder.iterdir()):
+        shutil.rmtree(folder)
+        folder = folder.parent
+
+
 def update(package: Path, modules: dict[str, str]) -> list[str]:
     changed = differences(package, modules)
     write_files({package / name: modules[name] for name in changed if name in modules})
     for name in changed:
         if name not in modules:
             (package / name).unlink()
+            _remove_emptied((package / name).parent, package)
     return changed

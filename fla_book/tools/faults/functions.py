@@ -9,6 +9,7 @@ from types import ModuleType
 
 from fla_book.lab.catalogue import catalogue, definitions
 from fla_book.lab.examples import Example
+from fla_book.lab.files import PACKAGE
 from fla_book.runtime.kernel import Kernel
 from fla_book.tools.chapters import Chapter, all_chapters
 from fla_book.tools.selection import matching
@@ -30,6 +31,11 @@ def _definitions(source: str) -> list[ast.FunctionDef]:
     return [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
 
 
+def _file_of(module: ModuleType) -> str:
+    path = Path(inspect.getfile(module))
+    return path.relative_to(PACKAGE.parent if path.is_relative_to(PACKAGE) else path.parent.parent).as_posix()
+
+
 def functions_of(module: ModuleType, chapter: Chapter | None = None) -> list[Function]:
     """Each is placed in `chapter` if it reads the same there, and otherwise in the module's own file."""
     try:
@@ -40,9 +46,9 @@ def functions_of(module: ModuleType, chapter: Chapter | None = None) -> list[Fun
     for tree in _definitions(inspect.getsource(module)):
         if isinstance(kernel := vars(module).get(tree.name), Kernel):
             twin = in_chapter.get(ast.dump(tree))
-            path = chapter.path if chapter and twin else Path(inspect.getfile(module))
+            file = f"chapters/{chapter.address}.py" if chapter and twin else _file_of(module)
             name = module.__name__.rpartition(".")[2]
-            found.append(Function(name, kernel, f"{path.parent.name}/{path.name}", twin or tree))
+            found.append(Function(name, kernel, file, twin or tree))
     return found
 
 

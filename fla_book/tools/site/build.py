@@ -13,7 +13,7 @@ from typing import Any
 
 from fla_book.lab.front_plot import plot_front
 from fla_book.runtime import write_files
-from fla_book.tools.chapters import Chapter, all_chapters
+from fla_book.tools.chapters import Chapter, all_chapters, by_part
 from fla_book.tools.console import console, progress_bars
 from fla_book.tools.errors import ToolError
 from fla_book.tools.execution import execute
@@ -45,7 +45,8 @@ def _write_chapters(chapters: Sequence[Chapter], folder: Path, executed: Execute
     with progress_bars() as progress, concurrent.futures.ThreadPoolExecutor(workers) as pool:
         notebooks = progress.track(pool.map(with_outputs, chapters), len(chapters), description="Running the chapters")
         for chapter, notebook in zip(chapters, notebooks, strict=True):
-            write_files({folder / name: text for name, text in chapter_files(chapter.path.stem, notebook).items()})
+            files = chapter_files(chapter.path.stem, notebook)
+            write_files({folder / chapter.part / name: text for name, text in files.items()})
             console.print(f"ok {chapter.path.name}")
 
 
@@ -55,7 +56,10 @@ def _configuration(root: Path, chapters: Sequence[Chapter], katex_address: str) 
 
     config = yaml.safe_load((root / "mkdocs.yml").read_bytes())
     (section,) = (entry for entry in config["nav"] if "Chapters" in entry)
-    section["Chapters"] = [{chapter.title(): f"chapters/{chapter.path.stem}.md"} for chapter in chapters]
+    section["Chapters"] = [
+        {title: [{f"{each.number} {each.title()}": f"chapters/{each.address}.md"} for each in in_part]}
+        for title, in_part in by_part(chapters).items()
+    ]
     config["extra_css"].insert(0, f"{katex_address}/katex.min.css")
     config["extra_javascript"].insert(0, f"{katex_address}/katex.min.js")
     return yaml.safe_dump(config | {"docs_dir": "pages", "site_dir": "site"}, sort_keys=False)

@@ -8,7 +8,7 @@ from typing import Any
 from fla_book.lab.figures import DARK_THEME, PAPER
 from fla_book.tools.errors import ToolError
 
-CHAPTER_LINK = re.compile(r"(?<=\]\()(\d+_\w+)\.py(?=[)#])")
+CHAPTER_LINK = re.compile(r"(?<=\]\()(?P<part>(?:\.\./\d+_\w+/)?)(?P<stem>\d+_\w+)\.py(?=[)#])")
 END_OF_FOLD = "</details>"
 
 
@@ -49,17 +49,18 @@ def _notebook_file(notebook: Any) -> str:
     notebook.metadata.pop("jupytext", None)
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
-            cell.source = CHAPTER_LINK.sub(r"\1.ipynb", cell.source)
+            # Downloads land side by side, whichever parts they are from.
+            cell.source = CHAPTER_LINK.sub(r"\g<stem>.ipynb", cell.source)
     return nbformat.writes(notebook)
 
 
 def chapter_files(stem: str, notebook: Any) -> dict[str, str]:
-    """Every file that the site needs for one chapter, by its path in the chapters' folder."""
+    """Every file that the site needs for one chapter, by its path in its part's folder."""
     blocks: list[str] = []
     figures: dict[str, str] = {}
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
-            blocks.append(CHAPTER_LINK.sub(r"\1.md", cell.source))
+            blocks.append(CHAPTER_LINK.sub(r"\g<part>\g<stem>.md", cell.source))
             continue
         tags, outputs = cell.metadata.get("tags", []), _outputs(cell, stem, figures)
         code = f"```python\n{cell.source}\n```"

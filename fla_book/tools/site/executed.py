@@ -20,7 +20,7 @@ def digest_of_inputs(root: Path) -> str:
     # Not all of sys.path, to which pytest and some packages add.
     distributions = importlib.metadata.distributions(path=[sysconfig.get_path("purelib")])
     installed = sorted(f"{each.name} {each.version}" for each in distributions)
-    contents = [(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in sources]
+    contents = [(path.parts[-2:], hashlib.sha256(path.read_bytes()).hexdigest()) for path in sources]
     return hashlib.sha256(repr((sys.version, DEVICE, installed, contents)).encode()).hexdigest()
 
 
@@ -32,7 +32,7 @@ class ExecutedChapters:
         self._digest = digest_of_inputs(root)
 
     def _path(self, chapter: Chapter) -> Path:
-        return self._folder / f"{chapter.path.stem}.ipynb"
+        return self._folder / f"{chapter.address}.ipynb"
 
     def keep(self, chapter: Chapter, notebook: Any) -> None:
         import nbformat

@@ -22,7 +22,7 @@ def _contents(chapters: Sequence[Chapter]) -> str:
         lines += ["", f"### {title}", ""]
         for chapter in in_part:
             operators = [f"`{name}`" for name in public_names(code_cells(chapter)) if not name.endswith("_ref")]
-            lines.append(f"1. {_link(chapter)}" + (f": {', '.join(operators)}" if operators else ""))
+            lines.append(f"- {chapter.number} {_link(chapter)}" + (f": {', '.join(operators)}" if operators else ""))
     return "\n".join(lines)
 
 
