@@ -9,10 +9,14 @@
 # %% [markdown]
 # # Dropout without a mask
 #
-# This chapter and the next three build the step that stands between any two layers of a deep model: drop some of a
-# layer's output, add the rest to a running sum, and normalise. This one is about the dropping. Its arithmetic is
-# trivial. The interest lies in how thousands of programs can draw random numbers at once, and draw the very same ones
-# again later.
+# The recurrences are done, but a model is more than its recurrence. This part builds the layers around it, and the
+# loss. Its first four chapters make the step that stands between any two layers of a deep model: drop some of a layer's
+# output, add the rest to a running sum, and normalise. This one is about the dropping. Its arithmetic is trivial. The
+# interest lies in how thousands of programs can draw random numbers at once, and draw the very same ones again later.
+#
+# GPT-2 and BERT drop part of every layer's output. Llama and RWKV-7 do not, so in our fused norm it will be an option.
+# This chapter builds on [Start here](../1_triton/01_start_here.py), and on the CUDA graphs of
+# [Packed sequences](../1_triton/02_packed_sequences.py).
 
 # %%
 import math
@@ -195,9 +199,9 @@ def keep_mask(seed_ptr: tl.tensor, t: tl.tensor, d: tl.tensor, threshold: tl.ten
 
 
 # %% [markdown]
-# Dropout alone would waste a pass over memory, so the package ships it only
-# [fused with the norm](03_add_norm_forward.py). To test the mask, here is a kernel that does nothing else. It serves as
-# its own backward. For once we use a second axis of the grid, which is safe because there are few blocks of columns.
+# Dropout alone would waste a pass over HBM, so the package ships it only [fused with the norm](03_add_norm_forward.py).
+# To test the mask, here is a kernel that does nothing else. It serves as its own backward. For once we use a second
+# axis of the grid, which is safe because there are few blocks of columns.
 
 
 # %% tags=["checks"] module="layers.dropout"
@@ -342,3 +346,6 @@ assert (keep_mask_ref(seed, 50, 50, 0.5) <= keep_mask_ref(seed, 50, 50, 0.1)).al
 # - The Triton project's tutorial on
 #   [low-memory dropout](https://github.com/triton-lang/triton/blob/main/python/tutorials/04-low-memory-dropout.py)
 #   replaces the mask by a seed, and credits dropout itself to Srivastava and others.
+# - What this part says of other models than RWKV-7 is from their code in
+#   [transformers](https://github.com/huggingface/transformers) or in
+#   [fla](https://github.com/fla-org/flash-linear-attention).

@@ -10,9 +10,12 @@
 # # Normalisation
 #
 # A deep model keeps its numbers in a steady range by *normalising* each token's features before a layer reads them.
-# This chapter derives the backward pass of the two usual norms, and writes both directions as functions on a tile. It
-# also meets a problem that every operator with a parameter has: all the tokens add to the same gradient. The
-# [next chapter](03_add_norm_forward.py) puts these parts into the kernel that ships.
+# GPT-2 and RWKV-7 use *layer norm*, while Llama, Mamba-2 and Qwen3-Next use *RMS norm*.
+#
+# Both are row reductions, so this chapter builds on [the l2 norm](../1_triton/07_l2_norm.py), and it borrows one
+# function from [the global sum](../1_triton/05_global_cumsum.py). It derives their backward pass, and writes both
+# directions as functions on a tile. It also meets a problem that every operator with a parameter has: all the tokens
+# add to the same gradient. The [next chapter](03_add_norm_forward.py) puts these parts into the kernel that ships.
 
 # %%
 from typing import NamedTuple
@@ -28,7 +31,7 @@ from fla_book.runtime import Call, accumulator, accumulator_dtype, cdiv, count_s
 # %% [markdown]
 # ## The problem
 #
-# Take one token's row $r$ of $D$ features, and write $\langle r \rangle$ for the mean of a row. *Layer norm* subtracts
+# Take one token's row $r$ of $D$ features, and write $\langle r \rangle$ for the mean of a row. Layer norm subtracts
 # the mean, and divides by the standard deviation:
 #
 # $$
@@ -42,7 +45,8 @@ from fla_book.runtime import Call, accumulator, accumulator_dtype, cdiv, count_s
 # its standard deviation, and $n$ is the normalised row. The small $\varepsilon$ keeps $s$ finite. The *weight* $w$ and
 # the *bias* $b$ are learned rows, shared by all tokens.
 #
-# *RMS norm*, named for the root mean square, skips the first step and takes $c = r$. All else is the same.
+# RMS norm, named for the root mean square, skips the first step and takes $c = r$. Apart from $w$ and $b$, it is then
+# the l2 norm with a mean in place of the sum.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
@@ -82,29 +86,16 @@ lab.assert_close(norm_ref(r, w, None, 0.1, rms=True), torch.nn.functional.rms_no
 # dw_d = \sum_t n_{td}\, dy_{td}, \qquad db_d = \sum_t dy_{td} .
 # $$
 #
-# **Scaling.** From here on we look at one token, whose features we number by $d$, or by $i$ inside a sum. In
-# $n = s\, c$, a feature $c_d$ acts in two ways: directly on $n_d$, and through $s$ on the whole row. Since
-# $\langle c^2 \rangle$ has the slope $2 c_d / D$ in $c_d$,
+# **Scaling.** From here on we look at one token. The step $n = s\, c$ is the l2 norm's, whose backward
+# [we have derived](../1_triton/07_l2_norm.py#the-backward-pass). There we found $dx = s\, (dy - y \sum_i y_i\, dy_i)$.
+# Here the mean under the root divides the slope of $s$ by $D$, so that sum becomes a mean too:
 #
 # $$
-# \frac{\partial s}{\partial c_d}
-# = -\frac{1}{2} \left(\langle c^2 \rangle + \varepsilon\right)^{-3/2} \cdot \frac{2 c_d}{D}
-# = -\frac{s^3 c_d}{D} .
+# dc = s \left(dn - n \langle n\, dn \rangle\right) .
 # $$
 #
-# The chain rule adds the two ways. We put in that slope, and then write $n$ for each $s\, c$, and a mean for the sum
-# divided by $D$:
-#
-# $$
-# \begin{aligned}
-# dc_d &= s\, dn_d + \frac{\partial s}{\partial c_d} \sum_i c_i\, dn_i \\
-# &= s\, dn_d - \frac{s^3 c_d}{D} \sum_i c_i\, dn_i \\
-# &= s \left(dn_d - n_d \langle n\, dn \rangle\right) .
-# \end{aligned}
-# $$
-#
-# This has a plain meaning. Multiplying $c$ by a positive number hardly changes $n$, so the gradient loses its part
-# along $n$. For RMS norm we are done, as $dr = dc$.
+# Multiplying $c$ by a positive number hardly changes $n$, so the gradient loses its part along $n$. For RMS norm we are
+# done, as $dr = dc$.
 
 # %%
 dy = lab.randn(5, 8, dtype=torch.float64)
@@ -137,10 +128,9 @@ lab.assert_close(dr, s * (dn - n * (n * dn).mean(-1, keepdim=True) - dn.mean(-1,
 # %% [markdown]
 # ## A row in registers
 #
-# No element of $y$ is known until the whole row has been seen, which suggests reading the row three times: for the
-# mean, for the variance, and for the output. But a row is small. A multiprocessor has 256 KB of *registers*, the fast
-# storage in which threads keep their values, and even 16,384 features in `float32` take only a quarter of that. So we
-# make the tile as wide as the row, load it once, and reach the floor: two passes forward, and three backward.
+# As for [the l2 norm](../1_triton/07_l2_norm.py#the-kernel), we make the tile as wide as the row, and load it once.
+# Layer norm takes two sums in turn, but both read registers. So we reach the floor: two passes forward, and three
+# backward.
 #
 # It also lets us compute the variance the safe way. The shortcut $\langle r^2 \rangle - \langle r \rangle^2$ needs only
 # one look at the row, but when the mean is large it subtracts two nearly equal numbers, and keeps only their rounding.
@@ -151,10 +141,9 @@ print("The shortcut gives", (r.square().mean() - r.mean().square()).item())
 print("Centring first gives", (r - r.mean()).square().mean().item())
 
 # %% [markdown]
-# Here is the forward, for a tile of `BT` rows and `BD` columns. `BD` is $D$ rounded up to a power of two, so some
-# columns are padding, which `in_row` marks off. The caller fills them with zeros, which leave a sum alone. Centring
-# would spoil those zeros, so we put them back. The function also returns the mean and $s$, for the backward pass to
-# use.
+# Here is the forward, for a tile of `BT` rows and `BD` columns. The columns beyond $D$ are padding, which `in_row`
+# marks off, and which the caller has loaded as zeros. Centring would spoil those zeros, so we put them back. The
+# function also returns the mean and $s$, for the backward pass to use.
 
 
 # %% tags=["ops"] module="common.norms"
@@ -219,11 +208,10 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# $P$ should be just large enough to keep the card busy. With a program for every row, the buffer would cost four more
-# passes, as it is `float32` and is written and read. With a few programs for each multiprocessor, it costs next to
-# nothing. $P$ then depends on the card, so the bits are the same on every run, but not on every kind of card. A program
-# ends with `store_partial`, which collapses its tile of sums to one row, and does nothing if the gradient is not
-# wanted.
+# $P$ should be just large enough to keep the GPU busy. With a program for every row, the buffer would cost four more
+# passes, as it is `float32` and is written and read. With a few programs for each SM, it costs next to nothing. $P$
+# then depends on the GPU, so the bits are the same on every run, but not on every kind of GPU. A program ends with
+# `store_partial`, which collapses its tile of sums to one row, and does nothing if the gradient is not wanted.
 
 
 # %% tags=["ops"] module="common.reductions"
@@ -241,7 +229,7 @@ def count_programs(x: Tensor, tiles: int, per_sm: int) -> int:
 # %% [markdown]
 # The second stage is `sum_rows` from the [global sum](../1_triton/05_global_cumsum.py). Its programs take narrow blocks
 # of columns, so that there are enough of them. The total is rounded to the parameter's dtype only as it is stored.
-# Every later operator with a parameter uses this same function.
+# Every operator of this part that sums a parameter's gradient in a kernel uses this same function.
 
 
 # %% tags=["ops"] module="common.reductions"
@@ -264,16 +252,17 @@ def sum_partials(partials: Tensor, total: Tensor) -> Tensor:
 # %% [markdown]
 # ## Choosing the tile
 #
-# The row fixes the tile's width. A narrow row alone would be too little work for a program, so several share a tile of
-# 1,024 elements. Three choices remain, and all three aim to keep enough bytes on their way from memory.
+# The row fixes the tile's width. Narrow rows again share a tile of 1,024 elements. Three choices remain, and all three
+# aim to keep enough bytes in flight from HBM.
 #
-# - **Warps.** A thread can have at most 255 registers, and the backward holds about six values for each element. Wider
-#   rows therefore need more threads. What does not fit is *spilled* to memory, which is slow.
-# - **Stages.** A program that loads a row, sums it and stores it leaves the memory idle while it sums. With a larger
-#   `num_stages`, the loop [asks early](../1_triton/04_local_cumsum.py) for its next rows. They wait in shared memory,
-#   of which we allow them 48 KB, so that the kernel also fits on smaller cards.
-# - **Programs.** The backward should launch as many as fit on a multiprocessor at once. Any more must wait for a turn,
-#   and then run with the card half empty.
+# - **Warps.** The backward holds about six values for each element, so a wide row needs many threads, or its registers
+#   spill.
+# - **Stages.** A program that loads a row, sums it and stores it leaves HBM idle while it sums.
+#   [Software pipelining](../1_triton/04_local_cumsum.py), with a larger `num_stages`, requests the next rows meanwhile.
+#   They wait in shared memory, the SM's own SRAM, of which we allow them 48 KB, so that the kernel also fits on smaller
+#   GPUs.
+# - **Programs.** The backward should launch as many as fit on an SM at once, which is the kernel's *occupancy*. Any
+#   more must wait for a turn, and then run with the GPU half empty.
 #
 # The table `TILES` below holds the best choices for each size of tile, which we found by timing the next two chapters'
 # kernels on an H100. It ends at `WIDEST`, the widest row that [the l2 norm](../1_triton/07_l2_norm.py) takes too.
@@ -286,7 +275,7 @@ def sum_partials(partials: Tensor, total: Tensor) -> Tensor:
 # %% tags=["ops"] module="common.norms"
 PREFETCH_BYTES = 48 * 1024
 
-# Elements in a tile; warps forward; then warps, stages and programs for each multiprocessor backward.
+# Elements in a tile; warps forward; then warps, stages and programs for each SM backward.
 TILES = (
     (1024, 4, 4, 3, 3),
     (2048, 4, 2, 3, 2),
@@ -365,7 +354,7 @@ def simple_norm_backward_kernel(
 
 
 # %% [markdown]
-# The host side follows the pattern of the first chapter. `accumulator_dtype` is `accumulator` as a PyTorch dtype.
+# The host side follows the usual pattern, with a buffer for the partial sums.
 
 
 # %% tags=["checks"] module="common.norms"

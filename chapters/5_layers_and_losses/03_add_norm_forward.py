@@ -10,9 +10,10 @@
 # # Dropout, residual and norm
 #
 # The layers of a deep model do not feed each other directly. Each adds its output to a running sum, the *residual*, and
-# the next layer reads a normalised copy of that sum. With [dropout](01_dropout.py) in front, that makes three cheap
-# steps in a row, each of which would read and write a whole tensor. This chapter fuses them into one kernel, from the
-# parts that the last two chapters made. The [next chapter](04_dropout_add_norm.py) adds the backward pass.
+# the next layer reads a normalised copy of that sum. With dropout in front, that makes three cheap steps in a row, each
+# of which would read and write a whole tensor. This chapter fuses them into one kernel, and builds on the last two: the
+# mask of [Dropout](01_dropout.py), and the functions of [Normalisation](02_normalisation.py). The
+# [next chapter](04_dropout_add_norm.py) adds the backward pass.
 
 # %%
 import math
@@ -49,18 +50,20 @@ from fla_book.runtime import (
 #
 # where $k$ is dropout's keep mask and $p$ its probability of dropping. The *row scale* $\rho$ has a number for each
 # token, and can switch a whole layer off for some sequences. The *layer scale* $\gamma$ has a learned number for each
-# feature. Both scales are optional, and so is $x_1$, since at the start of a model there is no residual yet.
+# feature, as in ConvNeXt. Both scales are optional, and so is $x_1$, since at the start of a model there is no residual
+# yet.
 #
 # The output is the [norm](02_normalisation.py) of $r$, layer or RMS. As before, $y = w\, n + b$, where $n$ is the
 # normalised row, $w$ the weight and $b$ an optional bias.
 #
-# Some models carry $y$ on as their residual. The kind that we described, where the sum itself goes on and only its copy
-# is normalised, is called *prenorm*. For those the operator returns $r$ as well as $y$, and $r$ is the next call's
-# $x_1$. It collects many small additions, and is often kept in `float32` while everything else has 16 bits.
+# Some models, such as BERT, carry $y$ on as their residual, which is called *postnorm*. The kind that we described,
+# where the sum itself goes on and only its copy is normalised, is called *prenorm*. GPT-2, Llama and RWKV-7 work that
+# way. For such models the operator returns $r$ as well as $y$, and $r$ is the next call's $x_1$. It collects many small
+# additions, and is often kept in `float32` while everything else has 16 bits.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
-    "Three separate steps make seven passes over memory; fused, they make four",
+    "Three separate steps make seven passes over HBM; fused, they make four",
     {
         "Apart, each step reads (blue) and writes (orange)": [
             part
@@ -135,7 +138,7 @@ def dropout_add_rms_norm_ref(*args: Any, **kwargs: Any) -> Any:
 # In a prenorm model the forward makes the four passes in the picture: it reads $x_0$ and $x_1$, and writes $r$ and $y$.
 # The weight, the bias and the scales have a number for each feature or each token, which is too little to count. The
 # mask moves no bytes unless the caller asks for it, and its [random numbers](01_dropout.py#from-bits-to-a-mask) are
-# cheap enough to hide behind the wait for memory. For 32,768 tokens of 4,096 features, all in 16 bits:
+# cheap enough to hide behind the wait for HBM. For 32,768 tokens of 4,096 features, all in 16 bits:
 
 # %%
 one_pass = 32768 * 4096 * 2 / lab.recorded("squared_relu_speed").machine.bytes_per_second
@@ -146,8 +149,8 @@ print(f"The floor is {4 * one_pass * 1e3:.2f} ms. Three separate steps need at l
 #
 # ## The kernel
 #
-# Many of the tensors are optional. An absent one is passed as `None`, and the test `is not None` is settled when the
-# kernel is compiled, so an unused feature costs nothing. A missing scale becomes a plain 1, which the compiler drops.
+# Many of the tensors are optional. As usual, an absent one is `None`, which is settled when the kernel is compiled. A
+# missing scale becomes a plain 1, which the compiler drops.
 #
 # A program takes one tile of whole rows, and builds $r$ by the formula. It zeroes the columns of padding, as
 # `normalise` requires, and hands over $r$ while that is still in registers, and not yet rounded. Last, it stores each
@@ -217,9 +220,9 @@ def add_norm_kernel(
 # ### Joining PyTorch
 #
 # The options travel together as a `NamedTuple`, which an `operator` accepts as its last argument. Three of them are the
-# dtypes of $r$, the mask and what is held, with `None` for a result that nobody wants. An operator cannot return
-# `None`, so `allocate` then makes a tensor with no elements, and `unless_empty` turns that into `None` for the kernel.
-# The tile is the one that the last chapter [chose](02_normalisation.py#choosing-the-tile).
+# dtypes of $r$, the mask and what is held, with `None` for a result that nobody wants. As for a recurrence's final
+# state, `allocate` then makes a tensor with no elements, which `unless_empty` turns into `None` for the kernel. The
+# tile is the one that the last chapter [chose](02_normalisation.py#choosing-the-tile).
 
 
 # %% tags=["ops"] module="layers.add_norm"

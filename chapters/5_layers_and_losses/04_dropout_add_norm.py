@@ -12,7 +12,8 @@
 # The [last chapter](03_add_norm_forward.py) fused dropout, the residual sum and a norm into one kernel. To train with
 # it we need the gradients of up to six tensors, and one more kernel makes them all. The calculus is short. The real
 # choice is what to keep from the forward pass, since every layer holds that in memory until its backward comes. With
-# both directions in hand, we write the public functions, and time them.
+# both directions in hand, we write the public functions, and time them. Besides that chapter, this one builds on the
+# formulas and the partial sums of [Normalisation](02_normalisation.py).
 
 # %%
 from typing import Any, NamedTuple
@@ -672,15 +673,15 @@ for benchmark in (add_norm_narrow_speed, add_norm_wide_speed, add_norm_padded_sp
 
 # %% [markdown]
 # With enough tokens, the nine passes run at nearly the speed of a copy, so the random numbers hide behind the wait for
-# memory. The peers that take their dropout from PyTorch store a mask, and make extra passes for it. Widths of 3,000 and
+# HBM. The peers that take their dropout from PyTorch store a mask, and make extra passes for it. Widths of 3,000 and
 # 5,120 lose about a tenth to their padding.
 #
 # At the left of each plot the GPU [waits for the host](../1_triton/01_start_here.py#performance), and eager PyTorch can
 # be the fastest. The host's work is hidden if larger kernels are queued ahead of ours, and a CUDA graph removes it.
 #
 # At 16,384 features, the backward spills. It holds about six values for each element, which for such a row would need
-# 98,304 registers, and a multiprocessor has 65,536. The result is right, but takes nearly twice as long as fla's. Every
-# width above 8,192 uses that tile. The cure would be to visit a row in pieces, twice: once to find the two means in the
+# 98,304 registers, and an SM has 65,536. The result is right, but takes nearly twice as long as fla's. Every width
+# above 8,192 uses that tile. The cure would be to visit a row in pieces, twice: once to find the two means in the
 # norm's formula, $\langle dn \rangle$ and $\langle n\, dn \rangle$, and once to apply them.
 #
 # ## Takeaways

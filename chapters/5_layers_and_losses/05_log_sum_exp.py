@@ -13,6 +13,9 @@
 # tensor in the model, and this chapter and the next two turn them into a loss. This one finds the few numbers that the
 # loss needs from each row of scores. It does so in one pass, although a row is too long to hold, and may not even lie
 # on one device.
+#
+# It builds on the row reductions of [the l2 norm](../1_triton/07_l2_norm.py), and borrows one small function from
+# [the DPLR rule's weights](../4_dplr/03_dplr_weights.py).
 
 # %%
 from typing import Any, NamedTuple
@@ -38,7 +41,8 @@ from fla_book.runtime import (
 # ## The problem
 #
 # The scores are called *logits*. One token has a row $z$ of them, one for each of $V$ *classes*, and $V$ is often over
-# 100,000. The *softmax* turns the row into probabilities:
+# 100,000: Qwen3-Next has 151,936, and Gemma 2 has 256,000. (This $V$ is the vocabulary's size, and not that of a head's
+# values.) The *softmax* turns the row into probabilities:
 #
 # $$
 # p_v = \frac{e^{z_v}}{\sum_u e^{z_u}} = e^{z_v - \text{lse}}, \qquad \text{lse} = \log \sum_u e^{z_u} .
@@ -62,15 +66,14 @@ assert z.exp().sum().log() == torch.inf
 lab.assert_close(z.max() + (z - z.max()).exp().sum().log(), z.logsumexp(0))
 
 # %% [markdown]
-# But this needs $m$ before it can start on $s$. A [norm](02_normalisation.py) solves that by keeping its row in
-# registers. A row of 128,256 logits in `float32` is twice the size of all a multiprocessor's registers, so it seems
-# that we must read it twice.
+# But this needs $m$ before it can start on $s$. A norm solves that by keeping its row in registers. A row of 128,256
+# logits in `float32` is twice the size of all of an SM's registers, so it seems that we must read it twice.
 #
 # ## Derivation
 #
 # Cut the row into two pieces, $a$ and $b$, and give each its own pair $(m, s)$. The pair for the whole row follows from
 # those two, with no further look at the logits. The maximum is $m = \max(m_a, m_b)$. And since
-# $e^{z - m} = e^{z - m_a}\, e^{m_a - m}$, a sum that was taken against the wrong maximum is mended by one factor:
+# $e^{z - m} = e^{z - m_a}\, e^{m_a - m}$, a sum that was taken against the wrong maximum is rescaled by one factor:
 #
 # $$
 # s = s_a\, e^{m_a - m} + s_b\, e^{m_b - m} .
@@ -106,7 +109,8 @@ m, s = merge_pairs(pieces.amax(1), (pieces - pieces.amax(1, keepdim=True)).exp()
 lab.assert_close(m + s.log(), z.logsumexp(0))
 
 # %% [markdown]
-# So a kernel can walk along the row with a running pair, and merge each tile into it. This is the *online* log-sum-exp.
+# So a kernel can loop along the row with a running pair, and merge each tile into it. This is the *online* log-sum-exp,
+# better known as the *online softmax*.
 #
 # One trap remains. Models forbid a class by giving it a logit of $-\infty$. If a whole tile is forbidden, its maximum
 # is $-\infty$ too, and $-\infty - (-\infty)$ is NaN. So we start the running maximum at a very low but *finite* number.
@@ -114,8 +118,8 @@ lab.assert_close(m + s.log(), z.logsumexp(0))
 #
 # ## Adjusting the logits
 #
-# Many models adjust their raw logits $x$ first. They multiply by a *scale* $\alpha$, and some then apply a *soft cap*
-# $c$, which bends large values so that they stay between $-c$ and $c$:
+# Many models adjust their raw logits $x$ first. Cohere's multiply them by a *scale* $\alpha$. Gemma 2 applies a *soft
+# cap* $c$, which bends large values so that they stay between $-c$ and $c$:
 #
 # $$
 # z = \alpha x, \qquad \text{or} \qquad z = c \tanh(\alpha x / c) .
@@ -123,9 +127,10 @@ lab.assert_close(m + s.log(), z.logsumexp(0))
 #
 # A cap turns $-\infty$ into $-c$, so with a cap no class is truly forbidden.
 #
-# Done inside our kernels, this costs no memory traffic. But at [ten instructions a byte](01_dropout.py), a pass has
-# time for only twenty on each 2-byte logit, so we take some care. For the exponential we take
-# [`quick_exp`](../4_dplr/03_dplr_weights.py), which skips the work that `tl.exp` does for results below $10^{-38}$.
+# Done inside our kernels, this costs no traffic to HBM. But at
+# [ten instructions a byte](01_dropout.py#from-bits-to-a-mask), a pass has time for only twenty on each 2-byte logit, so
+# we take some care. For the exponential we reuse [`quick_exp`](../4_dplr/03_dplr_weights.py), which skips the work that
+# `tl.exp` does for results below $10^{-38}$.
 #
 # Triton has no $\tanh$ that works on every device, so we build that too. With $w = e^{-2 |u|}$, which cannot overflow,
 # $\tanh |u| = (1 - w) / (1 + w)$. Near zero, $1 - w$ would lose its digits to cancellation, and there we use the Taylor
@@ -196,8 +201,8 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# A step costs one exponential for each logit, and one for each lane to mend its old sum. That is two for each logit at
-# a depth of 1, but only 1⅛ at a depth of 8. Exponentials are the slowest arithmetic here, so the depth matters.
+# A step costs one exponential for each logit, and one for each lane to rescale its old sum. That is two for each logit
+# at a depth of 1, but only 1⅛ at a depth of 8. Exponentials are the slowest arithmetic here, so the depth matters.
 
 
 # %% tags=["ops"] module="losses.log_sum_exp"
@@ -286,9 +291,10 @@ def summarise_slice(x: Tensor, target: Tensor, rank: int, ranks: int, options: L
 # %% [markdown]
 # ## Across devices
 #
-# A large model may split its vocabulary among several GPUs. Each is run by a process, called a *rank*, which holds an
-# equal slice of every row. Sending the logits around would be far too slow, and there is no need. A slice is just one
-# more kind of piece, so its pair merges by the same rule. The other two numbers simply add up.
+# A large model may split its vocabulary among several GPUs, which is one form of *tensor parallelism*. Each is run by a
+# process, called a *rank*, which holds an equal slice of every row. Sending the logits around would be far too slow,
+# and there is no need. A slice is just one more kind of piece, so its pair merges by the same rule. The other two
+# numbers simply add up.
 
 
 # %% tags=["ops"] module="losses.log_sum_exp"
@@ -434,8 +440,8 @@ with lab.rejected():
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Keep a third number, $o = \sum_v e^{z_v - m} a_v$. It is mended by the same factor as $s$, and the answer is $o / s$.
-# This is the idea behind FlashAttention.
+# Keep a third number, $o = \sum_v e^{z_v - m} a_v$. It is rescaled by the same factor as $s$, and the answer is
+# $o / s$. This is the idea behind FlashAttention.
 #
 # </details>
 

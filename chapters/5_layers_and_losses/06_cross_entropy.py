@@ -9,9 +9,10 @@
 # %% [markdown]
 # # Cross entropy
 #
-# Cross entropy is the loss that trains a language model. The [last chapter](05_log_sum_exp.py) reduced each row of
-# logits to a summary of four numbers. Here we turn the summary into the loss, with the refinements that real training
-# uses, and derive a gradient that needs just one more look at the logits.
+# Cross entropy is the loss that trains a language model, whether it is a transformer, Mamba-2 or RWKV-7. We build on
+# the [last chapter](05_log_sum_exp.py), which reduced each row of logits to a summary of four numbers. Here we turn the
+# summary into the loss, with the refinements that real training uses, and derive a gradient that needs just one more
+# look at the logits.
 
 # %%
 import math
@@ -481,8 +482,7 @@ x, target = lab.randn(4, 262144, dtype=torch.bfloat16), lab.labels(262144, 4)
 lab.assert_matches_reference(without_softmax, cross_entropy_ref, input=x, target=target, tolerance=0.01)
 
 # %% [markdown]
-# It passed. The cure is to compare the part that the label's entry drowns out, on its own. `lab.evaluate` runs a
-# function forward and backward, with the upstream gradients that we give, and returns the results by name.
+# It passed. The cure is to compare the part that the label's entry drowns out, on its own.
 
 
 # %% tags=["checks"] module="losses.cross_entropy"

@@ -11,8 +11,11 @@
 #
 # Our [cross entropy](06_cross_entropy.py) is as fast as its logits can be read. The trouble is that they exist at all:
 # for 16,384 tokens and 128,256 classes they fill 4 GB, and their gradient fills 4 GB more. Yet they are made by the
-# model's last matrix product, only to be boiled down to one number. This chapter joins that product to the loss, and
-# holds the logits of only one chunk of tokens at a time.
+# model's last matmul, only to be boiled down to one number. This chapter joins that matmul to the loss, and holds the
+# logits of only one chunk of tokens at a time. fla's GLA, Gated DeltaNet and RWKV-7 models can all train in this way.
+#
+# It builds on the last two chapters, and calls their kernels. Its chunks are any runs of tokens: unlike a recurrence's,
+# they hand on no state, and ignore the bounds of sequences.
 
 # %%
 import functools
@@ -111,7 +114,7 @@ def linear_cross_entropy_ref(
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
-    "The logits of one chunk of tokens exist at a time; they become their own gradient, which feeds two products",
+    "The logits of one chunk of tokens exist at a time; they become their own gradient, which feeds two matmuls",
     {
         "Only one chunk of the tokens has logits": [
             lab.Boxes(["done"], None, width=2),
@@ -119,7 +122,7 @@ lab.draw_boxes(
             lab.Boxes(["to come"] * 2, None, width=2),
         ],
         "They give the losses, and are overwritten": [lab.Boxes([""], None, width=2), lab.Boxes(["dL"], 1, width=2)],
-        "Two products use them up": [
+        "Two matmuls use them up": [
             lab.Boxes(["its rows of dX"], 2, width=4),
             lab.Boxes(["a term of dW"], 3, width=4),
         ],
@@ -143,12 +146,12 @@ lab.assert_close(dW, sum(dL_c.T @ X_c for dL_c, X_c in zip(dL, X.chunk(3), stric
 # There is a catch. $dL$ needs the upstream gradient $d\ell$, which arrives in the backward pass, when the logits are
 # long gone. We have two ways out.
 #
-# **Compute them again.** The backward walks the chunks a second time. This always works, and the forward keeps nothing.
-# But it takes four large products, for $L$, $L$ again, $dX$ and $dW$, where plain PyTorch takes three.
+# **Compute them again.** The backward loops over the chunks a second time. This always works, and the forward keeps
+# nothing. But it takes four large matmuls, for $L$, $L$ again, $dX$ and $dW$, where plain PyTorch takes three.
 #
 # **Form the gradients early.** If the losses are summed or averaged, every token has the *same* $d\ell$, and all the
 # gradients are proportional to it. So the forward can compute them for $d\ell = 1$ while it has the logits, and the
-# backward only multiplies by the true value. That is three products again. The price is to hold the gradients from the
+# backward only multiplies by the true value. That is three matmuls again. The price is to hold the gradients from the
 # forward until the backward, and to have wasted them if no backward comes.
 #
 # With a separate $d\ell_t$ for each token, the early way fails: $dW$ has already mixed the tokens, and no factor can
@@ -157,31 +160,32 @@ lab.assert_close(dW, sum(dL_c.T @ X_c for dL_c, X_c in zip(dL, X.chunk(3), stric
 #
 # ## The cost
 #
-# At last here is an operator on the flat part of the [roofline](../1_triton/01_start_here.py). Each product takes
-# $2\,TDV$ flops. For 16,384 tokens, 2,048 features and 128,256 classes:
+# This operator is *compute-bound*: it lies on the flat part of the [roofline](../1_triton/01_start_here.py). Each
+# matmul takes $2\,TDV$ flops. For 16,384 tokens, 2,048 features and 128,256 classes:
 
 # %%
 gpu = lab.recorded("squared_relu_speed").machine
-print(f"Three products take {3 * 2 * 16384 * 2048 * 128256 / gpu.flops_per_second * 1e3:.1f} ms.")
+print(f"Three matmuls take {3 * 2 * 16384 * 2048 * 128256 / gpu.flops_per_second * 1e3:.1f} ms.")
 print(f"The loss's three passes over the logits add {3 * 16384 * 128256 * 2 / gpu.bytes_per_second * 1e3:.1f} ms.")
 
 # %% [markdown]
-# We will not beat NVIDIA's library, cuBLAS, at a plain matrix product, so the products go to it through PyTorch. Our
-# task is to keep it at full speed.
+# We will not beat NVIDIA's library, cuBLAS, at a plain matmul, so the matmuls go to it through PyTorch. Our task is to
+# keep it at full speed.
 #
 # That sets the size of a chunk. The running sum for $dW$ must be `float32`, or each chunk would round it again. For
-# each element of $dW$, a chunk of $C$ tokens reads and writes 8 bytes, and does $2C$ flops. That is $C / 4$ flops a
-# byte. The roof begins at about 250 flops a byte, so $C$ must be at least about a thousand. We take 4,096.
+# each element of $dW$, a chunk of $C$ tokens reads and writes 8 bytes, and does $2C$ flops. That is an arithmetic
+# intensity of $C / 4$ flops a byte. The roof begins at about 250 flops a byte, so $C$ must be at least about a
+# thousand. We take 4,096.
 #
 # In memory we then hold 1.05 GB of logits, 1.05 GB of $dW$ and 0.13 GB of $dX$, against 8.4 GB for the full logits and
 # their gradient. A user can ask for more chunks with `num_chunks`, which shrinks the first of the three.
 #
-# ## The walk
+# ## The loop over chunks
 #
 # One function serves both ways. It always computes the losses. Given upstream gradients, it also computes those of
 # $dX$, $dW$ and $db$ that the three flags in `formed` ask for, so a weight that is not being trained saves a whole
-# product. The logits live in one buffer, which their gradient overwrites. `multiply` is PyTorch's matrix product, with
-# the ability to add 16-bit factors into a `float32` result.
+# matmul. The logits live in one buffer, which their gradient overwrites. `multiply` is PyTorch's matmul, with the
+# ability to add 16-bit factors into a `float32` result.
 #
 # When the vocabulary is split among ranks, each has its own rows of $W$, and so of $dW$. But $dX = dL\, W$ is a sum
 # over all the classes, so the ranks must add up their parts.
@@ -235,7 +239,7 @@ def chunked_losses(
 
 
 # %% [markdown]
-# Its backward computes the logits again: it is the same walk, now with the upstream gradients. Autograd rounds each
+# Its backward computes the logits again: it is the same loop, now with the upstream gradients. Autograd rounds each
 # result to its argument's dtype.
 
 
@@ -258,7 +262,7 @@ def recomputed_gradients(call: Call, dlosses: Tensor) -> dict[str, Tensor]:
 #
 # By the last chapter's formula, an entry of $dL$ is at most about $\alpha (1 + 2 \lambda\, \text{lse})$. We lift that
 # to 16,384, a quarter of the largest `float16`, which keeps probabilities down to $10^{-8}$ in range. The early way is
-# then the walk with the boost as every $d\ell$. It calls `.forward`, the plain function behind an operator.
+# then the same loop, with the boost as every $d\ell$. It calls `.forward`, the plain function behind an operator.
 
 
 # %% tags=["ops"] module="losses.linear_cross_entropy"
@@ -318,7 +322,7 @@ def rescale_gradients(call: Call, dtotal: Tensor) -> dict[str, Tensor]:
 
 
 # %% [markdown]
-# The public function chooses the way. It also asks the runtime's `matmul_dtype` for the dtype of the products. Under
+# The public function chooses the way. It also asks the runtime's `matmul_dtype` for the dtype of the matmuls. Under
 # *autocast*, PyTorch keeps weights in `float32` and multiplies in 16 bits, and so do we. The gradients then go straight
 # from their `float32` sums to the weights, and are never rounded to 16 bits.
 
@@ -518,7 +522,7 @@ def linear_cross_entropy_example(sample: lab.Sample) -> dict[str, Any]:
 # ## Performance
 #
 # Newer versions of PyTorch have a chunked `linear_cross_entropy` of their own, which joins the peers where it exists.
-# The `float64` reference for the errors would not fit on the card, so it too goes by chunks, with activation
+# The `float64` reference for the errors would not fit on the GPU, so it too goes by chunks, with activation
 # checkpointing.
 
 
@@ -567,12 +571,12 @@ def linear_cross_entropy_speed(T: int = 16384) -> lab.Workload:
 lab.show(linear_cross_entropy_speed, memory=True)
 
 # %% [markdown]
-# With thousands of tokens we reach about 80% in the first plot. The floor counts only the three products, so the loss's
+# With thousands of tokens we reach about 80% in the first plot. The floor counts only the three matmuls, so the loss's
 # passes over the logits explain much of the gap. With only a thousand tokens, `torch.compile` is ahead.
 #
 # In the plot of time against memory, the best place is the lower left. Our default of four chunks is level with
-# `torch.compile`, which also makes three products, and needs less than half its memory. Making the logits again adds a
-# fourth product and saves nothing, so use "none" only when you need it.
+# `torch.compile`, which also makes three matmuls, and needs less than half its memory. Making the logits again adds a
+# fourth matmul and saves nothing, so use "none" only when you need it.
 #
 # Past eight chunks, the memory stops falling. The peak has moved to the backward, where the `float32` sums and the
 # rounded gradients exist side by side. The time still rises: 32 chunks have 512 tokens each, which is below the
@@ -593,8 +597,8 @@ lab.show(linear_cross_entropy_speed, memory=True)
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# No probability is known until a token's whole row has been seen. So we would need one walk for the summaries, and a
-# second for the gradients: four products again. The running sum does move from $dW$ to the much smaller $dX$, which
+# No probability is known until a token's whole row has been seen. So we would need one loop for the summaries, and a
+# second for the gradients: four matmuls again. The running sum does move from $dW$ to the much smaller $dX$, which
 # makes this the better choice when memory matters most.
 #
 # </details>
@@ -606,7 +610,7 @@ lab.show(linear_cross_entropy_speed, memory=True)
 # <summary>Solution</summary>
 #
 # The early way only needs to know each $d\ell_t$ up to a common factor, and here $d\ell_t$ is the weight of token $t$'s
-# sequence. So give those weights to the walk as `dlosses`.
+# sequence. So give those weights to the loop as `dlosses`.
 #
 # </details>
 
@@ -624,4 +628,4 @@ lab.assert_close(dW, expected["gradient of weight"])
 # - The repository [efficient_cross_entropy](https://github.com/mgmalek/efficient_cross_entropy) describes chunking the
 #   tokens, overwriting the logits, and forming the gradients in the forward pass. fla and Liger also work this way.
 # - Wijmans and others, [Cut Your Losses](https://github.com/apple/ml-cross-entropy), go further, and compute the logits
-#   inside the loss's kernels so that none reach memory.
+#   inside the loss's kernels so that none reach HBM.

@@ -9,9 +9,13 @@
 # %% [markdown]
 # # The RWKV-7 block, and its six mixes
 #
-# So far we have built parts that any model might use. The rest of the book works towards one particular model, RWKV-7.
-# This chapter draws the map of its block, so that each kernel to come has a place and a reason. Then it writes the
-# first of them, which does almost no arithmetic, and so is a clear case of speed won by counting bytes.
+# The norms and losses of this part suit any model. The rest of it serves one, RWKV-7, whose recurrence we have
+# [already written](../4_dplr/06_chunk_rwkv7.py). This chapter draws the map of the block around that recurrence, so
+# that each kernel to come has a place and a reason. Then it writes the first of them, which does almost no arithmetic,
+# and so is a clear case of speed won by counting bytes.
+#
+# The map builds on [RWKV-7's rule](../4_dplr/01_dplr_recurrent.py), and the kernels on the partial sums of
+# [Normalisation](02_normalisation.py).
 
 # %%
 import functools
@@ -48,12 +52,13 @@ from fla_book.runtime import (
 #
 # An RWKV-7 model is a stack of identical blocks. Like a transformer's, each has two halves, which read the normalised
 # residual and add their result to it. *Time mixing* stands where attention would, and carries information along the
-# sequence. *Channel mixing* is the feed-forward layer. In the picture, the coloured steps are the kernels of this
-# chapter and the next five. The others are matrix products, which PyTorch already does well, and norms.
+# sequence. *Channel mixing* is the feed-forward layer. In the picture, the coloured steps are our kernels. We have
+# `l2norm` and the recurrence, and this chapter and the next three write the rest. The plain steps are matmuls, which
+# PyTorch already does well, and norms.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(
-    "An RWKV-7 block: token shift, six mixes, linear maps, key preparation, recurrence, gate, and channel mixing",
+    "An RWKV-7 block: token shift, six mixes, linear maps, the two keys, recurrence, gate, and channel mixing",
     [
         [lab.Step("layer norm", 0, 12, inputs={6: "the residual"})],
         [lab.Step("token_shift", 6, 12, 2, {9: "x"})],
@@ -70,16 +75,15 @@ lab.draw_flow(
 )
 
 # %% [markdown]
-# At the centre is the *recurrence*. Each head keeps a small memory, in which every token files a *value* $v$ under a
-# *key* $k$, and from which it reads with a *query* $r$. The memory fades by the *decay* $w$. The token can also erase
-# what was filed in the direction $\kappa$, by as much as its *rate* $\alpha$ says. What is read, $o$, is then
-# multiplied by a *gate* $g$.
+# At the centre is the recurrence. Recall that a token writes its value $v$ under its key $k$, and reads with its query
+# $r$. The state fades by the decay $w$, and is erased in the direction $\kappa$ at the rate $\alpha$. What is read,
+# $o$, is then multiplied by an *output gate* $g$.
 #
-# The steps above the recurrence prepare these vectors. They start from the normalised token $x$, and from $\delta$,
-# which is the previous token minus this one. Six linear maps give $r$, $w$, $k$, $v$, $\alpha$ and $g$, and $\kappa$ is
-# made from $k$. The maps for $w$, $\alpha$ and $g$ are cheap, as each is a product of two thin matrices.
+# The steps above the recurrence make these vectors. They start from the normalised token $x$, and from $\delta$, which
+# is the previous token minus this one. Six linear maps give $r$, $w$, $k$, $v$, $\alpha$ and $g$, and $\kappa$ is made
+# from $k$. The maps for $w$, $\alpha$ and $g$ are cheap, as each is a product of two thin matrices.
 #
-# We take the kernels in the order of how far back they look.
+# We take the new kernels in the order of how far back they look.
 #
 # | Kernel | Looks at | Its job |
 # |---|---|---|
@@ -87,7 +91,6 @@ lab.draw_flow(
 # | [Keys and gates](09_keys_and_gates.py) | One token | Shape the key on the way in, and the output on the way out |
 # | [Token shift](10_token_shift.py) | Two tokens | Find $\delta$ |
 # | [Channel mixing](11_channel_mixing.py) | Two tokens | The feed-forward layer |
-# | [The recurrence](../4_dplr/01_dplr_recurrent.py), and [its backward](../4_dplr/02_dplr_recurrent_backward.py) | All so far | The memory |
 #
 # ## The problem
 #
@@ -173,12 +176,12 @@ for way, passes in {"One at a time": 18 + 48, "Gradients apart": 8 + 15, "Fused 
 # ## The kernels
 #
 # We see all the tokens of a batch as the $T$ rows of one matrix. No step here sums along a row, so a tile need not span
-# one, as the norm's had to. We cut the columns into *strips*, each `BD` wide, and a tile is `BT` rows of one strip. The
-# local sum's `slot_and_channels` takes a program's id apart, here into the number of its tile and the columns of its
-# strip.
+# one, as the norm's had to. We cut the columns into *strips*, each `BD` wide, and a tile is `BT` rows of one strip.
+# [The local sum's](../1_triton/04_local_cumsum.py) `slot_and_channels` takes a program's id apart, here into the number
+# of its tile and the columns of its strip.
 #
-# A kernel can take a *tuple* of pointers. `tl.static_range` is a loop that the compiler writes out in full, once for
-# each `j`, which lets it index a tuple. There are `J` mixes, five or six.
+# There are `J` mixes, five or six. Their pointers come as tuples, which `tl.static_range` can index because it is
+# unrolled.
 
 
 # %% tags=["ops"] module="rwkv7.mixing"
@@ -204,9 +207,10 @@ def mix_kernel(
 
 
 # %% [markdown]
-# The backward sums $d\mu$ in the [two stages](02_normalisation.py) that we used for the norm's weight. Each strip gets
-# $P$ programs, which take turns at its tiles, and keep their partial sums in registers. So the grid has two axes: a
-# program's turn, and its strip. There are far fewer strips than the 65,535 that a second axis allows.
+# The backward sums $d\mu$ in the [two stages](02_normalisation.py#the-gradient-of-a-parameter) that we used for the
+# norm's weight. Each strip gets $P$ programs, which take turns at its tiles, and keep their partial sums in registers.
+# So the grid has two axes: a program's turn, and its strip. There are far fewer strips than the 65,535 that a second
+# axis allows.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
@@ -278,9 +282,10 @@ def mix_backward_kernel(
 # ### Launching
 #
 # The next chapters have more kernels of this shape, so we give the host's side a few shared parts. A tile holds 1,024
-# elements, which is one 16-byte load for each of 128 threads. It is as wide as a row, up to that limit. The backward
-# [asks early](../1_triton/04_local_cumsum.py) for its next two tiles, or for fewer if a wide dtype would take too much
-# shared memory. Three such programs fit in a multiprocessor's registers, and that keeps the memory busy.
+# elements, which is one 16-byte load for each of 128 threads. It is as wide as a row, up to that limit, so neighbouring
+# threads read neighbouring bytes, and their loads *coalesce*. The backward's loop is
+# [software pipelined](../1_triton/04_local_cumsum.py). It requests its next two tiles ahead, or fewer if a wide dtype
+# would take too much shared memory. Three such programs fit in an SM's registers, and that occupancy keeps HBM busy.
 
 
 # %% tags=["ops"] module="common.strips"
@@ -293,7 +298,7 @@ def strip_tile(D: int, elements: int = TILE) -> tuple[int, int]:
 
 
 def strip_grid(x: Tensor, tiles: int, strips: int, per_sm: int = 3) -> tuple[int, int]:
-    """P programs for each strip: as many in all as the card holds at once."""
+    """P programs for each strip: as many in all as the GPU holds at once."""
     return max(count_programs(x, tiles * strips, per_sm) // max(strips, 1), 1), strips
 
 
@@ -552,7 +557,7 @@ lab.show(mix_speed)
 #
 # Further left, our time stops shrinking, and we can even lose to `torch.compile`. The host needs about a third of a
 # millisecond to check eight arguments, make fourteen tensors and take them through autograd. In a model, that work
-# overlaps the large products that are queued ahead of it, and a CUDA graph removes it. As for the target, no kernel
+# overlaps the large matmuls that are queued ahead of it, and a CUDA graph removes it. As for the target, no kernel
 # could meet it here: the best peer itself takes less than 1.8 times the floor.
 #
 # ## Takeaways
@@ -583,8 +588,8 @@ lab.show(mix_speed)
 # <summary>Solution</summary>
 #
 # Scale row $d$ of $W$ by $\mu_d$, and call the result $W'$. Then $y\, W = x\, W + \delta\, W'$. This avoids writing
-# $y$, but the products then read both $x$ and $\delta$ in its place, so almost no traffic is saved. And it doubles
-# their flops, which cost far more than the mixing did.
+# $y$, but the matmuls then read both $x$ and $\delta$ in its place, so almost no traffic is saved. And it doubles their
+# flops, which cost far more than the mixing did.
 #
 # </details>
 
@@ -598,7 +603,7 @@ lab.assert_close(x @ W + delta @ (mu[0, :, None] * W), fused_addcmul_rwkv7(x, de
 #
 # - RWKV-7 is due to Bo Peng and others, in *RWKV-7 "Goose" with Expressive Dynamic State Evolution*. Our picture
 #   follows the [demonstration model](https://github.com/BlinkDL/RWKV-LM/blob/main/RWKV-v7/rwkv_v7_demo.py) in RWKV-LM,
-#   and leaves out details that need no kernel: the activations after some of the linear maps, a learned scale before
-#   `l2norm`, and the blending of $v$ with the first layer's.
+#   and leaves out details that later chapters add: the activations after some of the linear maps, a learned scale
+#   before `l2norm`, and the blending of $v$ with the first layer's.
 # - The cut of the block into operators, and their names, are those of `fla/ops/rwkv7` in
 #   [fla](https://github.com/fla-org/flash-linear-attention).

@@ -9,10 +9,11 @@
 # %% [markdown]
 # # Keys and gates
 #
-# Two small operators stand around the recurrence in [the block](08_mixing.py), beside
-# [the l2 norm](../1_triton/07_l2_norm.py). One prepares the key that goes in, and one finishes what comes out. Each
-# works on a single token, and is limited by memory. The three differ in which way their sums run, and this chapter
-# shows how that alone decides a kernel's shape.
+# Two small operators stand around the recurrence in [RWKV-7's block](08_mixing.py). The *key update* shapes the key
+# that goes in, and the *output gate* scales what comes out. Each works on a single token, and is memory-bound. They
+# differ from each other, and from the l2 norm, in which way their sums run, and that alone decides a kernel's shape. So
+# this chapter builds on the strips of [the last one](08_mixing.py), and on the rows of
+# [the l2 norm](../1_triton/07_l2_norm.py).
 #
 # | Operator | Sums along a head | Sums over the tokens, for a parameter |
 # |---|---|---|
@@ -34,6 +35,7 @@ from torch import Tensor
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.ops.common.arguments import require_heads, require_row
+from fla_book.ops.common.l2norm import l2norm_ref
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.reductions import store_partial, sum_partials
 from fla_book.ops.common.strips import TILE, allocate_partials, stages_for, strip_grid, strip_tile
@@ -61,7 +63,7 @@ from fla_book.runtime import (
 # %% [markdown]
 # ## The key update
 #
-# A token erases from the memory at its rate $\alpha$, which lies between 0 and 1. A token that erases little should
+# A token erases from the state at its rate $\alpha$, which lies between 0 and 1. A token that erases little should
 # perhaps also write little, with the weaker key $\alpha k$. RWKV-7 lets a learned row $\mu$ choose for each feature
 # between that and the plain $k$. It is a mix again, $k + \mu\, (\alpha k - k)$, which is
 #
@@ -153,7 +155,7 @@ def key_update_backward_kernel(
 
 # %% [markdown]
 # The host's side also follows the last chapter. Here every input is saved, so `allocate_gradients` can shape each
-# gradient after its input. It makes room only for those that `call.wants` says are needed.
+# wanted gradient after its input.
 
 
 # %% tags=["ops"] module="rwkv7.key_update"
@@ -212,8 +214,8 @@ def fused_k_rwkv7(k: Tensor, a: Tensor, ka: Tensor) -> Tensor:
 # %% [markdown]
 # ## The gated output
 #
-# Here $o$ is what a head has read from its memory, after the head's norm. Two things happen to it. First the token gets
-# a *bonus*: a direct share of its own value, which does not pass through the memory. The size $c$ of that share is the
+# Here $o$ is what a head has read from its state, after the head's norm. Two things happen to it. First the token gets
+# a *bonus*: a direct share of its own value, which does not pass through the state. The size $c$ of that share is the
 # match between its query and its key, with a learned weight $\rho_i$ on each feature. Then the gate $g$ scales the
 # result. For one head,
 #
@@ -559,7 +561,7 @@ for benchmark in (key_update_speed, gate_speed):
 #
 # - A sum along a row wants the whole row in one tile. A sum over the tokens wants a program that keeps its columns.
 #   Strips that are cut between heads give both.
-# - A value that follows from tensors that the backward reads anyway is free to make again.
+# - A parameter's gradient costs no pass of its own, if it is formed while the tile is in registers.
 #
 # ## Exercises
 #
@@ -573,6 +575,41 @@ for benchmark in (key_update_speed, gate_speed):
 #
 # </details>
 #
+# **2.** Suppose that `l2norm` and the key update read the same $k$. Write one kernel that gives both results. Which
+# tile does it need, and how many passes does it save?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# The norm sums along a head, so it needs the gate's tile, and the key update can use any. The two operators make
+# 2 + 3 passes, and one kernel makes four, since it reads $k$ once. [RWKV-7's gates](12_rwkv7_gates.py) take this idea
+# further.
+#
+# </details>
+
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 2, in code
+@jit
+def both_keys_kernel(
+    k_ptr, alpha_ptr, mu_ptr, kappa_ptr, y_ptr, H: tl.constexpr, K: tl.constexpr, BH: tl.constexpr, BK: tl.constexpr
+):
+    t, h = slot_and_channels(H, BH)
+    at, inside = head_tile(t, h, H, K, BK)
+    k, alpha = load(k_ptr, at, inside, tl.float32), load(alpha_ptr, at, inside, tl.float32)
+    mu = load(mu_ptr, at - t * H * K, inside, tl.float32)
+    tl.store(kappa_ptr + at, k / tl.sqrt(tl.sum(k * k, axis=1, keep_dims=True) + 1e-6), mask=inside)
+    tl.store(y_ptr + at, k * (1 + (alpha - 1) * mu), mask=inside)
+
+
+T, H, K, BH = 5, 3, 20, 2
+k, alpha, mu = lab.randn(T, H, K), lab.randn(T, H, K).sigmoid(), lab.randn(H, K)
+kappa, y = torch.empty_like(k), torch.empty_like(k)
+both_keys_kernel[(T * cdiv(H, BH),)](k, alpha, mu, kappa, y, H, K, BH, BK=32)
+lab.assert_close(kappa, l2norm_ref(k))
+lab.assert_close(y.flatten(1), k_update_ref(k.flatten(1), alpha.flatten(1), mu))
+
+# %% [markdown]
 # ## Sources
 #
 # - Both formulas are those of RWKV-LM's

@@ -9,10 +9,13 @@
 # %% [markdown]
 # # Token shift
 #
-# Both halves of [the block](08_mixing.py) begin by comparing each token with the one before it. That is a single
-# subtraction, and all the interest lies at the edges. A sequence's first token has no neighbour, unless the sequence is
-# the continuation of an earlier call. So this operator has a state that goes in and comes out, like that of
-# [linear attention](../2_linear_attention/01_recurrent_form.py).
+# Both halves of [RWKV-7's block](08_mixing.py) begin by comparing each token with the one before it, as RWKV-4 and
+# RWKV-6 did. That is a single subtraction, and all the interest lies at the edges. A sequence's first token has no
+# neighbour, unless the sequence is the continuation of an earlier call. So this operator has a state that goes in and
+# comes out, like that of [linear attention](../2_linear_attention/01_recurrent_form.py).
+#
+# Besides those two chapters, it builds on [Finding a chunk](../1_triton/03_finding_chunks.py), for variable-length
+# (varlen) batches.
 
 # %%
 from typing import Any, NamedTuple
@@ -93,7 +96,7 @@ lab.draw_boxes(
 
 # %% [markdown]
 # We write the reference for an ordinary batch, and [`each_sequence`](../2_linear_attention/01_recurrent_form.py)
-# extends it to packed input.
+# extends it to packed sequences.
 
 
 # %% tags=["ops"] module="layers.token_shift"
@@ -162,8 +165,8 @@ lab.assert_close(dmu, (delta * dy).sum((0, 1)))
 # ## The kernels
 #
 # Triton cannot slide a tile by one row. Instead we load it twice, the second time from addresses one row earlier. That
-# looks like an extra pass, but is not. The card keeps recently read bytes on the chip, in its own caches (no relation
-# of our `cache`), and all but one row of the second tile has only just been fetched.
+# looks like an extra pass, but is not. The GPU keeps recently read bytes on the chip, in its L1 and L2 caches (no
+# relation of our `cache`), and all but one row of the second tile has only just been fetched.
 #
 # A program takes one [chunk](../1_triton/03_finding_chunks.py) of `BT` tokens in one strip, so a tile never spans two
 # sequences. The row before a sequence's first token belongs to another sequence, and must not be read at all.

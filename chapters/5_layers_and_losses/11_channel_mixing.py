@@ -9,9 +9,13 @@
 # %% [markdown]
 # # Channel mixing
 #
-# The second half of [the block](08_mixing.py) is a feed-forward layer, with a token shift in front. It holds two thirds
-# of a block's weights. Nearly all its time goes to matrix products that we cannot improve, so this chapter is about
-# what is left to win: the passes between the products, and above all the memory that is held for the backward.
+# The second half of [RWKV-7's block](08_mixing.py) is a feed-forward layer, with a token shift in front. It holds two
+# thirds of a block's weights. Nearly all its time goes to matmuls that we cannot improve, so this chapter is about what
+# is left to win: the passes between the matmuls, and above all the memory that is held for the backward.
+#
+# Without the shift, this is also the feed-forward layer of Nemotron. We build on the squared ReLU of
+# [Start here](../1_triton/01_start_here.py), on [Token shift](10_token_shift.py), and on the matmuls of
+# [Linear cross entropy](07_linear_cross_entropy.py).
 
 # %%
 from typing import Any
@@ -95,7 +99,7 @@ def channel_mixing_rwkv7_torch(
 # %% [markdown]
 # ## The backward pass
 #
-# A product $y = z\, W$ hands back $dz = dy\, W^\top$ and $dW = z^\top dy$, as we saw for the
+# A matmul $y = z\, W$ hands back $dz = dy\, W^\top$ and $dW = z^\top dy$, as we saw for the
 # [linear loss](07_linear_cross_entropy.py). Going through the steps from last to first,
 #
 # $$
@@ -126,27 +130,27 @@ lab.assert_close(dm, dh @ Wk.T)
 # %% [markdown]
 # ## The cost
 #
-# There are two products forward and four backward, each of $2\, T D F$ flops, where $T$ counts all the tokens. Between
+# There are two matmuls forward and four backward, each of $2\, T D F$ flops, where $T$ counts all the tokens. Between
 # them, the shift makes five passes over a narrow tensor, and the activation five over a wide one. For 8 × 4,096 tokens,
 # $D = 2048$ and $F = 8192$:
 
 # %%
 gpu, T, D, F = lab.recorded("squared_relu_speed").machine, 8 * 4096, 2048, 8192
-print(f"Six products: {6 * 2 * T * D * F / gpu.flops_per_second * 1e3:.1f} ms")
+print(f"Six matmuls: {6 * 2 * T * D * F / gpu.flops_per_second * 1e3:.1f} ms")
 print(f"The activation: {5 * T * F * 2 / gpu.bytes_per_second * 1e3:.1f} ms")
 print(f"The shift: {5 * T * D * 2 / gpu.bytes_per_second * 1e3:.1f} ms")
 print(f"One wide tensor takes {T * F * 2 / 1e6:.0f} MB.")
 
 # %% [markdown]
-# The products dominate, and cuBLAS runs them at the card's limit. What we can choose is which wide tensors to hold from
+# The matmuls dominate, and cuBLAS runs them at the GPU's limit. What we can choose is which wide tensors to hold from
 # the forward until the backward. Every layer holds its own, so this decides how large a batch fits.
 #
 # | Hold | Wide tensors | Extra work in the backward |
 # |---|---|---|
 # | $h$ and $z$ | 2 | None |
-# | Neither | 0 | A seventh product and two passes, to make both again |
+# | Neither | 0 | A seventh matmul and two passes, to make both again |
 # | $h$ | 1 | One pass, if the kernel for $dh$ also writes $z$ |
-# | $z$ | 1 | A square root for each element, which hides behind the memory |
+# | $z$ | 1 | A square root for each element, which hides behind the wait for HBM |
 #
 # We hold $z$. Then $h$ is no longer needed once it has been squared, so $z$ can be written over it. In the same way
 # $dh$ can overwrite $dz$. Both buffers are our own, so no caller can notice. And it is safe, because each element is
@@ -175,7 +179,7 @@ def from_square_kernel(
 
 
 # %% [markdown]
-# The two products and the activation form one operator. It returns the wide tensors as by-products, so that they can be
+# The two matmuls and the activation form one operator. It returns the wide tensors as by-products, so that they can be
 # saved. `multiply` takes transposed matrices without copying them, so the weights of an `nn.Linear` can be passed as
 # `linear.weight.T`.
 
@@ -194,7 +198,7 @@ def feed_forward(
 
 
 # %% [markdown]
-# The backward skips each product whose result nobody wants. With frozen weights, that is half of them, and $m$ need not
+# The backward skips each matmul whose result nobody wants. With frozen weights, that is half of them, and $m$ need not
 # be held either. In the tail of a packed row $m$ is zero, and so are $z$, $y$ and $dh$. But $dW_v$ sums $z^\top dy$
 # over all the tokens, and a zero in $z$ would not cancel a NaN in $dy$. So we clear the tail of $dy$ first.
 
@@ -235,7 +239,7 @@ def feed_forward_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
 
 
 # %% [markdown]
-# The public function joins this to the shift. Under autocast the products run in 16 bits, and the shift writes $m$
+# The public function joins this to the shift. Under autocast the matmuls run in 16 bits, and the shift writes $m$
 # straight in that dtype.
 
 
@@ -373,7 +377,7 @@ def channel_mixing_example(sample: lab.Sample) -> dict[str, Any]:
 # %% [markdown]
 # ## Performance
 #
-# The floor here is the time of the six products alone.
+# The floor here is the time of the six matmuls alone.
 
 
 # %% tags=["checks"] module="rwkv7.channel_mixing"
@@ -414,18 +418,18 @@ def channel_mixing_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
 lab.show(channel_mixing_speed, memory=True)
 
 # %% [markdown]
-# The time is the products plus the ten passes, much as we predicted. `torch.compile` does the same six products, and at
+# The time is the matmuls plus the ten passes, much as we predicted. `torch.compile` does the same six matmuls, and at
 # the table's size comes out level with us, in time and in memory. fla makes $h$ again in its backward, and pays for
-# that seventh product. A card slows down as large products heat it, so differences of a few percent here change from
-# run to run.
+# that seventh matmul. A GPU slows down as large matmuls heat it, so differences of a few percent here change from run
+# to run.
 #
 # The second plot shows what `inplace` buys: one wide tensor, at no cost in time. It plots the peak during one layer's
 # forward and backward, so it gives fla no credit for holding less in between.
 #
 # ## Takeaways
 #
-# - When products dominate, leave them to cuBLAS, and compete on memory.
-# - If one saved tensor follows cheaply from another, hold only the one that a product needs.
+# - When matmuls dominate, leave them to cuBLAS, and compete on memory.
+# - If one saved tensor follows cheaply from another, hold only the one that a matmul needs.
 # - Overwrite only buffers that you allocated yourself, and never one that a second backward pass would read.
 #
 # ## Exercises
@@ -454,7 +458,7 @@ assert torch.equal(*(torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# It saves 24 wide tensors of 537 MB, or 12.9 GB. Holding neither adds one product to six, and two wide passes to five,
+# It saves 24 wide tensors of 537 MB, or 12.9 GB. Holding neither adds one matmul to six, and two wide passes to five,
 # so the layer takes about a sixth longer. Activation checkpointing offers that kind of trade for any layer.
 #
 # </details>

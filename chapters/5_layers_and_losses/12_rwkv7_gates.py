@@ -7,11 +7,15 @@
 # ---
 
 # %% [markdown]
-# # Between the maps and the recurrence
+# # RWKV-7's gates
 #
-# We now have a kernel for every coloured box in [the map of the block](08_mixing.py). The remaining six chapters put
-# them to work in a language model. But first comes the question that should come before any new kernel: where does the
-# time go? The answer sends us to the small steps that the map left out, and this chapter and the next fuse them.
+# We now have a kernel for every coloured box in [the map of the block](08_mixing.py). The next part puts them to work
+# in a language model. But first comes the question that should come before any new kernel: where does the time go? The
+# answer sends us to the small steps that the map left out, and this chapter and the next fuse them. Most of those steps
+# are *gates*: sigmoids that say how much to forget, to erase or to blend.
+#
+# This chapter builds on the tile of heads in [Keys and gates](09_keys_and_gates.py), and on the functions of
+# [Normalisation](02_normalisation.py).
 
 # %%
 import functools
@@ -54,7 +58,7 @@ from fla_book.runtime import (
 # ## Where the time goes
 #
 # Suppose that we build the model from the operators so far, and let PyTorch do the rest. A *profiler* lists every
-# kernel that the card runs, with its time. Here is that list for one forward and backward pass, summed by kind. The
+# kernel that the GPU runs, with its time. Here is that list for one forward and backward pass, summed by kind. The
 # model has 12 layers of 768 features, and takes 8 × 4,096 tokens. [A later chapter](../6_models/02_language_model.py)
 # shows how it was recorded.
 
@@ -63,9 +67,9 @@ profile = lab.outcome("step_profile")
 lab.plot_bars(f"One step, before fusing, on an {profile.machine.card}", "ms", {"before": profile.findings["before"]})
 
 # %% [markdown]
-# The matrix products lead, as they should. But second place does not go to the recurrence, on which we spent five
-# chapters. It goes to the sigmoids, products and sums that we left to PyTorch, which take a quarter of the step. They
-# lie on both sides of the recurrence, and we begin with the way in.
+# The matmuls lead, as they should. But second place does not go to the recurrence, on which we spent a whole part of
+# the book. It goes to the elementwise sigmoids, products and sums that we left to PyTorch, which take a quarter of the
+# step. They lie on both sides of the recurrence, and we begin with the way in.
 #
 # ## The problem
 #
@@ -84,10 +88,11 @@ lab.plot_bars(f"One step, before fusing, on an {profile.machine.card}", "ms", {"
 # \end{aligned}
 # $$
 #
-# All products are elementwise. The constant $\lambda = e^{-1/2} \approx 0.607$ is the reason that RWKV-7's decays are
-# always [mild](../4_dplr/04_dplr_rule.py). The four rows $w_0$, $\alpha_0$, $\nu$ and $\mu$ are learned, and the code
-# calls them `w0`, `a0`, `k_k` and `k_a`. We met both keys in [Keys and gates](09_keys_and_gates.py). The recurrence
-# takes $w$, $k'$, $a$ and $b$, and needs neither $\alpha$ nor $\kappa$.
+# All products are elementwise. The constant $\lambda = e^{-1/2} \approx 0.607$ is the reason that RWKV-7's decay is
+# always [bounded](../4_dplr/04_dplr_rule.py), so that the chunked kernel can take its fast way. The four rows $w_0$,
+# $\alpha_0$, $\nu$ and $\mu$ are learned, and the code calls them `w0`, `a0`, `k_k` and `k_a`. We met $\kappa$ in
+# [the l2 norm](../1_triton/07_l2_norm.py), and $k'$ in [the key update](09_keys_and_gates.py#the-key-update). The
+# recurrence takes $w$, $k'$, $a$ and $b$, and needs neither $\alpha$ nor $\kappa$.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(
@@ -185,8 +190,8 @@ for ours, expected in zip(by_hand, torch.autograd.grad(outputs, inputs, upstream
 # ## The kernels
 #
 # There is a sum along each head, and there are sums over the tokens. That was the case for
-# [the gate](09_keys_and_gates.py) too, so we take its tile: `BH` heads of one token, with a head in each row. With this
-# many tensors of one shape, it pays to load and store them as tuples.
+# [the output gate](09_keys_and_gates.py#the-gated-output) too, so we take its tile: `BH` heads of one token, with a
+# head in each row. With this many tensors of one shape, it pays to load and store them as tuples.
 
 
 # %% tags=["ops"] module="rwkv7.heads"
@@ -212,7 +217,8 @@ def store_partials(ptr: tl.tensor, at: tl.tensor, sums: tl.tuple, inside: tl.ten
 
 
 # %% [markdown]
-# The kernels are now the formulas, line for line. As in `l2norm`, the norm's own functions give $\kappa$ and $dp$.
+# The kernels are now the formulas, line for line. An l2 norm is an RMS norm whose sum is divided by 1, so with `D=1`
+# the norm's own functions give $\kappa$ and $dp$.
 
 
 # %% tags=["ops"] module="rwkv7.gates"
@@ -437,9 +443,9 @@ for ours, expected in zip([(1 - m) * dy, m * dy, dz, dz.sum(0)], torch.autograd.
     lab.assert_close(ours, expected)
 
 # %% [markdown]
-# That is four passes forward and seven backward. The blend shares no tensor with the keys' preparation, so one kernel
-# for both would save nothing. It has no sum along a head either. But the tile of heads serves all the same, and then
-# the host's side is already written.
+# That is four passes forward and seven backward. The blend shares no tensor with the gates above, so one kernel for
+# both would save nothing. It has no sum along a head either. But the tile of heads serves all the same, and then the
+# host's side is already written.
 
 
 # %% tags=["ops"] module="rwkv7.value_residual"
@@ -637,7 +643,7 @@ def head_workload(function: Any, reference: Any, by_steps: Any, names: Any, T: i
     return lab.Workload(function, reference, inputs, least_bytes, backward=True, peers=peers, alternatives=others)
 
 
-@lab.benchmark("Preparation, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
+@lab.benchmark("RWKV-7's gates, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
 def prepare_speed(T: int = 4096) -> lab.Workload:
     return head_workload(prepare_rwkv7, prepare_rwkv7_ref, gates_by_steps, GATES_NAMES, T, 17)
 
@@ -652,7 +658,7 @@ lab.show(prepare_speed)
 lab.show(blend_speed)
 
 # %% [markdown]
-# With enough tokens, both run at nearly the speed of a copy. The preparation is about four times as fast as its steps,
+# With enough tokens, both run at nearly the speed of a copy. The gates are about four times as fast as their steps,
 # much as the count of passes said. `torch.compile` gets part of the way. On the left, where we wait for the host, it
 # even passes our blend.
 #
@@ -695,4 +701,4 @@ assert slopes[1] / slopes[0] > 4
 # ## Sources
 #
 # - The formulas are those of the [training code](https://github.com/BlinkDL/RWKV-LM/tree/main/RWKV-v7/train_temp) in
-#   RWKV-LM. It too fuses the keys' preparation and the value residual, in CUDA.
+#   RWKV-LM. It too fuses these gates and the value residual, in CUDA.

@@ -7,10 +7,15 @@
 # ---
 
 # %% [markdown]
-# # A norm for each head, with the gate
+# # The gated group norm
 #
-# [The last chapter](12_rwkv7_gates.py) fused the way into the recurrence. This one fuses the way out, where a norm and
-# the gate follow each other. We have derived both before, so it is a short exercise in joining two backward passes.
+# [The last chapter](12_rwkv7_gates.py) fused the way into the recurrence. This one fuses the way out, where a norm of
+# each head and the output gate follow each other. It builds on [Normalisation](02_normalisation.py) and
+# [Keys and gates](09_keys_and_gates.py), which derived the two, so it is a short exercise in joining two backward
+# passes.
+#
+# Many recurrent layers end in this way. In fla, RetNet, GLA, Gated DeltaNet and KDA take an RMS norm of each head, and
+# then apply a gate. We write RWKV-7's version, which has a layer norm, and a bonus before the gate.
 
 # %%
 from typing import Any
@@ -41,10 +46,10 @@ from fla_book.runtime import Call, accumulator_dtype, allocate_gradients, jit, o
 # %% [markdown]
 # ## The problem
 #
-# What a head reads from its memory can be of any size. One head may sum thousands of tokens, while its neighbour
-# forgets within three. So each head's output $o$ gets a [layer norm](02_normalisation.py) of its own, over its $K$
-# features. This is also called a *group norm*. Then come the [bonus and the gate](09_keys_and_gates.py). For one head
-# of one token,
+# What a head reads from its state can be of any size. One head may sum thousands of tokens, while its neighbour forgets
+# within three. So each head's output $o$ gets a [layer norm](02_normalisation.py) of its own, over its $K$ features.
+# This is also called a *group norm*. Then come the [bonus and the gate](09_keys_and_gates.py). For one head of one
+# token,
 #
 # $$
 # \begin{aligned}
@@ -319,7 +324,7 @@ def group_norm_by_steps(
     return gate_output_correction(torch.addcmul(bias, n, weight), r, k, r_k, v, g)
 
 
-@lab.benchmark("Norm and gate, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
+@lab.benchmark("Gated group norm, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
 def finish_speed(T: int = 4096) -> lab.Workload:
     return head_workload(finish_rwkv7, finish_rwkv7_ref, group_norm_by_steps, GROUP_NORM_NAMES, T, 17)
 
@@ -334,7 +339,7 @@ lab.show(finish_speed)
 # ## Takeaways
 #
 # - The backward of two fused steps is their two backwards in turn, with the gradient between them left in registers.
-# - A step that reads no new tensor is free, once it is inside a kernel that is bound by memory.
+# - A step that reads no new tensor is free, once it is inside a kernel that is memory-bound.
 # - A constant such as $\varepsilon$ belongs to the model. Check it on inputs where it matters.
 #
 # ## Exercises
@@ -372,3 +377,5 @@ lab.assert_close(finish_rwkv7(o / 8, *others, eps=1e-5), finish_rwkv7(o, *others
 # - The formula and its $\varepsilon$ are those of the
 #   [training code](https://github.com/BlinkDL/RWKV-LM/tree/main/RWKV-v7/train_temp) in RWKV-LM, which fuses the same
 #   steps in CUDA.
+# - The other models' gated norms are in
+#   [fla's layers](https://github.com/fla-org/flash-linear-attention/tree/main/fla/layers).

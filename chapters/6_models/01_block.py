@@ -7,12 +7,16 @@
 # ---
 
 # %% [markdown]
-# # The block, piece by piece
+# # RWKV-7's block, piece by piece
 #
 # Every kernel is now written. In this chapter we give them weights, and join them into the block that
-# [we once drew](../5_layers_and_losses/08_mixing.py). There is no new mathematics, but there is a new kind of risk.
-# Each operator has been checked alone, and yet a model can still be wrong in its wiring: two arguments swapped, or a
-# state not handed on. So we build the block in a way that lets us run it both with our kernels and without.
+# [the last part drew](../5_layers_and_losses/08_mixing.py). There is no new mathematics, but there is a new kind of
+# risk. Each operator has been checked alone, and yet a model can still be wrong in its wiring: two arguments swapped,
+# or a state not handed on. So we build the block in a way that lets us run it both with our kernels and without.
+#
+# It builds on that map, on [RWKV-7's gates](../5_layers_and_losses/12_rwkv7_gates.py) and the
+# [gated group norm](../5_layers_and_losses/13_gated_group_norm.py), and on
+# [chunked RWKV-7](../4_dplr/06_chunk_rwkv7.py). Of the other operators, you need only know what they compute.
 
 # %%
 import dataclasses
@@ -49,9 +53,9 @@ from fla_book.runtime.weights import fill_from_whole, without_wrappers
 # ## Two sets of parts
 #
 # We have two kernels for the recurrence. The [chunked one](../4_dplr/06_chunk_rwkv7.py) is for training, and for
-# reading a prompt. The [recurrent one](../4_dplr/01_dplr_recurrent.py) is for when each sequence brings a single token,
-# which would leave a chunk almost empty. The choice follows from the shapes alone, so the host need not look at the
-# data.
+# prefill, the reading of a prompt. The [recurrent one](../4_dplr/01_dplr_recurrent.py) is for decoding, when each
+# sequence brings a single token, which would leave a chunk almost empty. The choice follows from the shapes alone, so
+# the host need not look at the data.
 
 
 # %% tags=["ops"] module="rwkv7.block"
@@ -65,8 +69,8 @@ def recur(
 
 # %% [markdown]
 # The recurrence's reference takes one token at a time, and autograd would hold a state for each. That is too slow to
-# train with. But we have already written [a chunk in plain PyTorch](../4_dplr/03_dplr_weights.py), and RWKV-7's decays
-# are mild enough for its one split. A loop around it makes a recurrence that a CPU can afford.
+# train with. But we have already written [a chunk in plain PyTorch](../4_dplr/03_dplr_weights.py), and RWKV-7's bounded
+# decay allows its one split. A loop around it makes a recurrence that a CPU can afford.
 
 
 # %% tags=["ops"] module="rwkv7.block"
@@ -88,10 +92,11 @@ def plain_chunks(tokens: list[Tensor], S: Tensor) -> tuple[Tensor, Tensor]:
 
 
 # %% [markdown]
-# The references cut packed sequences apart by reading `cu_seqlens` on the host, which `torch.compile` and `vmap` cannot
-# follow. So the plain model does what the kernels do, and gives each chunk a [slot](../1_triton/03_finding_chunks.py),
-# whose number follows from the shapes alone. It fills each slot up with zeros, since a token of zeros leaves the state
-# as it is. The loop then runs over the slots, and changes to a sequence's initial state at its first one.
+# The references cut packed (varlen) sequences apart by reading `cu_seqlens` on the host, which `torch.compile` and
+# `vmap` cannot follow. So the plain model does what the kernels do, and gives each chunk a
+# [slot](../1_triton/03_finding_chunks.py), whose number follows from the shapes alone. It fills each slot up with
+# zeros, since a token of zeros leaves the state as it is. The loop then runs over the slots, and changes to a
+# sequence's initial state at its first one.
 
 
 # %% tags=["ops"] module="rwkv7.block"
@@ -101,7 +106,7 @@ def rows_or_zeros(x: Tensor, index: Tensor, exists: Tensor) -> Tensor:
     return padded.index_select(0, torch.where(exists, index, len(x)).flatten()).unflatten(0, index.shape)
 
 
-def walk_in_slots(tokens: list[Tensor], initial: Tensor, bounds: Tensor, C: int) -> tuple[Tensor, Tensor]:
+def plain_chunks_in_slots(tokens: list[Tensor], initial: Tensor, bounds: Tensor, C: int) -> tuple[Tensor, Tensor]:
     N, T, device = len(initial), tokens[0].shape[1], bounds.device
     first_slots = bounds // C + torch.arange(N + 1, device=device)
     slot = torch.arange(T // C + N, device=device)
@@ -136,7 +141,7 @@ def recur_plainly(
         elif N == 0:
             o = 0 * v
         else:
-            o, S = walk_in_slots(tokens, S, cu_seqlens.long(), PLAIN_CHUNK if T > N else 1)
+            o, S = plain_chunks_in_slots(tokens, S, cu_seqlens.long(), PLAIN_CHUNK if T > N else 1)
         return o.to(v.dtype), S
 
 
@@ -174,7 +179,8 @@ def channel_mix_plainly(
 
 # %% [markdown]
 # Now each job has two functions with the same arguments. We gather them into two sets of `Parts`, and a block is told
-# which set to use. So the model is written just once, and the two versions share their weights.
+# which set to use. So the model is written just once, and the two versions share their weights. The part `prepare` is
+# RWKV-7's gates, and `finish` is the gated group norm, after their public functions.
 #
 # A fused part reads the weights of a module, such as an `nn.LayerNorm`, and never calls it. But people change what a
 # module does. They add a *hook*, a function that runs with each call, or they wrap it in an *adapter* for fine-tuning,
@@ -274,7 +280,8 @@ print(usual_inner_widths(768))
 # The weights have the names and shapes that they have in the official *checkpoints*, the files of trained weights, so
 # that saving a model will need no translation. A row is stored as `[1, 1, D]`, and we view it as `[H, K]` where a
 # kernel wants heads. The tokens go through the maps as the rows of one matrix, which spares the host a reshape at each
-# product. The module `ln_x` is the [head norm](../5_layers_and_losses/13_gated_group_norm.py).
+# matmul. The module `ln_x` holds the weight and the bias of the
+# [gated group norm](../5_layers_and_losses/13_gated_group_norm.py).
 
 
 # %% tags=["ops"] module="rwkv7.block"
@@ -620,8 +627,8 @@ with lab.rejected():
 # <summary>Solution</summary>
 #
 # Time mixing has four square matrices, and channel mixing two of $4 D^2$ each. So it is $12 D^2$, and at $D = 768$ the
-# low-rank maps add $0.75\, D^2$. The state is $H K^2 + 2 D = 66\, D$ numbers. A transformer's layer keeps $2 D$ for
-# each token, so it draws level after 33 tokens.
+# low-rank maps add $0.75\, D^2$. The state is $H K^2 + 2 D = 66\, D$ numbers. A transformer layer's KV cache keeps
+# $2 D$ for each token, so it draws level after 33 tokens.
 #
 # </details>
 

@@ -12,7 +12,7 @@
 # A language model reads tokens, and after each one says how likely every possible next token is. Ours is an embedding,
 # a stack of [blocks](01_block.py), a norm, and the [head](../5_layers_and_losses/07_linear_cross_entropy.py), the
 # linear map that makes the logits. In this chapter we build it and check it whole. Then we count what a training step
-# should cost, and measure it.
+# should cost, and measure it. It builds on the last chapter, and on the one about the head.
 
 # %%
 import copy
@@ -163,7 +163,7 @@ def train_a_twin(sizes: tuple[int, int, int, InnerWidths], a_weight: Tensor, *ba
 # To train, we need the loss and not the logits, and
 # [linear cross entropy](../5_layers_and_losses/07_linear_cross_entropy.py) gives it without ever holding them all. It
 # would be natural to give that a method of its own. But PyTorch's wrappers, which compile a model or spread it over
-# several cards, take hold only when the model is *called*. So `forward` does both jobs, and `loss` merely calls the
+# several GPUs, take hold only when the model is *called*. So `forward` does both jobs, and `loss` merely calls the
 # model. A head that is not [plain](01_block.py#two-sets-of-parts) must be called too, and then the logits are held
 # after all.
 #
@@ -343,8 +343,8 @@ print("A layer's state:", [list(each.shape) for each in model(tokens)[1][0]])
 # shapes that we are about to time and to train, since each shape compiles to other code. For them, the `float64` model
 # has to save memory: it checkpoints its blocks, and makes its logits a piece at a time.
 #
-# In 16 bits there is a snag. Now and then the recurrence's output for one head is nearly zero, and [its
-# norm](../5_layers_and_losses/13_gated_group_norm.py) then magnifies every rounding error by up to
+# In 16 bits there is a snag. Now and then the recurrence's output for one head is nearly zero, and
+# [its group norm](../5_layers_and_losses/13_gated_group_norm.py) then magnifies every rounding error by up to
 # $1 / \sqrt\varepsilon = 40$. A few such tokens can move a gradient by a tenth or more, in the plain model just as in
 # ours. A tolerance that wide would hide faults, so the 16-bit cases raise that norm's $\varepsilon$ to 1.
 
@@ -448,7 +448,7 @@ with lab.rejected():
 # Each weight of a matrix costs a token two flops forward, and four backward. A block has $12.75\, D^2$ such weights, as
 # the last chapter's first exercise found, and the head has $V D$. The embedding is only looked up.
 #
-# Between the products come our own kernels, whose passes we counted in their chapters. A norm makes eight in place of
+# Between the matmuls come our own kernels, whose passes we counted in their chapters. A norm makes eight in place of
 # nine, since with no dropout its two input gradients are one tensor. A pass over channel mixing's wide tensor counts as
 # four. Where two operators read one tensor, autograd makes three more to add its gradients. That happens to the input
 # of time mixing, to $r$, $k$ and $v$, and to `v_first`.
@@ -458,27 +458,27 @@ gpu, T, D, V, layers = lab.recorded("model_speed").machine, 8 * 4096, 768, 65536
 passes = {
     "two norms": 2 * 8,
     "shift and mixes": 4 + 17,
-    "preparation and value residual": 17 + 11,
+    "gates and value residual": 17 + 11,
     "recurrence": 39,
-    "norm and gate": 17,
+    "gated group norm": 17,
     "channel mixing": 5 + 4 * 5,
     "adding gradients": 5 * 3,
 }
 one_pass = T * D * 2 / gpu.bytes_per_second * 1e3
-print(f"The blocks' products: {6 * T * layers * 12.75 * D**2 / gpu.flops_per_second * 1e3:.0f} ms")
-print(f"The head's products: {6 * T * V * D / gpu.flops_per_second * 1e3:.0f} ms")
+print(f"The blocks' matmuls: {6 * T * layers * 12.75 * D**2 / gpu.flops_per_second * 1e3:.0f} ms")
+print(f"The head's matmuls: {6 * T * V * D / gpu.flops_per_second * 1e3:.0f} ms")
 print(f"{sum(passes.values())} passes in each block: {layers * sum(passes.values()) * one_pass:.0f} ms")
 
 # %% [markdown]
-# So in a model this narrow, moving the activations takes longer than multiplying by the blocks' weights. The products
+# So in a model this narrow, moving the activations takes longer than multiplying by the blocks' weights. The matmuls
 # grow with $D^2$ and the passes with $D$, so our kernels matter most to small models.
 #
 # ## Performance
 #
 # We time the loss and all the gradients, in `bfloat16`. The peer is fla's `RWKV7ForCausalLM` with its default settings,
 # apart from taking our sizes. It is given our weights, under its own names, so its error can be measured too. "Before
-# fusing" has the step-by-step versions of the preparation, the value residual, and the norm with its gate. The floor
-# counts only the products.
+# fusing" has the step-by-step versions of the gates, the value residual and the gated group norm. The floor counts only
+# the matmuls.
 
 # %% tags=["checks"] module="rwkv7.language_model"
 BY_STEPS = dataclasses.replace(KERNELS, prepare=gates_by_steps, blend=blend_by_steps, finish=group_norm_by_steps)
@@ -551,16 +551,16 @@ lab.show(model_speed, memory=True)
 # around the recurrence saved about a fifth of our time. Checkpointing cuts the memory to a seventh.
 #
 # Further left, each curve about halves as $T$ does. That means that fewer tokens take hardly less time, so there we are
-# timing the host. It needs about 70 ms to launch our step, and only at the full size does the card outlast it. fla
-# needs about half as much again. Checkpointing runs each forward twice, so the host takes as long as the card even at
-# the full size. For a model this small, keep the batches large: with a slower host, even these would wait.
+# timing the host. It needs about 70 ms to launch our step, and only at the full size does the GPU outlast it. fla needs
+# about half as much again. Checkpointing runs each forward twice, so the host takes as long as the GPU even at the full
+# size. For a model this small, keep the batches large: with a slower host, even these would wait.
 #
 # The errors are the largest among some 400 gradients, with the real $\varepsilon$. So they show the snag that we met in
 # the checks, and depend on a few unlucky tokens. Do not rank the contenders by them.
 #
 # ### Where the time goes
 #
-# PyTorch's profiler gives the name and the time of each kernel that the card ran. We sort them into kinds by their
+# PyTorch's profiler gives the name and the time of each kernel that the GPU ran. We sort them into kinds by their
 # names. An *experiment*, like a benchmark, is run on a GPU and recorded.
 
 # %% tags=["checks"] module="rwkv7.language_model"
@@ -605,12 +605,12 @@ lab.plot_bars("One step, before and after fusing", "ms", lab.findings(step_profi
 # %% [markdown]
 # Fusing took away about five sixths of PyTorch's small steps, and added little to our own kernels. Most of those take
 # about what their passes predicted. A pass in all twelve blocks is 0.2 ms, so the 17 + 11 + 17 passes of "keys, values,
-# gate" should take about 9 ms, and they do. But the recurrence takes about twice its count, where [in its own
-# benchmark](../4_dplr/05_dplr_backward.py) it took about 1.4 times. It walks each head's chunks in turn, and this batch
-# has just 96 heads for 132 count_sms. The products take about a quarter longer than at the card's best rate, and
+# gate" should take about 9 ms, and they do. But the recurrence takes about twice its count, where
+# [in its own benchmark](../4_dplr/05_dplr_backward.py) it took about 1.4 times. It takes each head's chunks in turn,
+# and this batch has just 96 heads for 132 SMs. The matmuls take about a quarter longer than at the GPU's best rate, and
 # the count left out the cross entropy's passes over the logits.
 #
-# Nearly half of the step is now matrix products, which no fusing can remove.
+# Nearly half of the step is now matmuls, which no fusing can remove.
 #
 # ## Takeaways
 #

@@ -11,7 +11,9 @@
 #
 # [Our model](02_language_model.py) can score a text. In this chapter we make it write one, and then save the model and
 # open it again. The cost of writing is quite unlike that of training: there is hardly any arithmetic, and the slowest
-# part is the host. The chapter ends with the finished class, `RWKV7`.
+# part is the host. The chapter ends with the finished class, `RWKV7`. Besides the last chapter, it builds on prefill
+# and [decoding](../3_delta_rules/05_delta_decoding.py), and on the CUDA graphs of
+# [Packed sequences](../1_triton/02_packed_sequences.py).
 
 # %%
 import argparse
@@ -90,8 +92,8 @@ def draw_tokens(logits: Tensor, temperature: float, top_p: float, generator: tor
 # A step of [decoding](../3_delta_rules/05_delta_decoding.py) reads only the state, so the millionth token costs what
 # the first did.
 #
-# What is that cost? For one sequence, each weight is read once and used once, so the floor is set by the memory. For
-# the last chapter's model of 12 layers, in `bfloat16`:
+# What is that cost? For one sequence, each weight is read once and used once, so the floor is set by HBM's bandwidth.
+# For the last chapter's model of 12 layers, in `bfloat16`:
 
 # %%
 gpu, weights = lab.recorded("squared_relu_speed").machine, 12 * 12.75 * 768**2 + 65536 * 768
@@ -99,13 +101,13 @@ print(f"Reading the weights: {2 * weights / gpu.bytes_per_second * 1e3:.2f} ms")
 
 # %% [markdown]
 # But a block launches some 25 kernels, so a token takes about 300 launches, and Python needs tens of microseconds for
-# each. The card would be idle nearly all the time. The cure is a [CUDA graph](../1_triton/02_packed_sequences.py),
-# which records the launches once and replays them all in one call.
+# each. The GPU would be idle nearly all the time. The cure is a [CUDA graph](../1_triton/02_packed_sequences.py), which
+# records the launches once and replays them all in one call.
 #
 # A graph replays the same kernels on the same addresses. So its inputs must live in buffers that never move. We copy
 # each new token into such a buffer, and the last thing that the graph does is to copy the new state over the old. With
-# a transformer this is awkward, as its state grows. For us the shapes never change, and none of our operators makes the
-# host wait.
+# a transformer this is awkward, as its KV cache grows. For us the shapes never change, and none of our operators makes
+# the host wait.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(
@@ -158,10 +160,10 @@ class Decoder(nn.Module):
 
 
 # %% [markdown]
-# The prompt is known in advance, so the chunked kernel can read it, and as we want only the state, the head is skipped.
-# We take it in pieces, so that even a whole book needs little memory. Its last token is held back, to be the decoder's
-# first. To record a graph, the host must go through the model twice, which a short answer would not repay. So fewer
-# than eight tokens are made with no graph.
+# The prompt is known in advance, so the chunked kernel can read it. That is the prefill, and as we want only the state,
+# the head is skipped. We take it in pieces, so that even a whole book needs little memory. Its last token is held back,
+# to be the decoder's first. To record a graph, the host must go through the model twice, which a short answer would not
+# repay. So fewer than eight tokens are made with no graph.
 #
 # Both shortcuts skip Python that may not be ours. A graph would run a hook once, while recording, and never again, and
 # `features` goes around the hooks of the model itself. So a model with a hook, a patch or an adapter anywhere in it is
@@ -353,7 +355,7 @@ def read_checkpoint(path: StrPath) -> Any:
 # ## The finished class
 #
 # `save` also serves a model that is *sharded*, with a slice of each weight in each of several processes. We meet those
-# in [the next chapter](04_training.py#several-cards).
+# in [the next chapter](04_training.py#several-gpus).
 
 
 # %% tags=["api"] module="rwkv7.generating"

@@ -12,6 +12,7 @@
 # The last test of a kernel is whether a model learns through it. A gradient that is a little biased can pass every
 # check, and still spoil a run of many steps. So we end by training [our model](03_generating.py) on real text, with the
 # kernels and without. The text is this book. The command `fla-book train` is made of the functions that we write here.
+# They build on the last two chapters, and need no new kernel.
 
 # %%
 import copy
@@ -108,7 +109,7 @@ def held_out_loss(model: nn.Module, text: Tensor, B: int, T: int) -> float:
 
 # %% [markdown]
 # On a GPU, `loss_on` uses autocast. The weights stay in `float32`, because a small update would be lost in the rounding
-# of a `bfloat16` weight. The products and our kernels work in `bfloat16`. A card before sm80, such as the T4, cannot
+# of a `bfloat16` weight. The matmuls and our kernels work in `bfloat16`. A GPU before sm80, such as the T4, cannot
 # multiply in that type, so there all stays in `float32`.
 #
 # ## A step
@@ -236,11 +237,11 @@ print(*found["samples"], sep="\n\n- - -\n\n")
 # It has learned to spell, to begin each line of prose with `#`, and what this book's code looks like. It has not
 # learned to make sense. That takes a larger model and far more text, but no other kernels.
 #
-# ## Several cards
+# ## Several GPUs
 #
-# To train faster, each card is run by a [rank](../5_layers_and_losses/05_log_sum_exp.py#across-devices) of its own, and
-# takes a share of the batch. If the shares have equally many targets, the loss of the whole batch is the mean of their
-# losses. So its gradient is the mean of their gradients.
+# To train faster, each GPU is run by a [rank](../5_layers_and_losses/05_log_sum_exp.py#across-devices) of its own, and
+# takes a share of the batch. This is *data parallelism*. If the shares have equally many targets, the loss of the whole
+# batch is the mean of their losses. So its gradient is the mean of their gradients.
 
 # %%
 model, windows = RWKV7(256, 32, 2, 16, kernels=False), draw_windows(training, 4, 20, seed=0, step=0)
@@ -285,7 +286,7 @@ def spread_over_ranks(model: RWKV7, shard: bool) -> nn.Module:
 # ```sh
 # fla-book train                    # on this book, or name your own text files
 # fla-book generate rwkv7-run --prompt "The kernel"
-# torchrun --standalone --nproc-per-node 2 -m fla_book train --out two-cards
+# torchrun --standalone --nproc-per-node 2 -m fla_book train --out two-gpus
 # ```
 #
 # With no GPU, the command trains a smaller model in plain PyTorch. It can be stopped at any moment, and goes on from

@@ -87,7 +87,7 @@ def head_workload(function: Any, reference: Any, by_steps: Any, names: Any, T: i
     return lab.Workload(function, reference, inputs, least_bytes, backward=True, peers=peers, alternatives=others)
 
 
-@lab.benchmark("Preparation, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
+@lab.benchmark("RWKV-7's gates, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
 def prepare_speed(T: int = 4096) -> lab.Workload:
     return head_workload(prepare_rwkv7, prepare_rwkv7_ref, gates_by_steps, GATES_NAMES, T, 17)
 

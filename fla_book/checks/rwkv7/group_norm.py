@@ -47,6 +47,6 @@ def group_norm_by_steps(
     return gate_output_correction(torch.addcmul(bias, n, weight), r, k, r_k, v, g)
 
 
-@lab.benchmark("Norm and gate, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
+@lab.benchmark("Gated group norm, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)
 def finish_speed(T: int = 4096) -> lab.Workload:
     return head_workload(finish_rwkv7, finish_rwkv7_ref, group_norm_by_steps, GROUP_NORM_NAMES, T, 17)

@@ -41,7 +41,7 @@ def normalise_backward(n: tl.tensor, dn: tl.tensor, s: tl.tensor, D: tl.constexp
 
 PREFETCH_BYTES = 48 * 1024
 
-# Elements in a tile; warps forward; then warps, stages and programs for each multiprocessor backward.
+# Elements in a tile; warps forward; then warps, stages and programs for each SM backward.
 TILES = (
     (1024, 4, 4, 3, 3),
     (2048, 4, 2, 3, 2),

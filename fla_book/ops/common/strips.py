@@ -16,7 +16,7 @@ def strip_tile(D: int, elements: int = TILE) -> tuple[int, int]:
 
 
 def strip_grid(x: Tensor, tiles: int, strips: int, per_sm: int = 3) -> tuple[int, int]:
-    """P programs for each strip: as many in all as the card holds at once."""
+    """P programs for each strip: as many in all as the GPU holds at once."""
     return max(count_programs(x, tiles * strips, per_sm) // max(strips, 1), 1), strips
 
 

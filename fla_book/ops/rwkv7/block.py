@@ -61,7 +61,7 @@ def rows_or_zeros(x: Tensor, index: Tensor, exists: Tensor) -> Tensor:
     return padded.index_select(0, torch.where(exists, index, len(x)).flatten()).unflatten(0, index.shape)
 
 
-def walk_in_slots(tokens: list[Tensor], initial: Tensor, bounds: Tensor, C: int) -> tuple[Tensor, Tensor]:
+def plain_chunks_in_slots(tokens: list[Tensor], initial: Tensor, bounds: Tensor, C: int) -> tuple[Tensor, Tensor]:
     N, T, device = len(initial), tokens[0].shape[1], bounds.device
     first_slots = bounds // C + torch.arange(N + 1, device=device)
     slot = torch.arange(T // C + N, device=device)
@@ -96,7 +96,7 @@ def recur_plainly(
         elif N == 0:
             o = 0 * v
         else:
-            o, S = walk_in_slots(tokens, S, cu_seqlens.long(), PLAIN_CHUNK if T > N else 1)
+            o, S = plain_chunks_in_slots(tokens, S, cu_seqlens.long(), PLAIN_CHUNK if T > N else 1)
         return o.to(v.dtype), S
 
 
