@@ -31,7 +31,7 @@ def plot_front() -> Picture:
         theirs.append(100 * point.floor_ms / point.ms[peer])
         leads.append(f"{point.ms[peer] / point.ms[OURS]:.2f} × {peer.removeprefix('torch.')}")
     picture = Picture("; ".join(f"{label}: {lead}" for label, lead in zip(records, leads, strict=True)))
-    cards = " and ".join(sorted({each.machine.card.split()[1] for each in records.values()}))
+    gpus = " and ".join(sorted({each.machine.card.split()[1] for each in records.values()}))
     with drawing(picture, height=4.9) as axes:
         rows = range(len(records))
         axes.barh([row - 0.19 for row in rows], ours, 0.38, color=COLOURS[0], label=OURS)
@@ -41,7 +41,7 @@ def plot_front() -> Picture:
             axes.annotate(lead, (1.02, row), xycoords=("axes fraction", "data"), va="center")
         axes.set_yticks(rows, list(records))
         axes.set(xlabel="floor ÷ time, %", xlim=(0, 103), ylim=(len(rows) - 0.4, -0.6))
-        axes.figure.suptitle(f"Speed on an {cards}, forward and backward (* forward only)", fontsize="medium")
+        axes.figure.suptitle(f"Speed on an {gpus}, forward and backward (* forward only)", fontsize="medium")
         axes.figure.legend(loc="outside lower center", ncols=3)
     picture.svg = picture.svg.replace("</svg>", f"<desc>{picture.description}</desc>\n</svg>")
     return picture

@@ -111,5 +111,5 @@ def _lost_results(code: dict[int, Instruction]) -> Iterator[int]:
 def miscompiles(assembly: str) -> list[str]:
     """What is wrong in this listing from `cuobjdump -sass`, and where."""
     code = _parse(assembly)
-    faults = {"a broken descriptor": _broken_descriptors(code), "a lost product": _lost_results(code)}
+    faults = {"a broken descriptor": _broken_descriptors(code), "a lost matmul": _lost_results(code)}
     return [f"{fault} at {address:#x}" for fault, addresses in faults.items() for address in addresses]

@@ -53,15 +53,15 @@ def compile_for(launch: Launch, architecture: str) -> Any:
 
 
 def exceeded_limits(compiled: Any, architecture: str) -> list[str]:
-    """Why the card would refuse to launch a compiled kernel. Empty if it fits."""
-    card = ARCHITECTURES[architecture]
+    """Why the GPU would refuse to launch a compiled kernel. Empty if it fits."""
+    gpu = ARCHITECTURES[architecture]
     shared_bytes = compiled.metadata.shared
     tensor_columns = getattr(compiled.metadata, "tmem_size", None) or 0  # AMD's compiler has no such field
     exceeded = []
-    if shared_bytes > card.shared_memory_limit:
-        exceeded.append(f"{shared_bytes} bytes of shared memory, of {card.shared_memory_limit}")
-    if tensor_columns > card.tensor_memory_limit:
-        exceeded.append(f"{tensor_columns} columns of tensor memory, of {card.tensor_memory_limit}")
+    if shared_bytes > gpu.shared_memory_limit:
+        exceeded.append(f"{shared_bytes} bytes of shared memory, of {gpu.shared_memory_limit}")
+    if tensor_columns > gpu.tensor_memory_limit:
+        exceeded.append(f"{tensor_columns} columns of tensor memory, of {gpu.tensor_memory_limit}")
     return exceeded
 
 

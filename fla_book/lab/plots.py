@@ -25,7 +25,7 @@ def _label_log_axis(axis: Any) -> None:
 
 
 def plot_sweep(title: str, measurement: Measurement) -> Picture:
-    """Each contender's speed as a share of the card's limit, over the sweep."""
+    """Each contender's speed as a share of the GPU's limit, over the sweep."""
     picture = Picture(f"{title}: speed against {measurement.axis}")
     timed = collections.Counter(name for point in measurement.sweep.values() for name in point.ms)
     names = [name for name, sizes in timed.items() if sizes > 1 or name in PEER_COLOURS]
@@ -79,7 +79,7 @@ def plot_time_and_memory(title: str, measurement: Measurement) -> Picture:
 
 
 def plot_roofline(machine: Machine, kernels: Mapping[str, float]) -> Picture:
-    """The card's roofline, with a mark for each kernel at its flops per byte."""
+    """The GPU's roofline, with a mark for each kernel at its flops per byte."""
     picture = Picture(f"The roofline of an {machine.card}")
 
     def teraflops(intensity: float) -> float:

@@ -1,4 +1,4 @@
-"""Times a benchmark's contenders and the card's own limits, all in one run."""
+"""Times a benchmark's contenders and the GPU's own limits, all in one run."""
 
 import copy
 import dataclasses
@@ -85,12 +85,12 @@ def this_machine() -> Machine:
         raise MeasurementError(f"cannot measure: {reason}")
     source = torch.randn(2**29, device="cuda")
     target, matrix = torch.empty_like(source), torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
-    ms = _milliseconds({"copy": lambda: target.copy_(source), "product": lambda: matrix @ matrix})
+    ms = _milliseconds({"copy": lambda: target.copy_(source), "matmul": lambda: matrix @ matrix})
     installed = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in LIBRARIES}
     return Machine(
         card=torch.cuda.get_device_name(),
         bytes_per_second=round(2 * source.nbytes / ms["copy"] * 1e3),
-        flops_per_second=round(2 * 8192**3 / ms["product"] * 1e3),
+        flops_per_second=round(2 * 8192**3 / ms["matmul"] * 1e3),
         versions={name: found.version for name, found in installed.items() if found},
     )
 
@@ -180,8 +180,8 @@ def measure(benchmark: Benchmark, on_point: Callable[[], None] = lambda: None) -
             del workload
         except torch.OutOfMemoryError as error:
             if size <= axis.default:
-                raise MeasurementError(f"{benchmark.name} does not fit in this card's memory") from error
-            failures.append(f"{axis.name} = {size} does not fit in this card's memory")
+                raise MeasurementError(f"{benchmark.name} does not fit in this GPU's memory") from error
+            failures.append(f"{axis.name} = {size} does not fit in this GPU's memory")
         on_point()
     for name, arguments in benchmark.variants.items():
         workload = _build(benchmark, **arguments)

@@ -60,7 +60,7 @@ def rehearse(step: Step, sizes: Hashable, *tensors: Any) -> list[Launch]:
 
 
 def compile_together(launches: Sequence[Launch]) -> None:
-    """Fill Triton's cache on disk, for the current card."""
+    """Fill Triton's cache on disk, for the current GPU."""
     driver = triton.runtime.driver.active
     target = driver.get_current_target()
 

@@ -40,20 +40,20 @@ def _count_sms(index: int) -> int:
 
 
 def count_sms(tensor: torch.Tensor) -> int:
-    """How many the tensor's card has."""
+    """How many streaming multiprocessors (SMs) the tensor's GPU has."""
     return _count_sms(tensor.get_device()) if tensor.is_cuda else INTERPRETED_SMS
 
 
 @functools.cache
 def _architecture(index: int) -> str:
-    card = torch.cuda.get_device_properties(index)
+    gpu = torch.cuda.get_device_properties(index)
     if torch.version.hip:
-        return card.gcnArchName.partition(":")[0]  # its features follow, as in "gfx942:sramecc+:xnack-"
-    return f"sm{card.major}{card.minor}"
+        return gpu.gcnArchName.partition(":")[0]  # its features follow, as in "gfx942:sramecc+:xnack-"
+    return f"sm{gpu.major}{gpu.minor}"
 
 
 def architecture(tensor: torch.Tensor) -> str:
-    """The design of the tensor's card, such as "sm90" or "gfx942"."""
+    """The design of the tensor's GPU, such as "sm90" or "gfx942"."""
     return _architecture(tensor.get_device()) if tensor.is_cuda else INTERPRETED_ARCHITECTURE
 
 

@@ -1,4 +1,4 @@
-"""Runs a kernel on the CPU through Triton's interpreter, with its faults mended.
+"""Runs a kernel on the CPU through Triton's interpreter, with workarounds for its faults.
 
 Every patch to Triton's private names is made here, holds only while a kernel runs, and has a test of its own.
 """
@@ -50,15 +50,15 @@ def _to_bfloat16(values: Any) -> Any:
     return Handle(np.where(np.isnan(values), 0x7FC0, upper).astype(np.uint16), tl.bfloat16)
 
 
-def _mended_arithmetic(method: Callable[..., Any]) -> Callable[..., Any]:
-    def mended(builder: Any, *operands: Any) -> Any:
+def _corrected_arithmetic(method: Callable[..., Any]) -> Callable[..., Any]:
+    def corrected(builder: Any, *operands: Any) -> Any:
         has_bfloat16 = any(map(_is_bfloat16, operands))
         result = method(builder, *(map(_widened, operands) if has_bfloat16 else operands))
         if result.data.dtype == np.bool_:  # a comparison, which Triton labels with its operands' type
             return Handle(result.data, tl.int1)
         return _to_bfloat16(result.data) if has_bfloat16 else result
 
-    return mended
+    return corrected
 
 
 class _Builder(stock.InterpreterBuilder):
@@ -66,10 +66,10 @@ class _Builder(stock.InterpreterBuilder):
 
     tensors: list[tuple[str, torch.Tensor]]
 
-    binary_op = _mended_arithmetic(stock.InterpreterBuilder.binary_op)
-    unary_op = _mended_arithmetic(stock.InterpreterBuilder.unary_op)
-    ternary_op = _mended_arithmetic(stock.InterpreterBuilder.ternary_op)
-    create_fma = _mended_arithmetic(stock.InterpreterBuilder.create_fma)
+    binary_op = _corrected_arithmetic(stock.InterpreterBuilder.binary_op)
+    unary_op = _corrected_arithmetic(stock.InterpreterBuilder.unary_op)
+    ternary_op = _corrected_arithmetic(stock.InterpreterBuilder.ternary_op)
+    create_fma = _corrected_arithmetic(stock.InterpreterBuilder.create_fma)
 
     def get_bf16(self, value: float) -> Any:
         return _to_bfloat16([value])

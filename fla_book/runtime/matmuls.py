@@ -1,4 +1,4 @@
-"""Large matrix products, which go to cuBLAS through PyTorch."""
+"""Large matmuls, which go to cuBLAS through PyTorch."""
 
 import functools
 
@@ -11,7 +11,7 @@ from fla_book.runtime.support import is_old_gpu
 
 @functools.cache
 def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
-    """Only cuBLAS has products that widen, and torch refuses those of bfloat16 on a card before sm80."""
+    """Only cuBLAS has matmuls that widen, and torch refuses those of bfloat16 on a GPU before sm80."""
     return device.type == "cuda" and not (dtype == torch.bfloat16 and is_old_gpu(device))
 
 

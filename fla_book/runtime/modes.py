@@ -56,7 +56,7 @@ def wants_gradient(tensor: Tensor | None) -> bool:
 
 
 def matmul_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which a matrix product would take this tensor: autocast's if that is on, or else its own."""
+    """The dtype in which a matmul would take this tensor: autocast's if that is on, or else its own."""
     device = tensor.device.type
     is_cast = not tensor.is_meta and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_cast else tensor.dtype

@@ -1,4 +1,4 @@
-"""Work that overlaps: two launches on the card at once, or a copy to the host beside a launch."""
+"""Work that overlaps: two launches on the GPU at once, or a copy to the host beside a launch."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from fla_book.runtime.kernel import has_data
 
 
 def side_by_side(like: Tensor, first: Callable[[], None], second: Callable[[], None]) -> None:
-    """Run two independent steps on the card of `like`, in two streams. Whatever is launched later waits for both."""
+    """Run two independent steps on the GPU of `like`, in two streams. Whatever is launched later waits for both."""
     if not (like.is_cuda and has_data(like)):
         first()
         second()

@@ -8,7 +8,7 @@ import warnings
 
 import torch
 
-# The runtime mends Triton through private names, and some versions miscompile, so only tested ones are trusted.
+# The runtime patches Triton through private names, and some versions miscompile, so only tested ones are trusted.
 OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
 TRITON_REQUIREMENT = "triton>={}.{},<{}.{}".format(*OLDEST_TRITON, NEWEST_TRITON[0], NEWEST_TRITON[1] + 1)
 TESTED_TRITONS = "{}.{} to {}.{}".format(*OLDEST_TRITON, *NEWEST_TRITON)
@@ -54,15 +54,15 @@ def require_triton() -> None:
 
 
 def is_old_gpu(device: torch.device) -> bool:
-    """Whether it is an NVIDIA card before sm80."""
+    """Whether it is an NVIDIA GPU before sm80."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return is_nvidia and torch.cuda.get_device_capability(device) < OLDEST_GPU
 
 
 def warn_of_old_gpu(architecture: int) -> None:
-    """The kernels do compile for such a card, so a call that asks for them goes ahead. `architecture` is as in sm75."""
+    """The kernels do compile for such a GPU, so a call that asks for them goes ahead. `architecture` is as in sm75."""
     if divmod(architecture, 10) < OLDEST_GPU:
-        state = f"On this sm{architecture} card, fla_book's kernels run untested and without tensor cores."
+        state = f"On this sm{architecture} GPU, fla_book's kernels run untested and without tensor cores."
         warnings.warn(f"{state} {WITHOUT_KERNELS}", stacklevel=1)  # one place, so that Python shows it once
 
 
@@ -74,5 +74,5 @@ def kernel_obstacle(device: torch.device) -> str | None:
         return f"the kernels do not run on {device.type}"
     if is_old_gpu(device):
         name, (major, minor) = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
-        return f"the {name} is an sm{major}{minor} card, and the kernels are written for sm80 or later"
+        return f"the {name} is an sm{major}{minor} GPU, and the kernels are written for sm80 or later"
     return None

@@ -60,7 +60,7 @@ def test_last_sequence_of_a_huge_tensor_is_as_if_alone(example, packed):
     huge = results(**HUGE)
     for name, alone in results(**HUGE | {"lengths": HUGE["lengths"][-1:]}).items():
         if name not in parameter_gradients(example, **HUGE, packed=packed):
-            # cuBLAS may round a product differently for another number of rows.
+            # cuBLAS may round a matmul differently for another number of rows.
             tolerance = example.roundings * TOLERANCES[HUGE["dtype"]] or None
             assert_close(huge[name].flatten()[-alone.numel() :].view_as(alone), alone, tolerance=tolerance, name=name)
     del huge
@@ -90,7 +90,7 @@ def test_new_lengths_stop_compiling(example, packed):
         return found
 
     early = variants([1, 16, 17, 512, 1024, 1025, 4096, 4097, 40_000])
-    # A long sequence may be cut into stretches, which is a second plan with kernels of its own.
+    # A long sequence may be cut into segments, which is a second plan with kernels of its own.
     plans = {tuple(each.kernel for each in launches_of(example, [T], packed=packed, H=2, D=16)) for T in (1, 40_000)}
     assert len(early) <= max(6, sum(map(len, plans)))
     assert variants([2, 31, 48, 100, 511, 1000, 2048, 3001, 8192, 50_000]) <= early

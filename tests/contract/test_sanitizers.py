@@ -20,7 +20,7 @@ from fla_book.runtime import jit
 
 SANITIZER = shutil.which("compute-sanitizer")
 SHARES = 4
-# Ragged tiles; then the tuned tiles, with an empty sequence; and a sequence that is cut into stretches.
+# Ragged tiles; then the tuned tiles, with an empty sequence; and a sequence that is cut into segments.
 SMALL = [
     {"lengths": [37, 37], "packed": False, "H": 3, "D": 21, "dtype": torch.float32, "seed": 1},
     {"lengths": [70, 0, 133], "H": 2, "D": 64, "dtype": torch.bfloat16, "seed": 0},
@@ -73,8 +73,8 @@ def one_too_far_kernel(ptr):
     tl.store(ptr + 5, 0.0)
 
 
-def on_the_host(product):
-    return lambda *factors, out, out_dtype=None: out.copy_(product(*(each.to("cpu", out.dtype) for each in factors)))
+def on_the_host(matmul):
+    return lambda *factors, out, out_dtype=None: out.copy_(matmul(*(each.to("cpu", out.dtype) for each in factors)))
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def test_the_tail_affects_nothing_and_gets_zeros(example, sizes):
         exact, padded = (arguments_for(example, Padded(**sizes | change, seed=seed)) for change in ({"tail": 0}, {}))
         upstream = random_upstream(outputs_of(example.operator(**exact)))
         expected = evaluate(example.operator, exact, upstream)
-        # A longer row can be cut into other stretches, and a product can be summed in another order.
+        # A longer row can be cut into other segments, and a matmul can be summed in another order.
         tolerance = max(example.roundings, 2) * TOLERANCES[sizes.get("dtype", torch.float32)]
         for name, actual in results_with_nan_in_the_tail(example.operator, padded, upstream).items():
             inside = torch.ones_like(expected[name], dtype=torch.bool)

@@ -56,7 +56,7 @@ def share_of_sizes(example):
 
 
 def within_documented_limits(example, sizes, architecture):
-    """These cards stage float64 products through a small shared memory, which limits the chunked DPLR rule's heads."""
+    """These GPUs stage float64 matmuls through a small shared memory, which limits the chunked DPLR rule's heads."""
     is_limited = architecture in ("sm89", "sm120") and example.name in ("chunk_rwkv7", "chunk_dplr_delta_rule")
     return sizes | {"D": 64} if is_limited and sizes["dtype"] == torch.float64 else sizes
 
@@ -84,11 +84,11 @@ def multiplies_tiles(function):
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """What decides the memory that a launch needs, and the instructions for its products."""
+    """What decides the memory that a launch needs, and the instructions for its matmuls."""
 
     dtype: torch.dtype
     sides: tuple[int, ...]  # the constants C and B…
-    rows: int  # C: a chunk's tokens, which are the rows of its products
+    rows: int  # C: a chunk's tokens, which are the rows of its matmuls
     stages: int
     warps: int
 
@@ -116,7 +116,7 @@ class Tiling:
         return 2 * self.rows >= 64 and self.warps % 4 == 0
 
 
-# The cards with the least shared memory, of each maker.
+# The GPUs with the least shared memory, of each maker.
 TIGHTEST = ("sm89", "gfx942")
 # These all take the same tiles, so they can share out the ones that are far from any limit.
 UNTUNED = [each for each in ARCHITECTURES if each != "sm90"]
@@ -130,10 +130,10 @@ def _bulkiest_of_each_width(tilings):
     return [max(group, key=lambda each: each.bulk) for group in of_width]
 
 
-def _covering_tilings(tilings, architecture, has_products):
+def _covering_tilings(tilings, architecture, has_matmuls):
     bulkiest = _bulkiest_of_each_width(tilings)
     chosen = bulkiest if architecture in TIGHTEST else bulkiest[:1]
-    if not has_products:
+    if not has_matmuls:
         return chosen
     if architecture == "sm90":
         tuned = [each for each in tilings if each.dtype.itemsize == 2 and each.warps % 4 == 0]
@@ -149,11 +149,11 @@ def covering(launches, architecture):
     by_tiling = collections.defaultdict(list)
     for launch in launches:
         by_tiling[Tiling.of(launch)].append(launch)
-    has_products = multiplies_tiles(launches[0].kernel)
-    needs_screen = has_products and architecture == "sm90" and HAS_FAULTY_ASSEMBLER
+    has_matmuls = multiplies_tiles(launches[0].kernel)
+    needs_screen = has_matmuls and architecture == "sm90" and HAS_FAULTY_ASSEMBLER
     turn = list(ARCHITECTURES).index(architecture)
     picked = []
-    for tiling in dict.fromkeys(_covering_tilings(list(by_tiling), architecture, has_products)):
+    for tiling in dict.fromkeys(_covering_tilings(list(by_tiling), architecture, has_matmuls)):
         alike = by_tiling[tiling]  # they differ in options, such as packed sequences or an initial state
         if needs_screen and tiling.is_tall:
             picked += alike  # the assembler's faults depend on the options too

@@ -26,7 +26,7 @@ FORMAT_1 = {
     "method": "None: a test fixture.",
     "code_hash": "0",
     "machine": {
-        "card": "imaginary card",
+        "card": "imaginary GPU",
         "bytes_per_second": 1e12,
         "flops_per_second": 1e14,
         "versions": {"torch": "2"},
@@ -101,7 +101,7 @@ def test_report(users_record):
     text = report(local_cumsum_speed, measurements.read(users_record))
     assert "| fla | 5.000 | 5.00 | 4.00 | 2 | 2.0e-03 |" in text
     assert "With packing, a token costs 1.20 × as much. Liger failed." in text
-    assert "imaginary card" in text
+    assert "imaginary GPU" in text
 
 
 def test_the_caption_notices_a_change_deep_in_the_kernels_and_no_other(users_record, monkeypatch):

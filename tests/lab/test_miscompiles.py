@@ -47,5 +47,5 @@ def test_a_descriptor_that_is_not_set_on_some_path(lines, address):
     assert faults(*lines) == [f"a broken descriptor at {address:#x}"]
 
 
-def test_a_product_taken_for_zero():
-    assert faults(UPPER, FROM_REGISTERS, "FFMA R64, -RZ, R57, -R56.reuse") == ["a lost product at 0x20"]
+def test_a_matmul_taken_for_zero():
+    assert faults(UPPER, FROM_REGISTERS, "FFMA R64, -RZ, R57, -R56.reuse") == ["a lost matmul at 0x20"]

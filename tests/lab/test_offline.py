@@ -1,4 +1,4 @@
-"""The offline compilation notices a kernel that its card would refuse to launch."""
+"""The offline compilation notices a kernel that its GPU would refuse to launch."""
 
 import pytest
 import torch
@@ -9,8 +9,8 @@ from fla_book.runtime import jit, recorded_launches
 
 
 @jit
-def products_kernel(a, b, out, steps, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
-    """Three sums of products, all alive at once."""
+def matmuls_kernel(a, b, out, steps, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+    """Three sums of matmuls, all alive at once."""
     rows, columns, inner = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :], tl.arange(0, K)
     first, second, third = tl.zeros([M, N], tl.float32), tl.zeros([M, N], tl.float32), tl.zeros([M, N], tl.float32)
     for step in range(steps):
@@ -25,7 +25,7 @@ def products_kernel(a, b, out, steps, M: tl.constexpr, N: tl.constexpr, K: tl.co
 def exceeded(architecture, **tile):
     operand = torch.empty(1, dtype=torch.bfloat16, device="meta")
     with recorded_launches() as launches:
-        products_kernel[(1,)](operand, operand, operand, 3, **tile, num_warps=8, num_stages=1)
+        matmuls_kernel[(1,)](operand, operand, operand, 3, **tile, num_warps=8, num_stages=1)
     return exceeded_limits(compile_for(launches[0], architecture), architecture)
 
 

@@ -1,4 +1,4 @@
-"""What a call does when it is told nothing: its scale, and the tiles that it takes on each card."""
+"""What a call does when it is told nothing: its scale, and the tiles that it takes on each GPU."""
 
 from unittest import mock
 

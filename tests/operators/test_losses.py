@@ -122,7 +122,7 @@ def test_a_tied_weight(reduction):
 
 
 @pytest.mark.parametrize(
-    ("trained", "grad_mode", "reduction", "products"),
+    ("trained", "grad_mode", "reduction", "matmuls"),
     [
         ("x weight", True, "mean", 3),
         ("x", True, "mean", 2),
@@ -132,7 +132,7 @@ def test_a_tied_weight(reduction):
         ("x", True, "none", 3),
     ],
 )
-def test_only_the_needed_products_are_made(trained, grad_mode, reduction, products):
+def test_only_the_needed_matmuls_are_made(trained, grad_mode, reduction, matmuls):
     inputs = head_inputs(5, 4, 9)
     expected = fla_book.linear_cross_entropy_ref(**inputs, reduction=reduction)
     for name in trained.split():
@@ -141,7 +141,7 @@ def test_only_the_needed_products_are_made(trained, grad_mode, reduction, produc
         loss = fla_book.linear_cross_entropy(**inputs, reduction=reduction)
         if grad_mode:
             loss.sum().backward()
-    assert spy.call_count == products
+    assert spy.call_count == matmuls
     assert_close(loss, expected)
 
 

@@ -141,14 +141,14 @@ def test_channel_mixing_holds_the_wide_tensors_that_it_says(inplace, wide):
     assert [each.shape for each in saved].count((6, 32)) == wide
 
 
-@pytest.mark.parametrize(("trained", "products"), [("x", 2), ("key_weight", 2), ("value_weight", 1)])
-def test_channel_mixing_skips_the_products_of_frozen_inputs(trained, products):
+@pytest.mark.parametrize(("trained", "matmuls"), [("x", 2), ("key_weight", 2), ("value_weight", 1)])
+def test_channel_mixing_skips_the_matmuls_of_frozen_inputs(trained, matmuls):
     inputs = INPUTS["channel_mixing_rwkv7"]()
     inputs[trained].requires_grad_()
     y, _ = fla_book.channel_mixing_rwkv7(**inputs)
     with mock.patch.object(channel_mixing, "multiply", wraps=channel_mixing.multiply) as multiply:
         y.sum().backward()
-    assert multiply.call_count == products
+    assert multiply.call_count == matmuls
 
 
 def test_channel_mixing_keeps_small_float16_gradients_when_not_in_place():
@@ -228,7 +228,7 @@ def test_checkpoints_stay_in_bounds_whatever_the_bounds(bounds):
     assert rows.args[rows.kernel.arg_names.index("C")] > 1
 
 
-# The cards with the least shared memory, of each maker, stand for the others.
+# The GPUs with the least shared memory, of each maker, stand for the others.
 TARGETS = [
     pytest.param(each, marks=() if each in ("sm89", "gfx942") else pytest.mark.exhaustive) for each in ARCHITECTURES
 ]

@@ -56,8 +56,8 @@ def test_a_kernel_that_is_compiled_in_the_background_gets_the_workarounds(monkey
     def zero_kernel(ptr):
         tl.store(ptr, 0.0)
 
-    card = mock.Mock(get_current_target=lambda: ARCHITECTURES["sm90"].target)
-    monkeypatch.setattr(type(triton.runtime.driver), "active", card)
+    gpu = mock.Mock(get_current_target=lambda: ARCHITECTURES["sm90"].target)
+    monkeypatch.setattr(type(triton.runtime.driver), "active", gpu)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler, "with_even_sums", workaround := mock.Mock(wraps=with_even_sums))
     with ThreadPoolExecutor(1) as thread, triton.AsyncCompileMode(thread):
@@ -71,8 +71,8 @@ def test_multiply_adds_are_fused_whatever_tritons_default(architecture, monkeypa
     def zero_kernel(ptr):
         tl.store(ptr, 0.0)
 
-    card = mock.Mock(get_current_target=lambda: ARCHITECTURES[architecture].target)
-    monkeypatch.setattr(type(triton.runtime.driver), "active", card)
+    gpu = mock.Mock(get_current_target=lambda: ARCHITECTURES[architecture].target)
+    monkeypatch.setattr(type(triton.runtime.driver), "active", gpu)
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
     for module in (triton, triton.compiler):
         monkeypatch.setattr(module, "compile", mock.Mock())

@@ -1,4 +1,4 @@
-"""One test for each mend to Triton's interpreter."""
+"""One test for each workaround in Triton's interpreter."""
 
 import concurrent.futures
 

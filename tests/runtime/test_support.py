@@ -19,7 +19,7 @@ from fla_book.lab import checks
 from fla_book.runtime import kernel_obstacle, matmuls, may_read, recorded_launches, support
 from fla_book.runtime.ahead import specialise
 
-T4 = "the Tesla T4 is an sm75 card, and the kernels are written for sm80 or later"
+T4 = "the Tesla T4 is an sm75 GPU, and the kernels are written for sm80 or later"
 
 
 def pretend_gpu(monkeypatch, capability, hip=None):
@@ -74,14 +74,14 @@ def test_only_an_extra_asks_for_triton_and_it_asks_for_the_tested_ones():
 @pytest.mark.parametrize(
     ("capability", "hip", "obstacle"), [((7, 5), None, T4), ((8, 0), None, None), ((7, 5), "7.0", None)]
 )
-def test_only_nvidias_cards_before_sm80_are_left_unused(capability, hip, obstacle, monkeypatch):
+def test_only_nvidias_gpus_before_sm80_are_left_unused(capability, hip, obstacle, monkeypatch):
     pretend_gpu(monkeypatch, capability, hip)
     assert kernel_obstacle(torch.device("cuda")) == obstacle
     assert kernel_obstacle(torch.device("cpu")) is None
     assert imported_afresh(checks)["DEVICE"].type == ("cpu" if obstacle else "cuda")
 
 
-def test_a_chapter_on_an_old_card_says_once_where_it_runs(monkeypatch, capsys):
+def test_a_chapter_on_an_old_gpu_says_once_where_it_runs(monkeypatch, capsys):
     with monkeypatch.context() as patches:
         pretend_gpu(patches, (7, 5))
         lab = imported_afresh(checks)
@@ -96,7 +96,7 @@ def test_a_chapter_on_an_old_card_says_once_where_it_runs(monkeypatch, capsys):
     assert capsys.readouterr().out.splitlines() == expected
 
 
-def test_check_and_bench_on_an_old_card_say_why_it_is_unused(monkeypatch, capsys):
+def test_check_and_bench_on_an_old_gpu_say_why_it_is_unused(monkeypatch, capsys):
     timing, checking = map(importlib.import_module, ["fla_book.lab.timing", "fla_book.tools.checking"])
     pretend_gpu(monkeypatch, (7, 5))
     for name, value in imported_afresh(checks).items():
@@ -107,7 +107,7 @@ def test_check_and_bench_on_an_old_card_say_why_it_is_unused(monkeypatch, capsys
     assert f"Checking on the CPU, interpreted, because {T4}\n" in capsys.readouterr().out
 
 
-def test_compiling_for_an_old_card_goes_ahead_with_one_warning():
+def test_compiling_for_an_old_gpu_goes_ahead_with_one_warning():
     with recorded_launches() as launches:
         fla_book.squared_relu(torch.empty(8, device="meta"))
     with warnings.catch_warnings(record=True) as shown:
@@ -115,7 +115,7 @@ def test_compiling_for_an_old_card_goes_ahead_with_one_warning():
         for architecture in (80, 75, 75, 100):
             specialise(launches[0], GPUTarget("cuda", architecture, 32))
     (message,) = (str(each.message) for each in shown if "fla_book" in str(each.message))
-    assert message.startswith("On this sm75 card, fla_book's kernels run untested")
+    assert message.startswith("On this sm75 GPU, fla_book's kernels run untested")
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_compiling_for_an_old_card_goes_ahead_with_one_warning():
     ],
     ids=str,
 )
-def test_torch_is_not_asked_to_widen_bfloat16_on_an_old_card(capability, dtype, given, monkeypatch):
+def test_torch_is_not_asked_to_widen_bfloat16_on_an_old_gpu(capability, dtype, given, monkeypatch):
     pretend_gpu(monkeypatch, capability)
     monkeypatch.setattr(torch, "mm", mock.Mock())
     out = mock.Mock(torch.Tensor, is_meta=False, device=torch.device("cuda", 0), dtype=torch.float32)

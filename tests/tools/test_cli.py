@@ -119,7 +119,7 @@ def test_extract_deletes_only_modules_that_it_wrote(command, monkeypatch, tmp_pa
     assert not list(ops.iterdir())
 
 
-def test_extract_mends_a_broken_package_but_not_from_a_broken_chapter(tmp_path):
+def test_extract_repairs_a_broken_package_but_not_from_a_broken_chapter(tmp_path):
     for folder in ("fla_book", "chapters"):
         shutil.copytree(checkout() / folder, tmp_path / folder)
     shutil.copy(checkout() / "mkdocs.yml", tmp_path)

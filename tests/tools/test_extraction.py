@@ -241,7 +241,7 @@ def test_another_encoding_is_named_with_its_line(tmp_path):
         extracted(tmp_path, CHAPTER.encode("cp1252"))
 
 
-def test_stale_edited_and_left_over_modules_are_found_and_mended(tmp_path):
+def test_stale_edited_and_left_over_modules_are_found_and_repaired(tmp_path):
     package, modules = tmp_path / "package", extracted(tmp_path, CHAPTER)
     extraction.update(package, modules)
     before = contents(package)

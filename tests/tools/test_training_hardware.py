@@ -1,4 +1,4 @@
-"""`fla-book train` and `fla-book generate` with too little memory, an old card, or no Triton."""
+"""`fla-book train` and `fla-book generate` with too little memory, an old GPU, or no Triton."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ from fla_book.tools.language import trainer, writer
 pytestmark = pytest.mark.usefixtures("beside_a_text")
 
 CUDA = torch.device("cuda", 0)
-ON_A_T4 = "This uses the PyTorch path in float32, on 1 × Tesla T4, because the Tesla T4 is an sm75 card"
+ON_A_T4 = "This uses the PyTorch path in float32, on 1 × Tesla T4, because the Tesla T4 is an sm75 GPU"
 QUICK_BY_DEFAULT = [each for each in QUICK if each != "--no-kernels"]
 
 
@@ -58,7 +58,7 @@ def test_running_out_of_main_memory_is_not_taken_for_damage(command, monkeypatch
         ("A100", (8, 0), True, torch.bfloat16, "This uses the Triton kernels in bfloat16, on 1 × A100."),
     ],
 )
-def test_the_way_follows_the_card(monkeypatch, name, capability, kernels, dtype, line):
+def test_the_way_follows_the_gpu(monkeypatch, name, capability, kernels, dtype, line):
     from fla_book.tools.language import hardware
 
     pretend_gpu(monkeypatch, name, capability)
@@ -82,14 +82,14 @@ def test_a_step_asks_for_bfloat16_only_from_sm80_on(monkeypatch, capability, exp
 
     asked, model = [], torch.nn.Linear(1, 1)
     model.forward = lambda tokens, targets: [0.0]
-    pretend_gpu(monkeypatch, "a card", capability)
+    pretend_gpu(monkeypatch, "a GPU", capability)
     monkeypatch.setattr(torch, "autocast", autocast)
     loss_on(model, torch.zeros(1, 2).as_subclass(SeemsOnAGpu))
     assert asked == [expected]
 
 
 @pytest.mark.gpu
-def test_a_card_before_sm80_trains_and_generates_in_float32(command, monkeypatch):
+def test_a_gpu_before_sm80_trains_and_generates_in_float32(command, monkeypatch):
     pretend_gpu(monkeypatch, "Tesla T4", (7, 5))
     seen = set()
 

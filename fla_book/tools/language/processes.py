@@ -33,10 +33,10 @@ class Ranks:
 
 @contextlib.contextmanager
 def joined_ranks() -> Iterator[Ranks]:
-    index, cards = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     if torch.cuda.is_available():
-        if index >= cards:
-            raise ToolError(f"there are more processes than the {cards} GPUs here; lower --nproc-per-node")
+        if index >= gpus:
+            raise ToolError(f"there are more processes than the {gpus} GPUs here; lower --nproc-per-node")
         torch.cuda.set_device(index)
     device = torch.device("cuda", index) if torch.cuda.is_available() else torch.device("cpu")
     if not dist.is_torchelastic_launched():
