@@ -11,6 +11,9 @@ from fla_book.runtime.drafts import StrPath, as_path, drafted
 from fla_book.runtime.memory import is_out_of_memory
 
 ZIP_START = b"PK\x03\x04"
+ZIP_END = b"PK\x05\x06"  # begins the last record, which only a comment may follow
+END_RECORD_BYTES = 22
+LONGEST_COMMENT = 65535
 FOLDER_ATTRIBUTE = 0x10
 LFS_POINTER_START = b"version https://git-lfs.github.com/spec/"
 LFS_POINTER = "a Git LFS pointer, which stands in for the real file; fetch that with `git lfs pull`"
@@ -21,8 +24,16 @@ def save_atomically(contents: Any, path: StrPath) -> None:
         torch.save(contents, file)
 
 
+def _has_its_end(file: BinaryIO) -> bool:
+    """`zipfile.is_zipfile` will not do: in newer Pythons it also refuses a whole file whose index is damaged."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - END_RECORD_BYTES - LONGEST_COMMENT, 0))
+    tail = file.read()
+    return 0 <= tail.find(ZIP_END) <= len(tail) - END_RECORD_BYTES
+
+
 def _fault_in(file: BinaryIO) -> str | None:
-    if not zipfile.is_zipfile(file):
+    if not _has_its_end(file):
         return f"truncated: it ends after {file.seek(0, os.SEEK_END):,} bytes, before its index"
     with zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():  # torch would not read such an entry, and would leave its tensor unfilled
