@@ -97,6 +97,9 @@ def plain_chunks(tokens: list[Tensor], S: Tensor) -> tuple[Tensor, Tensor]:
 # [slot](../1_triton/03_finding_chunks.py), whose number follows from the shapes alone. It fills each slot up with
 # zeros, since a token of zeros leaves the state as it is. The loop then runs over the slots, and changes to a
 # sequence's initial state at its first one.
+#
+# Both slots and tokens find their sequence by a binary search. We always search a whole tensor, since on a GPU torch
+# 2.11 cannot compile a search of a slice, such as `bounds[1:]`.
 
 
 # %% tags=["ops"] module="rwkv7.block"
@@ -106,11 +109,16 @@ def rows_or_zeros(x: Tensor, index: Tensor, exists: Tensor) -> Tensor:
     return padded.index_select(0, torch.where(exists, index, len(x)).flatten()).unflatten(0, index.shape)
 
 
+def sequence_of(index: Tensor, bounds: Tensor) -> Tensor:
+    """The n with `bounds[n] <= index < bounds[n + 1]`, or N for an index after the last sequence."""
+    return (torch.searchsorted(bounds, index, right=True) - 1).clamp(min=0)
+
+
 def plain_chunks_in_slots(tokens: list[Tensor], initial: Tensor, bounds: Tensor, C: int) -> tuple[Tensor, Tensor]:
     N, T, device = len(initial), tokens[0].shape[1], bounds.device
     first_slots = bounds // C + torch.arange(N + 1, device=device)
     slot = torch.arange(T // C + N, device=device)
-    n = torch.searchsorted(first_slots[1:-1], slot, right=True)
+    n = sequence_of(slot, first_slots).clamp(max=N - 1)
     c = slot - first_slots[n]
     t = (bounds[n] + c * C)[:, None] + torch.arange(C, device=device)
     chunks = [rows_or_zeros(each[0], t, t < bounds[n + 1, None]).transpose(1, 2).split(1) for each in tokens]
@@ -122,7 +130,7 @@ def plain_chunks_in_slots(tokens: list[Tensor], initial: Tensor, bounds: Tensor,
         states.append(S)
 
     t = torch.arange(T, device=device)
-    n = torch.searchsorted(bounds[1:], t, right=True)  # N for a token after the last sequence
+    n = sequence_of(t, bounds)
     o = rows_or_zeros(torch.cat(outputs), first_slots[n] * C + t - bounds[n], n < N)
     return o[None], torch.cat(states)[first_slots[1:] - 1]
 
@@ -158,7 +166,7 @@ def shift_plainly(x: Tensor, cu_seqlens: Tensor | None, cache: Tensor | None, ou
     with torch.autocast("cpu", enabled=False):  # under it, cat refuses the other 16-bit dtype
         rows = torch.cat([x[0], x.new_zeros(N, D) if cache is None else cache])
     t, caches = torch.arange(T, device=x.device), torch.arange(T, T + N, device=x.device)
-    n = torch.searchsorted(bounds[1:], t, right=True)
+    n = sequence_of(t, bounds)
     previous = rows_or_zeros(rows, torch.where(t == bounds[n], T + n, t - 1), n < N)
     delta = torch.where(n[:, None] < N, previous - x, 0).to(x.dtype)
     last = rows[torch.where(bounds[1:] > bounds[:-1], bounds[1:] - 1, caches)].to(x.dtype)

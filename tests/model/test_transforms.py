@@ -44,6 +44,20 @@ def test_the_plain_model_compiles_whole_and_follows_new_bounds():
             compiled(*batch, torch.tensor([0, 5, 3]))
 
 
+def test_the_plain_model_searches_only_whole_tensors(monkeypatch):
+    """Torch 2.11's Inductor fails on a search of a slice, but only for a GPU."""
+    searched, search = [], torch.searchsorted
+
+    def watched(bounds, *args, **kwargs):
+        searched.append(bounds)
+        return search(bounds, *args, **kwargs)
+
+    monkeypatch.setattr(torch, "searchsorted", watched)
+    small_model(kernels=False)(lab.labels(20, 1, 7), None, lab.bounds_of([3, 4]))
+    assert searched
+    assert all(each.nbytes == each.untyped_storage().nbytes() for each in searched)
+
+
 @pytest.mark.parametrize("lengths", [[33, 0, 32, 5], [1, 0, 1]], ids=str)
 def test_packed_plain_sequences_go_on_from_their_states_as_if_apart(lengths):
     model, tokens = small_model(kernels=False), lab.labels(20, 1, sum(lengths))
