@@ -19,6 +19,10 @@
 #
 # ## How to read this book
 #
+# This first part teaches Triton on small operators. The next three build ever more general rules for the state: linear
+# attention, as in RetNet and Mamba-2; the delta rules of DeltaNet and Gated DeltaNet; and the rule of RWKV-7. The last
+# two add the layers around the state, and make whole models.
+#
 # Every chapter is a notebook. Those that build an operator follow the same road: the problem, a derivation, a plain
 # PyTorch *reference*, a count of the cost, the kernel, checks against the reference, and a plot of the measured speed.
 #
@@ -65,20 +69,20 @@ print("Kernels will run on:", lab.DEVICE)
 #
 # ## What limits a kernel
 #
-# A *kernel* is a function that runs on the GPU, which we also call the *card*. Its tensors live in the GPU's main
-# memory, and the arithmetic happens in about a hundred small processors, called *count_sms*, which hold very
-# little. So a kernel must fetch its inputs, compute, and send the outputs back. Fetching and computing can overlap, but
-# neither can beat its own top speed. A kernel that moves some number of bytes and does some number of floating-point
-# operations (*flops*) therefore takes at least
+# A *kernel* is a function that runs on the GPU. Its tensors live in the GPU's *global memory*, also called *HBM* after
+# the high-bandwidth memory chips that hold it. The arithmetic happens in about a hundred small processors, the
+# *streaming multiprocessors* or *SMs*, which hold very little. So a kernel must fetch its inputs, compute, and send the
+# outputs back. Fetching and computing can overlap, but neither can beat its own top speed. A kernel that moves some
+# number of bytes and does some number of floating-point operations (*flops*) therefore takes at least
 #
 # $$
 # \text{floor} = \max\left(\frac{\text{bytes}}{\text{bytes/second}}, \frac{\text{flops}}{\text{flops/second}}\right).
 # $$
 #
-# We call this the **floor**, counting each input as read once and each output as written once. For the two top speeds
-# we take what a large copy and a large matrix product achieve on the card. These are measurements, good to a percent or
-# two, so a kernel may seem to beat its floor by that much. They are stored with each of the book's timings, which
-# `lab.recorded` loads:
+# We call this the **floor**, counting each input as read once and each output as written once. The top speed in bytes
+# is the *bandwidth*, for which we take what a large copy achieves. For flops we take a large matrix multiplication, or
+# *matmul*. These are measurements, good to a percent or two, so a kernel may seem to beat its floor by that much. They
+# are stored with each of the book's timings, which `lab.recorded` loads:
 
 # %%
 gpu = lab.recorded("squared_relu_speed").machine
@@ -86,18 +90,19 @@ print(f"{gpu.card}: {gpu.bytes_per_second / 1e12:.2f} TB/s and {gpu.flops_per_se
 print(f"In the time that one byte moves, it can do {gpu.flops_per_second / gpu.bytes_per_second:.0f} flops.")
 
 # %% [markdown]
-# Plot the best possible flops per second against a kernel's flops per byte, and you get the *roofline*. On the slope,
-# memory is the limit and arithmetic is free. Only a kernel that does hundreds of flops with each byte reaches the flat
-# roof. A product of two $n \times n$ matrices of 2-byte numbers does $2n^3$ flops on $6n^2$ bytes. That is $n / 3$
-# flops a byte, so it gets there if $n$ is large. An activation function, with two flops for the four bytes that an
-# element moves, is far down the slope.
+# A kernel's flops per byte are its *arithmetic intensity*. Plot the best possible flops per second against that, and
+# you get the *roofline*. On the slope a kernel is *memory-bound*: HBM is the limit, and arithmetic is free. Only one
+# that does hundreds of flops with each byte reaches the flat roof, where it is *compute-bound*. A matmul of two
+# $n \times n$ matrices of 2-byte numbers does $2n^3$ flops on $6n^2$ bytes. That is $n / 3$ flops a byte, so it gets
+# there if $n$ is large. An activation function, with two flops for the four bytes that an element moves, is far down
+# the slope.
 
 # %%
-lab.plot_roofline(gpu, {"an activation": 2 / 4, "product, n = 64": 64 / 3, "product, n = 4096": 4096 / 3})
+lab.plot_roofline(gpu, {"an activation": 2 / 4, "matmul, n = 64": 64 / 3, "matmul, n = 4096": 4096 / 3})
 
 # %% [markdown]
-# The roof is that high only for matrix products, which have hardware of their own, the *tensor cores*. Other arithmetic
-# has a roof about ten times lower, which is still far above an activation. So for most kernels in this book the rule is
+# The roof is that high only for matmuls, which have hardware of their own, the *tensor cores*. Other arithmetic has a
+# roof about ten times lower, which is still far above an activation. So for most kernels in this book the rule is
 # simple: **count the bytes**.
 #
 # ## The problem: squared ReLU
@@ -137,9 +142,9 @@ lab.assert_close(dx, 2 * x.clamp(min=0) * dy)
 # %% [markdown]
 # ## The cost
 #
-# Call one read or write of a whole tensor a *pass* over memory. The forward must read $x$ and write $y$. The backward
-# must read $x$ and $dy$ and write $dx$. That makes five passes. Models train in `bfloat16`, a 2-byte float with the
-# range of `float32` but only two or three significant digits, so for 32,768 tokens of 8,192 features we predict:
+# Call one read or write of a whole tensor a *pass* over HBM. The forward must read $x$ and write $y$. The backward must
+# read $x$ and $dy$ and write $dx$. That makes five passes. Models train in `bfloat16`, a 2-byte float with the range of
+# `float32` but only two or three significant digits, so for 32,768 tokens of 8,192 features we predict:
 
 # %%
 least_bytes = 5 * 32768 * 8192 * 2
@@ -147,8 +152,8 @@ print(f"The floor is {least_bytes / gpu.bytes_per_second * 1e3:.2f} ms.")
 
 # %% [markdown]
 # The reference cannot get near that. PyTorch runs `relu` and `square` as separate kernels, so the intermediate tensor
-# goes out to memory and comes straight back, and the backward does the same several times over. Doing all the steps in
-# one kernel, while the values are at hand, is called *fusion*. It is the main reason to write kernels at all.
+# goes out to HBM and comes straight back, and the backward does the same several times over. Doing all the steps in one
+# kernel, while the values are at hand, is called *fusion*. It is the main reason to write kernels at all.
 #
 # ## A first kernel
 #
@@ -254,11 +259,14 @@ def squared_relu_backward_kernel(
 # %% [markdown]
 # ### How large a tile?
 #
-# On the GPU a program stays on one multiprocessor, which can hold several programs at once. There it is carried out by
-# a team of *threads*, each working on a few elements of the tile. Threads come in *warps* of 32 that move in step. The
-# default is four warps, and Triton shares the tile among those 128 threads. A thread can fetch 16 bytes in one
-# instruction, which is eight `bfloat16` values, so a tile of fewer than 1,024 elements wastes part of every fetch. We
-# take 2,048, and will measure what a small tile costs.
+# On the GPU a program stays on one SM, which can hold several programs at once. There it is carried out by a team of
+# *threads*, each working on a few elements of the tile. Threads come in *warps* of 32 that move in step. The default is
+# four warps, and Triton shares the tile among those 128 threads. A thread can fetch 16 bytes in one instruction, which
+# is eight `bfloat16` values, so a tile of fewer than 1,024 elements wastes part of every fetch. We take 2,048, and will
+# measure what a small tile costs.
+#
+# While one warp waits for HBM, the SM runs another, so it pays to hold many. The number of warps that it holds, as a
+# share of the most that it could, is the kernel's *occupancy*.
 #
 # ### Joining PyTorch
 #
@@ -368,7 +376,8 @@ lab.run(squared_relu_matches_reference, squared_relu_passes_gradcheck, squared_r
 # %% [markdown]
 # Random inputs never land exactly on zero, so they cannot tell `x <= 0` from `x < 0`. The command `fla-book faults`
 # finds such gaps: it plants small faults in the kernels, and lists those that no check notices. Here the two differ
-# only if $dy$ is infinite, when $0 \cdot dy$ would be NaN, so that is what we try.
+# only if $dy$ is infinite, when $0 \cdot dy$ would be NaN, so that is what we try. `lab.evaluate` runs an operator and
+# its backward, and returns the results by name.
 
 
 # %% tags=["checks"] module="layers.squared_relu"
@@ -437,17 +446,17 @@ def squared_relu_speed(T: int = 32768) -> lab.Workload:
 
 
 # %% [markdown]
-# `lab.show` draws the recorded measurement. If you have a GPU, add `measure=True` to time your own card and your own
-# edits. The plot shows the floor divided by the time, so higher is better, and 100% is the card's limit. The table
-# gives the times at one size, also as multiples of the floor and of our time, so there lower is better. "MB" is the
-# peak memory beyond the inputs, and "error" is the relative distance from the `float64` reference.
+# `lab.show` draws the recorded measurement. If you have a GPU, add `measure=True` to time your own GPU and your own
+# edits. The plot shows the floor divided by the time, so higher is better, and 100% is the GPU's limit. The table gives
+# the times at one size, also as multiples of the floor and of our time, so there lower is better. "MB" is the peak
+# memory beyond the inputs, and "error" is the relative distance from the `float64` reference.
 
 # %%
 lab.show(squared_relu_speed)
 
 # %% [markdown]
 # On large tensors the kernel takes the time that we predicted from bytes alone. Eager PyTorch is slower by the extra
-# passes that it makes. Tiles of 128 move the same bytes as ours, but in pieces too small to keep the memory busy.
+# passes that it makes. Tiles of 128 move the same bytes as ours, but in pieces too small to keep HBM busy.
 #
 # `torch.compile` ties with us, since fusing a chain of elementwise steps is just what it is good at. Most of the coming
 # chapters need more than that.

@@ -11,7 +11,8 @@
 #
 # Documents come in all lengths, but a tensor is a box. The usual answer is to *pad* each sequence to the length of the
 # longest, and then every layer spends time and memory on the padding. The better answer is to *pack* the sequences end
-# to end in one long row, and to note where each begins. Every sequence operator in this book accepts that form.
+# to end in one long row, and to note where each begins. Libraries call this *variable-length* input, or *varlen*, and
+# every sequence operator in this book accepts it.
 #
 # This chapter introduces the format and the two operators that convert to and from it. They do no arithmetic at all,
 # which leaves us free to learn two other things: how a kernel stays safe when its addresses come from data, and what it
@@ -297,9 +298,10 @@ def move(padded: Tensor, packed: Tensor, cu_seqlens: Tensor, *, left: bool, pack
 # pieces of some earlier tensor. Starting from `new_zeros` would cost a whole pass, even with no tail, and the host
 # cannot clear only the tail, since it does not know where that begins.
 #
-# So a small kernel does it, here and in every later operator on packed sequences. A few programs read the last bound,
-# and take turns at the blocks after it. With no tail their loops run no times, and the launch costs microseconds.
-# One launch serves a tuple of tensors: `tl.static_range` is unrolled when compiled, so it can index a tuple.
+# So a small kernel does it, here and in every later operator on packed sequences. A few programs, two for each SM, read
+# the last bound, and take turns at the blocks after it. With no tail their loops run no times, and the launch costs
+# microseconds. One launch serves a tuple of tensors: `tl.static_range` is unrolled when compiled, so it can index a
+# tuple.
 
 
 # %% tags=["ops"] module="common.varlen"
@@ -689,7 +691,7 @@ lab.show(pack_speed)
 #
 # ## Takeaways
 #
-# - Packed sequences lie end to end, and `cu_seqlens` holds their $N + 1$ bounds.
+# - Packed (varlen) sequences lie end to end, and `cu_seqlens` holds their $N + 1$ bounds.
 # - The backward of a linear operator is its transpose, and saves no input.
 # - Reading a GPU tensor on the host stalls the GPU. Let kernels read the bounds, and clamp what they read.
 #

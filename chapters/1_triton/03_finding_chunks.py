@@ -242,7 +242,7 @@ for slot, (n, c, start, end) in enumerate(report_chunks(lab.randn(1, T), torch.t
 # ## The cost
 #
 # The search takes about $\log_2 N$ loads, so ten for a thousand sequences. All programs read the same few kilobytes, of
-# which the GPU keeps a copy close to its count_sms. Before the tail there are at most $N$ spare slots, whose
+# which the GPU keeps a copy on the chip, in its *L2 cache*. Before the tail there are at most $N$ spare slots, whose
 # programs end as soon as they have searched. Neither is much beside the thousands of elements that a chunk moves. From
 # the [next chapter](04_local_cumsum.py) on, the benchmarks measure what packing costs for each token.
 #

@@ -9,8 +9,8 @@
 # %% [markdown]
 # # Cumulative sums within chunks
 #
-# A linear-attention model forgets by multiplying its state at every token by a factor $e^{g_t}$. We call the logarithm
-# $g_t \le 0$ the *decay*. Over many tokens the factors multiply, so the decays add:
+# A linear-attention model such as RetNet or Mamba-2 forgets by multiplying its state at every token by a factor
+# $e^{g_t}$. We call the logarithm $g_t \le 0$ the *decay*. Over many tokens the factors multiply, so the decays add:
 #
 # $$
 # e^{g_0} e^{g_1} \cdots e^{g_t} = e^{g_0 + g_1 + \dots + g_t} .
@@ -82,8 +82,8 @@ lab.draw_boxes(
 #
 # ## The backward pass
 #
-# The sum is linear. On one chunk and channel it is a product with a lower triangle of ones, and we know from
-# [packing](02_packed_sequences.py) that the backward is the product with the transpose. For three tokens and no scale,
+# The sum is linear. On one chunk and channel it is a matmul with a lower triangle of ones, and we know from
+# [packing](02_packed_sequences.py) that the backward is the matmul with the transpose. For three tokens and no scale,
 #
 # $$
 # y = \begin{pmatrix} 1 & 0 & 0 \\ 1 & 1 & 0 \\ 1 & 1 & 1 \end{pmatrix} x ,
@@ -147,7 +147,7 @@ def chunk_local_cumsum_ref(
 # %% [markdown]
 # ## The cost
 #
-# Each element takes one addition, and moves six bytes: two in and four out. So memory is the limit. For a batch of
+# Each element takes one addition, and moves six bytes: two in and four out. So the sum is memory-bound. For a batch of
 # 8 × 4,096 tokens with 32 heads of 128 features:
 
 # %%
@@ -159,8 +159,9 @@ print(f"The floor is {least_bytes / lab.recorded('local_cumsum_speed').machine.b
 #
 # Think of the input as a matrix with $M$ columns, and a row for each token of each sequence. From now on, a *row* is
 # one token's channels. Chunks are independent and so are channels, so a program takes one chunk and a block of `BM`
-# neighbouring channels. Neighbours matter: memory delivers runs of consecutive bytes, and it is the channels of one
-# token that are consecutive.
+# neighbouring channels. Neighbours matter, because HBM delivers runs of consecutive bytes. When the threads of a warp
+# ask for neighbouring addresses, their loads merge into a few such runs, which is called *coalescing*. And it is the
+# channels of one token that are consecutive.
 
 
 # %% tags=["ops"] module="common.memory"
@@ -172,7 +173,7 @@ def slot_and_channels(M: tl.constexpr, BM: tl.constexpr) -> tuple[tl.tensor, tl.
 
 
 # %% [markdown]
-# The program [finds its chunk](03_finding_chunks.py), and walks through it with a running total, the `carry`. This is
+# The program [finds its chunk](03_finding_chunks.py), and steps through it with a running total, the `carry`. This is
 # the recurrence $y_t = y_{t-1} + x_t$, as plainly as it can be written.
 
 
@@ -203,18 +204,19 @@ lab.assert_close(sum_token_by_token(g, 4), chunk_local_cumsum_ref(g, 4))
 # %% [markdown]
 # ## The kernel that ships
 #
-# A load takes about half a microsecond to come back from memory. The simple kernel asks for one row, waits, and only
-# then asks for the next. In that time the memory could deliver 3 TB/s × 0.5 µs = 1.5 MB. To keep it busy, the programs
-# together must always have that much *in flight*: requested, but not yet arrived. So we load a block of `BT` tokens at
-# once, as a `[BT, BM]` tile. A column of token indices and a row of channel indices broadcast to a tile of addresses,
-# just as they would in PyTorch.
+# A load takes about half a microsecond to come back from HBM. The simple kernel asks for one row, waits, and only then
+# asks for the next. In that time HBM could deliver 3 TB/s × 0.5 µs = 1.5 MB. To keep it busy, the programs together
+# must always have that much *in flight*: requested, but not yet arrived. So we load a block of `BT` tokens at once, as
+# a `[BT, BM]` tile. A column of token indices and a row of channel indices broadcast to a tile of addresses, just as
+# they would in PyTorch.
 #
 # `tl.cumsum` then scans the tile down its columns, and the carry brings in the total of the tiles before. Masked places
 # load as zero, so they add nothing. Two more ideas fit in the same few lines:
 #
 # - **Reversing is only indexing.** To sum from the end, load the rows last first, and store each where it came from.
-# - **Ask early.** `tl.range` is `range` with options. With `num_stages=3`, the compiler requests the next two tiles
-#   while this one is being summed. This is called *pipelining*.
+# - **Load ahead.** `tl.range` is `range` with options. With `num_stages=3`, the compiler requests the next two tiles
+#   while this one is being summed. This is called *software pipelining*, and the three tiles under way are its
+#   *stages*.
 
 
 # %% tags=["ops"] module="sequences.local_cumsum"
@@ -288,8 +290,8 @@ lab.draw_boxes(
 # %% [markdown]
 # A scan runs down the columns, so whoever holds one row must pass running totals to whoever holds the next. Within a
 # warp that is cheap. Warps, though, must wait for one another, and go through *shared memory*, a small, fast store
-# inside the multiprocessor. There are two ways to avoid that: use a single warp, or make the rows so wide that every
-# warp has columns of its own. We take the first, which also works when there are few channels.
+# inside the SM that papers often call *SRAM*. There are two ways to avoid that: use a single warp, or make the rows so
+# wide that every warp has columns of its own. We take the first, which also works when there are few channels.
 # [Mean pooling](06_mean_pooling.py) will take the second.
 #
 # The tile is up to 128 channels wide, and as tall as makes 8 KB, unless the chunk is shorter. We found these sizes by
@@ -423,9 +425,10 @@ def local_cumsum_passes_gradcheck(reverse: bool) -> None:
 
 
 # %% tags=["checks"] module="sequences.local_cumsum"
-def assert_small_suffix_survives(reversed_sum: Any) -> None:
-    x = torch.tensor([1e8] * 32 + [1.0] * 32, device=lab.DEVICE).view(1, 64, 1)
-    lab.assert_close(reversed_sum(x)[0, 32:, 0], torch.arange(32.0, 0, -1, device=lab.DEVICE), tolerance=0)
+def assert_small_suffix_survives(reversed_sum: Any, ones: int = 32, channels: int = 1) -> None:
+    x = torch.tensor([1e8] * 32 + [1.0] * ones, device=lab.DEVICE).view(1, -1, 1).expand(1, -1, channels)
+    countdown = torch.arange(float(ones), 0, -1, device=lab.DEVICE)
+    lab.assert_close(reversed_sum(x)[0, 32:, 0], countdown, tolerance=0)
 
 
 @lab.check()

@@ -26,6 +26,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.checks.sequences.local_cumsum import assert_small_suffix_survives
 from fla_book.ops.common.memory import slot_and_channels
 from fla_book.ops.common.varlen import (
     clear_tail,
@@ -100,21 +101,21 @@ for name, (B, T, M) in workloads.items():
     print(f"{name:>6}: B = {B}, T = {T:>6}, M = {M:>4}, floor {floor * 1e3:.3f} ms, {B * cdiv(M, 128):>3} tracks")
 
 # %% [markdown]
-# An H100 or H200 has 132 count_sms, and a program runs on just one. The wide workload keeps them all busy. The
-# other two leave nearly the whole card idle, while two or four programs crawl along their sequences. No tuning of the
-# tile can mend that. We need more programs, and the only place left to find them is along $T$.
+# An H100 or H200 has 132 SMs, and a program runs on just one. The wide workload keeps them all busy. The other two
+# leave nearly the whole GPU idle, while two or four programs crawl along their sequences. No tuning of the tile can
+# mend that. We need more programs, and the only place left to find them is along $T$.
 #
 # ## Derivation
 #
-# Cut each sequence into long chunks of $C$ tokens, which we will call *stretches*, and give each to a program. The
-# trouble is that a stretch needs the carry from all those before it. But look at what that carry is. For a token $t$ in
-# stretch $c$, split the sum at the stretch's start:
+# Cut each sequence into long chunks of $C$ tokens, which we will call *segments*, and give each to a program. The
+# trouble is that a segment needs the carry from all those before it. But look at what that carry is. For a token $t$ in
+# segment $c$, split the sum at the segment's start:
 #
 # $$
 # y_t = \underbrace{\sum_{s < cC} x_s}_{\text{carry}_c} + \sum_{cC \le s \le t} x_s .
 # $$
 #
-# The second term is a local sum. The first covers whole stretches, so we can group it by stretch:
+# The second term is a local sum. The first covers whole segments, so we can group it by segment:
 #
 # $$
 # \text{carry}_c = \sum_{j < c} \text{total}_j ,
@@ -122,17 +123,17 @@ for name, (B, T, M) in workloads.items():
 # \text{total}_j = \sum_{jC \le s < (j+1)C} x_s .
 # $$
 #
-# A total depends on nothing outside its own stretch. So the totals can all be computed at once, and after that every
-# stretch can work out its carry and scan itself, again all at once. This is called **reduce, then scan**.
+# A total depends on nothing outside its own segment. So the totals can all be computed at once, and after that every
+# segment can work out its carry and scan itself, again all at once. This is called **reduce, then scan**.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
-    "Twelve numbers in three stretches: the totals 9 and 22 give the carries 0, 9 and 31",
+    "Twelve numbers in three segments: the totals 9 and 22 give the carries 0, 9 and 31",
     {
         heading: [part for c in range(3) for part in (lab.Boxes(row[c], c, width=4 / len(row[c])), lab.GAP)]
         for heading, row in {
-            "x, in stretches of C = 4": [[3, 1, 4, 1], [5, 9, 2, 6], [5, 3, 5, 8]],
-            "First kernel: the total of each stretch": [[9], [22], ["not needed"]],
+            "x, in segments of C = 4": [[3, 1, 4, 1], [5, 9, 2, 6], [5, 3, 5, 8]],
+            "First kernel: the total of each segment": [[9], [22], ["not needed"]],
             "Second kernel: add up the earlier totals": [[0], [9], ["9 + 22 = 31"]],
             "and scan, counting on from that carry": [[3, 4, 8, 9], [14, 23, 25, 31], [36, 39, 44, 52]],
         }.items()
@@ -140,7 +141,7 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# Here are both identities on numbers, with five stretches of four tokens. For the reversed sum, and so for the backward
+# Here are both identities on numbers, with five segments of four tokens. For the reversed sum, and so for the backward
 # pass, the carry is the sum of the *later* totals.
 
 # %%
@@ -157,7 +158,7 @@ lab.assert_close((carries[:, None] + x.flip(1).cumsum(1).flip(1)).flatten(), x.f
 # ## The cost
 #
 # The input is now read twice, once for the totals and once for the scan. The totals themselves are tiny. Three passes
-# in place of two predict **1.5 times the floor**. That is a bargain when the alternative is an idle card, and a plain
+# in place of two predict **1.5 times the floor**. That is a bargain when the alternative is an idle GPU, and a plain
 # loss when there were tracks enough already. So we will cut the sequence only when we must.
 #
 # ## The kernels
@@ -188,9 +189,9 @@ def sum_rows(
 
 
 # %% [markdown]
-# A stretch is a chunk, so `find_chunk` locates it, packed or not, and the totals get one row for each slot. No carry
-# includes the total of a sequence's last stretch, or of its first when reversed, so that program skips the work. A
-# packed sequence that fits in one stretch is therefore read only once.
+# A segment is a chunk, so `find_chunk` locates it, packed or not, and the totals get one row for each slot. No carry
+# includes the total of a sequence's last segment, or of its first when reversed, so that program skips the work. A
+# packed sequence that fits in one segment is therefore read only once.
 
 
 # %% tags=["ops"] module="sequences.global_cumsum"
@@ -220,8 +221,8 @@ def segment_totals_kernel(
 # Why a second kernel, and not a second half of the first? The programs of one launch run in no fixed order, so none can
 # count on another's result. But a launch begins only when the one before it has finished.
 #
-# A sequence's stretches lie in consecutive slots. So the $c$ earlier totals are in the $c$ slots just before this one,
-# and the later totals are just after it: `stop - end` tokens remain, which make `cdiv(stop - end, C)` stretches. With
+# A sequence's segments lie in consecutive slots. So the $c$ earlier totals are in the $c$ slots just before this one,
+# and the later totals are just after it: `stop - end` tokens remain, which make `cdiv(stop - end, C)` segments. With
 # the carry in hand, the last chapter's `scan_rows` does the rest. When the sequences are not cut, there are no totals,
 # and the carry starts at zero.
 #
@@ -259,16 +260,16 @@ def global_cumsum_kernel(
 
 
 # %% [markdown]
-# ### Choosing the tile and the stretch
+# ### Choosing the tile and the segment
 #
-# The aim is about 256 programs, two for each multiprocessor. There are three ways to get them, from best to worst.
+# The aim is about 256 programs, two for each SM. There are three ways to get them, from best to worst.
 #
 # 1. If blocks of 128 channels give that many tracks, use one warp on a wide tile of 8 KB, as the local sum does.
 # 2. If not, use blocks of 32 channels, which makes four times the tracks. With fewer programs at work, each needs more
 #    bytes in flight, so it gets four warps and a tall tile, of 16 KB once it is widened to `float32`.
-# 3. If that makes fewer than 128 tracks, cut the sequences into stretches. (With 128, nearly every multiprocessor has a
-#    program, which still beats reading the input twice.) A stretch has at least eight tiles, since a shorter one would
-#    not repay the extra launch.
+# 3. If that makes fewer than 128 tracks, cut the sequences into segments. (With 128, nearly every SM has a program,
+#    which still beats reading the input twice.) A segment has at least eight tiles, since a shorter one would not repay
+#    the extra launch.
 #
 # The host cannot see packed lengths, so it plans for the worst case, a single long sequence. This takes no extra code,
 # because a packed batch has $B = 1$.
@@ -279,7 +280,7 @@ PROGRAMS, WIDE_TILE_BYTES, TALL_TILE_BYTES, FEWEST_TILES = 256, 8192, 16384, 8
 
 
 def plan(B: int, T: int, M: int, itemsize: int) -> tuple[int, int, int, int]:
-    """The stretch C, the tile's BT and BM, and the number of warps."""
+    """The segment's length C, the tile's BT and BM, and the number of warps."""
     if M >= 128 and B * cdiv(M, 128) >= PROGRAMS:
         return T, WIDE_TILE_BYTES // (128 * itemsize), 128, 1
     BM = min(next_power_of_2(M), 32)
@@ -293,11 +294,12 @@ def plan(B: int, T: int, M: int, itemsize: int) -> tuple[int, int, int, int]:
 # %%
 for name, (B, T, M) in workloads.items():
     C, BT, BM, warps = plan(B, T, M, itemsize=4)
-    print(f"{name:>6}: tile {BT:>3} × {BM:>3}, {B * cdiv(M, BM):>3} tracks × {cdiv(T, C):>2} stretches of {C} tokens")
+    print(f"{name:>6}: tile {BT:>3} × {BM:>3}, {B * cdiv(M, BM):>3} tracks × {cdiv(T, C):>2} segments of {C} tokens")
 
 # %% [markdown]
 # The plan depends on shapes alone, and every sum is taken in a fixed order, so the same input always gives the same
-# bits. The operator returns early if there is nothing to sum, or if `torch.compile` only wants the output's shape.
+# bits. The operator returns early if there is nothing to sum, or if `torch.compile` only wants the output's shape. The
+# totals are kept in `accumulator_dtype`, which is `ACC` as a PyTorch dtype.
 
 
 # %% tags=["ops"] module="sequences.global_cumsum"
@@ -360,7 +362,7 @@ def chunk_global_cumsum(
 #
 # A kernel that picks its method from the shapes can pass a whole suite of small tests without ever running its
 # interesting half. So each case states whether it expects the sequences to be cut, and the check confirms that too.
-# With 32 channels the shortest stretch is 1,024 tokens, and the packed lengths lie on both sides of that.
+# With 32 channels the shortest segment is 1,024 tokens, and the packed lengths lie on both sides of that.
 
 
 # %% tags=["checks"] module="sequences.global_cumsum"
@@ -393,7 +395,7 @@ def global_cumsum_matches_reference(
 
 
 # %% [markdown]
-# The gradient check runs through the stretches too, and so does the longer case of the test for cancellation, since the
+# The gradient check runs through the segments too, and so does the longer case of the test for cancellation, since the
 # reversed carry is another place where subtracting from a total would be tempting.
 
 
@@ -406,9 +408,7 @@ def global_cumsum_passes_gradcheck(reverse: bool) -> None:
 
 @lab.check(lab.case(ones=32), lab.case(ones=3000))
 def global_cumsum_does_not_cancel(ones: int) -> None:
-    s = torch.tensor([1e8] * 32 + [1.0] * ones, device=lab.DEVICE).view(1, -1, 1).expand(1, -1, 32)
-    countdown = torch.arange(float(ones), 0, -1, device=lab.DEVICE)
-    lab.assert_close(chunk_global_cumsum(s, reverse=True)[0, 32:, 0], countdown, tolerance=0)
+    assert_small_suffix_survives(lambda s: chunk_global_cumsum(s, reverse=True), ones, channels=32)
 
 
 @lab.check()
@@ -427,8 +427,8 @@ lab.run(
 )
 
 # %% [markdown]
-# Here is a plausible slip: carrying only the previous stretch's total, in place of all the earlier ones. It is exactly
-# right for one or two stretches, which is why the cases above have three and four.
+# Here is a plausible slip: carrying only the previous segment's total, in place of all the earlier ones. It is exactly
+# right for one or two segments, which is why the cases above have three and four.
 
 
 # %%
@@ -513,10 +513,10 @@ lab.show(global_cumsum_scalar_speed)
 
 # %% [markdown]
 # As the sequence grows, our curve climbs to about 60%. We predicted 1.5 times the floor, which would be 67%. The
-# shortest sequences gain nothing, since their time goes into the launches. The simplest kernel, which walks each track
-# from end to end, stays near the bottom, because a longer sequence gives it no more programs.
+# shortest sequences gain nothing, since their time goes into the launches. The simplest kernel, with one program for a
+# whole track, stays near the bottom, because a longer sequence gives it no more programs.
 #
-# The error column shows a second gain over that kernel. Summing in stretches adds numbers of like size, and so rounds
+# The error column shows a second gain over that kernel. Summing in segments adds numbers of like size, and so rounds
 # less than one long chain of additions.
 
 # %%
@@ -531,13 +531,13 @@ lab.show(global_cumsum_wide_speed)
 # ## Takeaways
 #
 # - Bytes set the floor, but it takes a few hundred busy programs to reach it.
-# - To make a recurrence parallel along the sequence, summarise each stretch on its own, combine the summaries into
-#   carries, and run the stretches from those.
+# - To make a recurrence parallel along the sequence, summarise each segment on its own, combine the summaries into
+#   carries, and run the segments from those.
 # - That costs an extra pass, so choose it from the shapes, and make sure that the checks reach it.
 #
 # ## Exercises
 #
-# **1.** Another order is *scan, then add*: a first kernel writes the local sums of each stretch to $y$, and a second
+# **1.** Another order is *scan, then add*: a first kernel writes the local sums of each segment to $y$, and a second
 # adds the carries to them. How near the floor can that get?
 #
 # <details markdown="1">
@@ -548,17 +548,17 @@ lab.show(global_cumsum_wide_speed)
 #
 # </details>
 #
-# **2.** Let the recurrence forget, by a factor $a_t$ at each token: $y_t = a_t\, y_{t-1} + x_t$. A stretch's total is
+# **2.** Let the recurrence forget, by a factor $a_t$ at each token: $y_t = a_t\, y_{t-1} + x_t$. A segment's total is
 # no longer enough to summarise it. What else is needed, and how do the summaries combine into carries?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
 # Unroll two tokens: $y_1 = a_1 (a_0 \cdot \text{carry} + x_0) + x_1 = a_1 a_0 \cdot \text{carry} + (a_1 x_0 + x_1)$.
-# Further tokens keep that form. So a stretch turns the carry that enters it into
+# Further tokens keep that form. So a segment turns the carry that enters it into
 # $\text{factor} \cdot \text{carry} + \text{total}$. Here "factor" is the product of its $a_t$, and "total" is its last
-# output when started from zero. Neither depends on the carry, so all the stretches can find their two numbers at once.
-# The carries then follow the same recurrence, with one step for each stretch. Make the carry a matrix, and this is
+# output when started from zero. Neither depends on the carry, so all the segments can find their two numbers at once.
+# The carries then follow the same recurrence, with one step for each segment. Make the carry a matrix, and this is
 # chunked linear attention.
 #
 # </details>

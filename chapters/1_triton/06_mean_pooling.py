@@ -9,8 +9,9 @@
 # %% [markdown]
 # # Mean pooling
 #
-# Sparse-attention models save work by looking closely at only a few chunks of a long context. To choose them, they
-# compare the current token with a cheap summary of each chunk, and the cheapest summary is the mean of its tokens.
+# Sparse-attention models, such as NSA, save work by looking closely at only a few chunks of a long context. To choose
+# them, they compare the current token with a cheap summary of each chunk, and the cheapest summary is the mean of its
+# tokens.
 #
 # We have nearly all the parts for this operator already, so this chapter is a chance to see them fit together. Two
 # things are new. The output is shorter than the input, which matters for packed sequences. And the short last chunk,

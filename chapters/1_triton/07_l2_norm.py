@@ -9,13 +9,14 @@
 # %% [markdown]
 # # The l2 norm
 #
-# DeltaNet, Gated DeltaNet and RWKV-7 keep a memory, from which each token erases what lies in the direction of a key.
-# That key must have length one. A longer one would erase more than is there, and the memory could grow without bound.
-# So these models divide each head's key by its length, which is also called its *l2 norm*.
+# The state of a linear-attention model is a memory, in which each token files something under a vector called its
+# *key*. DeltaNet, Gated DeltaNet and RWKV-7 also erase what lies in the direction of a key. That key must have length
+# one: a longer one would erase more than is there, and the state could grow without bound. So these models divide it by
+# its length, which is also called its *l2 norm*.
 #
 # Our sums so far ran along the tokens. This one runs along a token's features, and every output of a row depends on it.
-# That is a *row reduction*, the pattern behind layer norm and softmax too. You need only
-# [the first chapter](01_start_here.py).
+# That is a *row reduction*, the pattern behind layer norm and softmax too. The chapter builds on
+# [the first chapter](01_start_here.py), and on the two-dimensional tiles of [the local sum](04_local_cumsum.py).
 
 # %%
 import math
@@ -43,8 +44,9 @@ from fla_book.runtime import (
 # %% [markdown]
 # ## The problem
 #
-# A *row* $x$ is one head of one token, with $K$ features, numbered $i$. We scale it by $s$, one over its length. The
-# small $\varepsilon$ keeps $s$ finite for a row of zeros.
+# Each head has its own key, so in this chapter a *row* $x$ is one head of one token. We write $K$ for the number of a
+# key's features, and number them $i$ or $j$. We scale the row by $s$, one over its length. The small $\varepsilon$
+# keeps $s$ finite for a row of zeros.
 #
 # $$
 # y = s\, x, \qquad s = \frac{1}{\sqrt{\sum_i x_i^2 + \varepsilon}} .
@@ -75,7 +77,8 @@ def l2norm_ref(x: Tensor, eps: float = 1e-6) -> Tensor:
 # ## The backward pass
 #
 # A feature $x_j$ acts in two ways: directly on $y_j$, and through $s$ on the whole row. The sum under the root has the
-# slope $2 x_j$, so $s$ has the slope $-s^3 x_j$. The chain rule adds the two ways, and then we write $y$ for $s\, x$:
+# slope $2 x_j$, and $s$ has the slope $-s^3 / 2$ in that sum. So its slope in $x_j$ is $-s^3 x_j$. The chain rule adds
+# the two ways, and then we write $y$ for $s\, x$:
 #
 # $$
 # \begin{aligned}
@@ -109,8 +112,9 @@ print(f"Five passes: {5 * one_pass:.2f} ms")
 # in `float32` take only a quarter of that. So we make the tile as wide as the row, and load it once.
 #
 # A tile's width `BK` is $K$ rounded up to a power of two, so some columns are padding. They must load as zeros, which
-# leave a sum alone. Most kernels from here on load their tiles in that way, and many have a result that the caller may
-# not want, whose pointer is then `None`. Two small functions save us from spelling those out each time.
+# leave a sum alone. Most kernels from here on load their tiles in that way, so we give it a function, in which `at`
+# holds the tile's offsets and `inside` is its mask. Its partner is for later chapters, where a kernel may have a result
+# that the caller does not want. The pointer is then `None`, and nothing is stored.
 
 
 # %% tags=["ops"] module="common.memory"
@@ -126,8 +130,8 @@ def store_if_wanted(ptr: tl.tensor, at: tl.tensor, value: tl.tensor, inside: tl.
 
 
 # %% [markdown]
-# A tile holds `BT` rows. `tl.sum` along axis 1 gives a number for each of them, and `keep_dims` leaves those numbers as
-# a column, which broadcasts back over the tile.
+# The kernel sees $x$ as a matrix with `rows` rows, of which a tile holds `BT`. `tl.sum` along axis 1 gives a number for
+# each of those, and `keep_dims` leaves those numbers as a column, which broadcasts back over the tile.
 #
 # The backward makes $y$ and $s$ again from $x$, which costs no more passes than reading $y$ would, and avoids its
 # rounding. So it begins as the forward does, and the two share a kernel. In the forward, `dy_ptr` is `None`.
@@ -163,14 +167,14 @@ def l2norm_kernel(
 # ### Choosing the tile
 #
 # A row of 64 would be too little work for a program, so narrow rows share a tile of 1,024 elements. A wide row has the
-# opposite trouble. A thread can have at most 255 registers, and what does not fit in them is *spilled* to memory, which
-# is slow. So wider rows get more warps, and we refuse a row that is wider than `WIDEST`.
+# opposite trouble. A thread can have at most 255 registers, and what does not fit in them is *spilled* to global
+# memory, which is slow. So wider rows get more warps, and we refuse a row that is wider than `WIDEST`.
 
 # %% tags=["ops"] module="common.arguments"
 WIDEST = 16384
 
 # %% [markdown]
-# With these warps, no thread holds more than 32 elements of a tile.
+# The launch takes 4, 8 or 16 warps, so that no thread holds more than 32 elements of a tile.
 
 
 # %% tags=["ops"] module="common.l2norm"
@@ -189,7 +193,7 @@ def launch_l2norm(x: Tensor, dy: Tensor | None, eps: float) -> Tensor:
 # %% [markdown]
 # ### Joining PyTorch
 #
-# Each direction is an operator, and only $x$ is saved between them.
+# Each direction is an operator, and only $x$ is saved between them. The public function checks the row's width.
 
 
 # %% tags=["ops"] module="common.l2norm"
@@ -234,8 +238,8 @@ def l2norm(x: Tensor, eps: float = 1e-6) -> Tensor:
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 # %% [markdown]
-# The cases have padded rows, rows of zeros, rows so small that $\varepsilon$ matters, and rows whose squares overflow
-# `float16`.
+# In the cases, `size` scales the input. They have padded rows, rows of zeros, rows so small that $\varepsilon$ matters,
+# and rows whose squares overflow `float16`.
 
 
 # %% tags=["checks"] module="common.l2norm"
@@ -281,7 +285,8 @@ with lab.rejected():
 # %% [markdown]
 # ## Performance
 #
-# We time both directions together, against the floor of five passes.
+# We time both directions together, against the floor of five passes. A model also calls this operator for each token
+# that it generates, so `decodes=True` adds the host's time for a call with $T = 1$.
 
 
 # %% tags=["checks"] module="common.l2norm"

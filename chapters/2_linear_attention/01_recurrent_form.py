@@ -12,7 +12,7 @@
 # Softmax attention keeps the key and value of every past token, and looks through them all at each step. So each new
 # token costs more than the last. *Linear attention* keeps one matrix of fixed size instead, and edits it as each token
 # arrives. This chapter derives that edit, runs it in a small kernel, and sets up what all the book's recurrences share.
-# It builds on [variable-length sequences](../1_triton/02_packed_sequences.py) and on the
+# It builds on [packed sequences](../1_triton/02_packed_sequences.py) and on the
 # [row reduction](../1_triton/07_l2_norm.py).
 
 # %%
@@ -62,14 +62,17 @@ from fla_book.runtime import (
 # o_t = \frac{\sum_{s \le t} \exp(q_t \cdot k_s)\, v_s}{\sum_{s \le t} \exp(q_t \cdot k_s)} .
 # $$
 #
-# The exponential ties $q_t$ to each $k_s$, so no part of the sum can be made before the query is known. Drop it, and
-# the division with it. Then the query can leave the sum. Vectors are columns, so $k\, v^\top$ is a $K \times V$ matrix:
+# The exponential ties $q_t$ to each $k_s$, so no part of the sum can be made before the query is known. Drop it. Drop
+# the division too, as most models do, since they normalise the output afterwards. Vectors are columns, so the *outer
+# product* $k\, v^\top$ is a $K \times V$ matrix, and $(q \cdot k)\, v$ is its transpose times $q$. Now the query can
+# leave the sum:
 #
 # $$
 # o_t = \sum_{s \le t} (q_t \cdot k_s)\, v_s = S_t^\top q_t, \qquad S_t = \sum_{s \le t} k_s\, v_s^\top .
 # $$
 #
-# The *state* $S_t$ is all that we need of the past, and it is a running sum.
+# The *state* $S_t$ is all that we need of the past, and it is a running sum. Here are both sides for twelve tokens,
+# with a row for each. `tril` keeps the pairs with $s \le t$.
 
 # %%
 q, k, v = lab.randn(3, 12, 4, dtype=torch.float64)
@@ -83,8 +86,9 @@ lab.assert_close((q[:, :, None] * states).sum(1), (q @ k.T).tril() @ v)
 # ## The recurrent form
 #
 # But only $K$ keys can be at right angles, and old entries would crowd the state for ever. So let it fade at each step,
-# by a *factor* $e^{g_t}$. The logarithm $g_t$ is the *decay*, often called a *gate*. A decay of 0 keeps everything, and
-# one of $-\infty$ keeps nothing. This is the **recurrent form**:
+# by a *factor* $e^{g_t}$. The logarithm $g_t$ is the *decay* that we [summed earlier](../1_triton/04_local_cumsum.py).
+# Papers often call it a *gate*. A decay of 0 keeps everything, and one of $-\infty$ keeps nothing. This is the
+# **recurrent form**:
 #
 # $$
 # S_t = e^{g_t}\, S_{t-1} + k_t\, v_t^\top, \qquad o_t = \text{scale} \cdot S_t^\top q_t .
@@ -114,12 +118,14 @@ lab.draw_flow(
 # | Mamba-2, where $q$, $k$ and $v$ are called $C$, $B$ and $X$ | One number for each head, computed from the token |
 # | Gated linear attention, or GLA | One number for each row of the state, computed from the token |
 #
-# We take one number for each token and head, which fla calls *simple* GLA.
+# This part takes one number for each token and head, which fla calls *simple* GLA. That covers RetNet and Mamba-2. A
+# decay for each row must wait for [a later part](../4_dplr/01_dplr_recurrent.py).
 #
 # ## Reference
 #
 # For an ordinary batch, the reference is the rule in a loop. Here $q$ and $k$ are `[B, T, H, K]`, $v$ is
-# `[B, T, H, V]`, and $g$ is `[B, T, H]`. With no tokens, the empty $v$ serves as the output.
+# `[B, T, H, V]`, and $g$ is `[B, T, H]`. The output has the shape of $v$, so with no tokens the empty $v$ serves as the
+# output.
 
 
 # %% tags=["ops"] module="recurrences.linear.reference"
@@ -134,7 +140,8 @@ def linear_steps(v: Tensor, q: Tensor, k: Tensor, g: Tensor, S: Tensor) -> tuple
 
 # %% [markdown]
 # Each of $N$ sequences has a state for each head, so the states are `[N, H, K, V]`. They are kept in `float32` even for
-# 16-bit inputs, because they gather thousands of small changes.
+# 16-bit inputs, because they gather thousands of small changes. `starting_state` makes them, from the initial state or
+# from zeros.
 
 
 # %% tags=["ops"] module="recurrences.states"
@@ -146,7 +153,7 @@ def starting_state(k: Tensor, v: Tensor, initial_state: Tensor | None, cu_seqlen
 
 # %% [markdown]
 # `each_sequence` extends any such loop to varlen input, by giving it one sequence at a time, together with that
-# sequence's own state.
+# sequence's own state. It takes the output's shape from the first tensor, which is why $v$ came first above.
 
 
 # %% tags=["ops"] module="common.varlen"
@@ -164,9 +171,9 @@ def each_sequence(
 
 
 # %% [markdown]
-# Every recurrence also checks its arguments in the same way. A key has at most 256 features, so that a column of the
-# state fits in a tile. Models name their tensors differently, and an error should use the caller's names, so
-# `require_recurrence` takes a dictionary of those that are shaped like the keys.
+# Every recurrence also checks its arguments in the same way. A key has at most `LARGEST_HEAD` features, which is 256,
+# so that a column of the state fits in a tile. Models name their tensors differently, and an error should use the
+# caller's names, so `require_recurrence` takes a dictionary of those that are shaped like the keys.
 
 
 # %% tags=["ops"] module="recurrences.arguments"
@@ -204,7 +211,8 @@ def require_recurrence(
 
 
 # %% [markdown]
-# The public reference has fla's arguments. It is named after the fast operator that the next two chapters build.
+# The public reference puts those pieces together, with fla's arguments. It is named after the fast operator that the
+# rest of this part builds, `chunk_simple_gla`.
 
 
 # %% tags=["api"] module="recurrences.linear.reference"
@@ -229,13 +237,18 @@ def chunk_simple_gla_ref(
 # %% [markdown]
 # ## The cost
 #
-# A step takes about $4 K V$ flops for the write and the read, however long the past is. The state stays in registers,
-# so only $q$, $k$, $v$ and $o$ pass through HBM. That is as little as we could hope for, and it is how a model
-# generates text. But on a long sequence there are two troubles. No step has a matmul, so the tensor cores stay idle.
-# And each step needs the one before, so any wait within a step is paid $T$ times over. The
-# [next chapter](02_linear_attention.py) removes both, so this chapter's kernel is only for learning from.
+# The write and the read each take a multiplication and an addition for every element of the state. So a step takes
+# about $4 K V$ flops, however long the past is. A kernel can keep the state in registers, so that only $q$, $k$, $v$
+# and $o$ pass through HBM, which is as little as we could hope for. Single steps are how a model generates text.
+#
+# But on a long sequence there are two troubles. No step has a matmul, so the tensor cores stay idle. And each step
+# needs the one before, so any wait within a step is paid $T$ times over. The [next chapter](02_linear_attention.py)
+# removes both, so this chapter's kernel is only for learning from, and we neither ship it nor time it.
 #
 # ## The kernel
+#
+# A *recurrent kernel* loops over the tokens of a sequence, one at a time. In fla, their names begin with
+# `fused_recurrent`. What is left to run in parallel?
 #
 # Heads and sequences are independent. And *the columns of a state never meet*: $o_j$ and the update of column $j$ use
 # only $v_j$ and column $j$. A program therefore takes all $K$ rows and `BV` of the columns, and never hears from
@@ -253,12 +266,16 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# `state_tile` gives the addresses and the mask of a program's part, where `head` is $nH + h$, the state's number among
-# those of all the sequences.
+# The states lie one after another, so head $h$ of sequence $n$ has the state numbered $nH + h$, which the code calls
+# `head`. `state_tile` gives the offsets and the mask of its rows `i` and columns `j`.
 #
-# Two functions serve the host. `allocate_outputs` makes room for $o$, and for the final state if it is wanted. And with
-# `states_or_none` a kernel always loads its initial state. If there is none, the number of states `given` is 0, so the
-# mask is false and the tile is zero.
+# Two functions serve the host. `allocate_outputs` makes room for $o$, and for the final state if it is wanted. An
+# `operator` cannot return `None`, so for a result that is not wanted, `allocate` is given no dtype and makes an empty
+# tensor.
+#
+# `states_or_none` lets one kernel serve with an initial state and without. It returns a tensor to load from, and the
+# number of sequences whose states are `given` there. With no initial state that number is 0, so the load's mask is
+# false and the tile is zero.
 
 
 # %% tags=["ops"] module="recurrences.states"
@@ -282,7 +299,10 @@ def states_or_none(states: Tensor | None, v: Tensor) -> tuple[Tensor, int]:
 # %% [markdown]
 # We number the heads of all the tokens in the order in which they lie in memory, and call that number a *place*. Head
 # $h$ of token $t$ has the place $tH + h$. Its decay is element `place`, its key begins at `place * K`, and its value at
-# `place * V`. The loop's last two statements are the rule.
+# `place * V`.
+#
+# A program finds its share with `slot_and_channels`, as in the local sum, but with a state in place of a slot, and
+# columns in place of channels. The loop's last two statements are the rule.
 
 
 # %% tags=["checks"] module="recurrences.linear.reference"
@@ -324,7 +344,8 @@ def linear_recurrent_kernel(
 
 
 # %% [markdown]
-# The grid has a program for each sequence, head and block of 16 columns.
+# The grid has a program for each sequence, head and block of 16 columns. `all_contiguous` is `contiguous` for a tuple
+# of tensors.
 
 
 # %% tags=["checks"] module="recurrences.linear.reference"
@@ -347,8 +368,9 @@ def linear_recurrent(
 
 
 # %% [markdown]
-# This kernel has no backward pass. The recurrences that do have one share a last helper, since a loss may use only one
-# of their two results. `do` and `dfinal` are the gradients of the output and of the final state.
+# This kernel has no backward pass, but the later recurrences do, and they share one more helper. They have two results,
+# and so two upstream gradients: `do` for the output, and `dfinal` for the final state. A loss may use only one of the
+# two, and `upstream_of` deals with the other.
 
 
 # %% tags=["ops"] module="recurrences.states"
@@ -378,7 +400,7 @@ def in_pieces(function: Any, lengths: list[int], cut: Sequence[str], state: str)
 
 # %% [markdown]
 # The decays are slow, so that the first token still matters at the last. The values are wider than one program's
-# columns.
+# columns. With no gradients to compare, we call `lab.evaluate_exactly`, which runs the reference in `float64`.
 
 
 # %% tags=["checks"] module="recurrences.linear.reference"

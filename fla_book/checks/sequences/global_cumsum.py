@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.checks.sequences.local_cumsum import assert_small_suffix_survives
 from fla_book.ops.sequences.global_cumsum import chunk_global_cumsum, chunk_global_cumsum_ref, plan
 from fla_book.ops.sequences.local_cumsum import chunk_local_cumsum
 
@@ -53,9 +54,7 @@ def global_cumsum_passes_gradcheck(reverse: bool) -> None:
 
 @lab.check(lab.case(ones=32), lab.case(ones=3000))
 def global_cumsum_does_not_cancel(ones: int) -> None:
-    s = torch.tensor([1e8] * 32 + [1.0] * ones, device=lab.DEVICE).view(1, -1, 1).expand(1, -1, 32)
-    countdown = torch.arange(float(ones), 0, -1, device=lab.DEVICE)
-    lab.assert_close(chunk_global_cumsum(s, reverse=True)[0, 32:, 0], countdown, tolerance=0)
+    assert_small_suffix_survives(lambda s: chunk_global_cumsum(s, reverse=True), ones, channels=32)
 
 
 @lab.check()

@@ -64,9 +64,10 @@ def local_cumsum_passes_gradcheck(reverse: bool) -> None:
     )
 
 
-def assert_small_suffix_survives(reversed_sum: Any) -> None:
-    x = torch.tensor([1e8] * 32 + [1.0] * 32, device=lab.DEVICE).view(1, 64, 1)
-    lab.assert_close(reversed_sum(x)[0, 32:, 0], torch.arange(32.0, 0, -1, device=lab.DEVICE), tolerance=0)
+def assert_small_suffix_survives(reversed_sum: Any, ones: int = 32, channels: int = 1) -> None:
+    x = torch.tensor([1e8] * 32 + [1.0] * ones, device=lab.DEVICE).view(1, -1, 1).expand(1, -1, channels)
+    countdown = torch.arange(float(ones), 0, -1, device=lab.DEVICE)
+    lab.assert_close(reversed_sum(x)[0, 32:, 0], countdown, tolerance=0)
 
 
 @lab.check()

@@ -102,7 +102,7 @@ PROGRAMS, WIDE_TILE_BYTES, TALL_TILE_BYTES, FEWEST_TILES = 256, 8192, 16384, 8
 
 
 def plan(B: int, T: int, M: int, itemsize: int) -> tuple[int, int, int, int]:
-    """The stretch C, the tile's BT and BM, and the number of warps."""
+    """The segment's length C, the tile's BT and BM, and the number of warps."""
     if M >= 128 and B * cdiv(M, 128) >= PROGRAMS:
         return T, WIDE_TILE_BYTES // (128 * itemsize), 128, 1
     BM = min(next_power_of_2(M), 32)
