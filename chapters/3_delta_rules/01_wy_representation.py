@@ -7,12 +7,13 @@
 # ---
 
 # %% [markdown]
-# # The delta rule's triangular system
+# # The delta rule and its WY representation
 #
-# Linear attention only ever adds to its state. The *delta rule* corrects it instead, and remembers far better. But what
-# it writes depends on what the state already holds, and that seems to rule out
-# [chunks](../2_linear_attention/02_linear_attention.py). This chapter shows that it does not. The tokens of a chunk are
-# tied together by one small system of linear equations, and we write the kernel that sets it up. The
+# Linear attention only ever adds to its state. The *delta rule* corrects it instead, and remembers far better. It is
+# the rule of DeltaNet, and with a decay that of Gated DeltaNet and Qwen3-Next. But what it writes depends on what the
+# state already holds, and that seems to rule out [chunks](../2_linear_attention/02_linear_attention.py). This chapter
+# shows that it does not. The tokens of a chunk are tied together by one small system of linear equations, which leads
+# to what papers call the *WY representation*. We write the kernel that sets that system up. The
 # [next chapter](02_ut_transform.py) solves it.
 
 # %%
@@ -54,8 +55,22 @@ from fla_book.runtime import (
 # %% [markdown]
 # ## Writing the difference
 #
-# To file $v$ under a key $k$ of length one, first ask the state what it has there, which is $S^\top k$. Then write only
-# the difference, or *delta*, times a rate $\beta$. The *gated* delta rule lets the state fade first:
+# Writing twice under one key leaves the sum of the two values, where we usually want the newer. So to file $v$ under a
+# key $k$ [of length one](../1_triton/07_l2_norm.py), first ask the state what it has there, which is $S^\top k$. Then
+# write only the difference, or *delta*. That replaces the value, and spares those under keys at right angles to $k$.
+
+# %%
+k1, k2, v1, v2, v3 = torch.tensor([[0.6, 0.8], [-0.8, 0.6], [1, 2], [3, 4], [5, 6]])
+S = k1.outer(v1) + k2.outer(v2)
+lab.assert_close(S.T @ k1, v1)
+lab.assert_close((S + k1.outer(v3)).T @ k1, v1 + v3)
+
+S = S + k1.outer(v3 - S.T @ k1)
+lab.assert_close(S.T @ k1, v3)
+lab.assert_close(S.T @ k2, v2)
+
+# %% [markdown]
+# The delta rule scales that difference by a *rate* $\beta$, and the *gated* delta rule lets the state fade first:
 #
 # $$
 # \begin{aligned}
@@ -65,18 +80,16 @@ from fla_book.runtime import (
 # \end{aligned}
 # $$
 #
-# With $\beta = 1$ the key then reads back exactly $v$, and with $\beta = 0$ nothing is written. The plain delta rule is
-# the case $g = 0$. It is the step "erase" of [the recurrence](../4_dplr/01_dplr_recurrent.py), except that the rate,
-# now $\beta$, scales the new value as well as the old. Beware that $u$ was the old value there. Here it is the
-# *correction* that a token writes.
+# With $\beta = 1$ the key then reads back exactly $v$, and with $\beta = 0$ nothing is written. We call $u$ the
+# *correction* that a token writes. DeltaNet's plain rule is the case $g = 0$.
 #
 # Look at the last two lines. *They are linear attention*, with $u$ in place of $v$. If we knew $u$, we would be done.
 #
 # ## Unrolling a chunk
 #
-# So unroll the first line, as we did for $o$. Token $t$ asks a state that is made of $S$, the state before the chunk,
-# and the corrections of the tokens before $t$. Each has faded by the factor of its path, which is $f_t$ or $E_{ts}$ as
-# before:
+# So unroll the first line, as we did for [linear attention's](../2_linear_attention/02_linear_attention.py) $o$. Token
+# $t$ asks a state that is made of $S$, the state before the chunk, and the corrections of the tokens before $t$. Each
+# has faded by the factor of its path, which is $f_t$ or $E_{ts}$ as before:
 #
 # $$
 # e^{g_t}\, S_{t-1} = f_t\, S + \sum_{s < t} E_{ts}\, k_s\, u_s^\top .
@@ -121,7 +134,7 @@ lab.assert_close(u + A @ u, y)
 # %% [markdown]
 # Have we gained anything? Solving for $u$ row by row would just be the recurrence again. But **$A$ does not depend on
 # the state.** It is made of keys, rates and decays alone. So all the chunks can build and invert their matrices at the
-# same time, before any state is known. What is left for the chain of chunks is a few matrix products.
+# same time, before any state is known. What is left for the inter-chunk chain is a few matmuls.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(
@@ -130,12 +143,36 @@ lab.draw_flow(
         [lab.Step("k, β and g", 0, 5.8, 0), lab.Step("the state S, and v", 6.2, 12, 3)],
         [lab.Step("A: all chunks at once", 0, 5.8, 0, {2.9: ""})],
         [lab.Step("invert I + A", 0, 5.8, 0, {2.9: ""}), lab.Step("y: chunk by chunk", 6.2, 12, 3, {9.1: ""})],
-        [lab.Step("their product is u", 0, 12, 3, {2.9: "", 9.1: ""})],
+        [lab.Step("their matmul is u", 0, 12, 3, {2.9: "", 9.1: ""})],
         [lab.Step("linear attention, with u as the values", 0, 12, 3, {6: ""})],
     ],
 )
 
 # %% [markdown]
+# ## The WY representation
+#
+# Papers reach the same system by another road. With no decay, a step multiplies the old state by
+# $I - \beta_t\, k_t\, k_t^\top$, which is called a (generalised) *Householder matrix*. A chunk multiplies it by $C$ of
+# those in turn. To find their product, set $v = 0$, and write $X$ for $(I + A)^{-1}$. Then
+# $u = -X\, (\beta \odot k)\, S$, and the new state is $S + k^\top u$. So, with later tokens on the left,
+#
+# $$
+# \prod_t \big(I - \beta_t\, k_t\, k_t^\top\big) = I - k^\top X\, (\beta \odot k) .
+# $$
+#
+# The whole product is the identity less one matmul of two thin matrices, $k^\top$ and $X\, (\beta \odot k)$. This is
+# its **WY representation**. Finding the second of them by inverting a triangular matrix is the **UT transform**.
+
+# %%
+eye_K, eye_C = k.new_ones(4).diag(), k.new_ones(6).diag()
+householders = [eye_K - beta[t] * k[t].outer(k[t]) for t in reversed(range(6))]
+X = torch.linalg.inv(eye_C + (beta * (k @ k.T)).tril(-1))
+lab.assert_close(torch.linalg.multi_dot(householders), eye_K - k.T @ X @ (beta * k))
+
+# %% [markdown]
+# In papers and in fla, $X\, (\beta \odot k)$ is called $W$, and $X\, (\beta \odot v)$ is called $U$, so that the
+# corrections are $U - W S$. That $W$ is not our matrix of weights. We never form either, and apply $X$ to $y$ instead.
+#
 # ## Reference
 #
 # The [delta rule's own kernels](03_delta_rule.py) will build $A$ and invert it without leaving the registers. But the
@@ -177,8 +214,8 @@ def chunk_scaled_dot_kkt_fwd_ref(
 # ## The cost
 #
 # The kernel reads $k$ and writes $A$. With $K = 128$ in `bfloat16`, and $C = 64$ in `float32`, each takes 256 bytes for
-# one head of one token. The product takes $2 C K$ flops for the same, which is 32 for each byte, where the card could
-# do over 200. So this should run at the speed of a copy. For 8 × 4,096 tokens and 32 heads:
+# one head of one token. The matmul takes $2 C K$ flops for the same, which is 32 for each byte, where the GPU could do
+# over 200. So this is memory-bound, and should run at the speed of a copy. For 8 × 4,096 tokens and 32 heads:
 
 # %%
 print(f"{8 * 4096 * 32 * 512 / lab.recorded('squared_relu_speed').machine.bytes_per_second * 1e3:.3f} ms")
@@ -463,14 +500,14 @@ def overlaps_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
 lab.show(overlaps_speed)
 
 # %% [markdown]
-# As we predicted, our kernel runs at a copy's speed once there is enough work, and so does fla's. The product is free.
+# As we predicted, our kernel runs at a copy's speed once there is enough work, and so does fla's. The matmul is free.
 # With no chain between the chunks, packed sequences cost nothing extra either.
 #
 # ## Takeaways
 #
 # - The delta rule is linear attention on corrections $u$.
 # - When what a token writes depends on the state, unroll that too. The writes of a chunk then solve a triangular
-#   system.
+#   system, whose solution gives the WY representation.
 # - The system's matrix does not depend on the state, so all the chunks can invert theirs at once.
 #
 # ## Exercises
@@ -485,9 +522,9 @@ lab.show(overlaps_speed)
 #
 # </details>
 #
-# **2.** Take [the DPLR rule](../4_dplr/01_dplr_recurrent.py) with one decay for the whole state. There
-# $u_t = S_{t-1}^\top a_t$ is an old value, which is read *before* the state fades, and the token adds
-# $b_t\, u_t^\top + k_t\, v_t^\top$. Find $A$ and $y$ such that $(I + A)\, u = y$.
+# **2.** The [next part](../4_dplr/01_dplr_recurrent.py) has a more general rule, in which a token brings two more
+# vectors, $a_t$ and $b_t$. It reads an old value $u_t = S_{t-1}^\top a_t$ *before* the state fades by $e^{g_t}$, and
+# then adds $b_t\, u_t^\top + k_t\, v_t^\top$. Find $A$ and $y$ such that $(I + A)\, u = y$.
 #
 # <details markdown="1">
 # <summary>Solution</summary>
@@ -521,7 +558,9 @@ lab.assert_close(u - (E_sooner * (a @ b.T)) @ u, f_sooner * (a @ initial) + (E_s
 #
 # - Songlin Yang, Bailin Wang, Yu Zhang, Yikang Shen and Yoon Kim give the delta rule its chunked form in [Parallelizing
 #   Linear Transformers with the Delta Rule over Sequence Length](https://arxiv.org/abs/2406.06484). They reach it
-#   through products of Householder matrices, where we unroll.
+#   through products of Householder matrices, where we unroll. fla's
+#   [note on DeltaNet](https://github.com/fla-org/flash-linear-attention/blob/main/fla/ops/delta_rule/README.md) gives
+#   that proof, with its $W$ and $U$.
 # - Songlin Yang, Jan Kautz and Ali Hatamizadeh add the gate in [Gated Delta
 #   Networks](https://arxiv.org/abs/2412.06464).
 # - The operator's name, arguments and layout are [fla's](https://github.com/fla-org/flash-linear-attention).

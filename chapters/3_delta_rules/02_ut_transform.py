@@ -7,12 +7,12 @@
 # ---
 
 # %% [markdown]
-# # Inverting a triangle
+# # The UT transform: inverting a triangle
 #
 # [The last chapter](01_wy_representation.py) left us with a matrix $I + A$ for each chunk and head, with ones on its
 # diagonal and zeros above. We need the inverse $X = (I + A)^{-1}$, for thousands of such matrices, each at most
-# 64 × 64. This chapter finds a method that is made of matrix products and is also accurate. The most tempting one is
-# not.
+# 64 × 64. That is the hard part of the UT transform, which DeltaNet, Gated DeltaNet and RWKV-7 all need for their
+# chunks. This chapter finds a method that is made of matmuls and is also accurate. The most tempting one is not.
 
 # %%
 from typing import Any
@@ -83,7 +83,7 @@ def solve_tril_ref(
 # X = (I - A)\, (I + A^2)\, (I + A^4) \cdots (I + A^{C/2}) .
 # $$
 #
-# This is *repeated squaring*. For $C = 64$ it takes ten products, five to square and five to multiply the factors, and
+# This is *repeated squaring*. For $C = 64$ it takes ten matmuls, five to square and five to multiply the factors, and
 # on random keys it works.
 
 
@@ -133,7 +133,7 @@ with lab.rejected():
 # X_{21} = -X_{22}\, A_{21}\, X_{11} .
 # $$
 #
-# So two products merge two inverses into one of twice the size. A diagonal block of size 1 is just the number 1, and
+# So two matmuls merge two inverses into one of twice the size. A diagonal block of size 1 is just the number 1, and
 # from there six *levels* of merging, numbered 0 to 5, reach 64. The difference from squaring is that each level's
 # result is a part of the final answer. If the answer is small, nothing large is made on the way.
 
@@ -170,18 +170,18 @@ assert torch.equal(X, differences)
 #
 # For 8 × 4,096 tokens and 32 heads there are 16,384 matrices. Each must be written whole, but of its sixteen blocks of
 # 16 × 16 only ten need to be read. That sets the floor, although our kernel will read them all. Level 0 needs no
-# product, since $X$ is still the identity. The other five need two each, which makes ten, as with squaring. In
-# `float32`, each of those is [three products in tf32](../2_linear_attention/02_linear_attention.py#a-product-of-tiles),
+# matmul, since $X$ is still the identity. The other five need two each, which makes ten, as with squaring. In
+# `float32`, each of those is [three matmuls in tf32](../2_linear_attention/02_linear_attention.py#a-product-of-tiles),
 # which the tensor cores take at half their full rate.
 
 # %%
 machine = lab.recorded("squared_relu_speed").machine
-print(f"Memory: {16384 * 26 * 16 * 16 * 4 / machine.bytes_per_second * 1e3:.2f} ms")
-print(f"Ten whole products in float32: {16384 * 10 * 3 * 2 * 2 * 64**3 / machine.flops_per_second * 1e3:.2f} ms")
+print(f"HBM: {16384 * 26 * 16 * 16 * 4 / machine.bytes_per_second * 1e3:.2f} ms")
+print(f"Ten whole matmuls in float32: {16384 * 10 * 3 * 2 * 2 * 64**3 / machine.flops_per_second * 1e3:.2f} ms")
 
 # %% [markdown]
-# In 16 bits the products would take a sixth as long, and be no trouble. In `float32` they are over four times the
-# floor.
+# In 16 bits the matmuls would take a sixth as long, and be no trouble. In `float32` they are over four times the floor,
+# and the kernel would be compute-bound.
 #
 # ## The kernel
 #
@@ -189,7 +189,7 @@ print(f"Ten whole products in float32: {16384 * 10 * 3 * 2 * 2 * 64**3 / machine
 #
 # The loop above is already a kernel. It works on the last two axes, so it can also take a stack of matrices. Level 0
 # multiplies $A$ by its mask, where the others select from $A$ with `tl.where`. That avoids a
-# [fault in the compiler](04_delta_rule_backward.py).
+# [fault in the compiler](04_delta_rule_backward.py), which we will meet later.
 
 
 # %% tags=["ops"] module="recurrences.triangular.inverse"
@@ -210,7 +210,7 @@ def invert_by_masks(A: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
 # %% [markdown]
 # ### By halves
 #
-# Those products multiply mostly zeros. To avoid that, really cut the matrix up, and use the block formula as it stands.
+# Those matmuls multiply mostly zeros. To avoid that, really cut the matrix up, and use the block formula as it stands.
 # We stop cutting at 16 × 16, the smallest size that `tl.dot` takes, and use masks from there. For $C = 64$ that leaves
 # a fifteenth of the arithmetic.
 #
@@ -262,7 +262,7 @@ def invert(A: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
 # ### The backward, and the operator
 #
 # Change $A$ by a small $\Delta A$. Since $(I + A)\, X$ stays $I$, the change in $X$ satisfies
-# $\Delta A\, X + (I + A)\, \Delta X = 0$, so $\Delta X = -X\, \Delta A\, X$. As for any product, the gradient has the
+# $\Delta A\, X + (I + A)\, \Delta X = 0$, so $\Delta X = -X\, \Delta A\, X$. As for any matmul, the gradient has the
 # outer factors transposed:
 #
 # $$
@@ -279,7 +279,7 @@ lab.assert_close(-(X.T @ dX @ X.T).tril(-1), torch.autograd.grad(X, A, dX)[0])
 # serves both directions. In a short chunk the missing rows of $A$ load as zeros, and do not touch the rows above.
 #
 # `maxnreg` limits the registers that a thread may use. The compiler would take all it can get, but with fewer, more
-# programs fit on a multiprocessor, and they fill each other's waits.
+# programs fit on an SM. At that higher occupancy, they fill each other's waits.
 
 
 # %% tags=["ops"] module="recurrences.triangular.inverse"
@@ -308,7 +308,7 @@ def solve_tril_kernel(
 
 
 def backward_warps(A: Tensor) -> int:
-    """Four would reach tensor memory, on the cards that have it, and nothing has been checked there."""
+    """Four would reach tensor memory, on the GPUs that have it, and nothing has been checked there."""
     return 2 if architecture(A).startswith(("sm10", "sm11")) else 4
 
 
@@ -453,12 +453,12 @@ lab.show(inverse_speed)
 # %% [markdown]
 # Cutting the matrix up is about four times as fast as masking it. The masks are slower even than we estimated, because
 # splitting each operand into two tf32 parts is work too. What is left, at about three times the floor, is no longer
-# mostly products. It is that splitting, and the shuffling between one product and the next.
+# mostly matmuls. It is that splitting, and the shuffling between one matmul and the next.
 #
 # ## Takeaways
 #
 # - An identity can be exact and still be useless, if it passes through huge numbers on the way to a small one.
-# - Block substitution takes as few products as repeated squaring, and makes only parts of the answer.
+# - Block substitution takes as few matmuls as repeated squaring, and makes only parts of the answer.
 # - Random inputs are often the easiest ones. Test with identical keys too.
 #
 # ## Exercises
@@ -489,7 +489,7 @@ lab.assert_close(X, torch.eye(64) + (2.0 * (-1) ** (t - s).abs()).tril(-1))
 #
 # A way from the first token to the last in eight hops stops at 7 of the 14 tokens in between, and there are 3,432 such
 # choices. Small whole numbers happen to be exact. But with $\beta = 0.9$, counts like that cost `float32` about three
-# of its seven digits, and `float16` all of its three. It would save no products either.
+# of its seven digits, and `float16` all of its three. It would save no matmuls either.
 #
 # </details>
 #

@@ -10,8 +10,9 @@
 # # Decoding with the delta rule
 #
 # [Chunks](03_delta_rule.py) suit training, and reading a prompt. But a model that generates text has one new token at a
-# time, and a chunk of 64 would be 63 rows of zeros. This short chapter gives the delta rule a kernel for single steps,
-# and shows that a state can pass freely between the two.
+# time, and a chunk of 64 would be 63 rows of zeros. This short chapter gives DeltaNet and Gated DeltaNet a
+# [recurrent kernel](../2_linear_attention/01_recurrent_form.py), and shows that a state can pass freely between that
+# and the chunked form.
 
 # %%
 import math
@@ -57,7 +58,8 @@ from fla_book.runtime import (
 # ## The problem
 #
 # A model reads its prompt with the chunked form, which is called *prefill*, and keeps the final state. Each new token
-# then takes one step from that state. The cost of a step does not depend on how long the text has grown.
+# then takes one step from that state, which is called *decoding*. The cost of a step does not depend on how long the
+# text has grown.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
@@ -87,8 +89,9 @@ lab.draw_boxes(
 #
 # ## The cost
 #
-# As for [the recurrence](../4_dplr/01_dplr_recurrent.py), a step is a copy of the state. We take the sizes of
-# Qwen3-Next, a published model whose delta-rule layers have 32 value heads of 128 × 128, in groups of two. For 256
+# In each step the state comes from HBM and goes back. It is far larger than the token, and each of its elements takes
+# only a few flops. So decoding is memory-bound, and should cost what a copy of the state does. We take the sizes of
+# Qwen3-Next, a published model whose Gated DeltaNet layers have 32 value heads of 128 × 128, in groups of two. For 256
 # sequences:
 
 # %%
@@ -98,14 +101,14 @@ print(f"{256 * 2 * state_bytes / bytes_per_ms:.3f} ms, and {2000 * state_bytes /
 
 
 # %% [markdown]
-# With few sequences the card needs less time than the host takes to launch a kernel. We could call the DPLR kernel, but
-# making its $a$, $b$ and $w$, normalising, and copying the keys of a group would take many launches. So we write one
-# kernel that does it all.
+# With few sequences the GPU needs less time than the host takes to launch a kernel. Normalising $q$ and $k$, or copying
+# the keys of a group, would each add launches. So we write one kernel that does it all.
 #
 # ## The kernel
 #
-# A program holds some columns of one state, as always. It has all of $q$ and $k$, so it can normalise them itself,
-# which it does unless `EPS` is `None`.
+# This is linear attention's recurrent kernel, with one more read of the state. No address depends on the state, so the
+# loop can be pipelined. A program holds some columns of one state, as always. It has all of $q$ and $k$, so it can
+# normalise them itself, which it does unless `EPS` is `None`.
 
 
 # %% tags=["ops"] module="recurrences.delta.recurrent"
@@ -391,16 +394,23 @@ _, S = fused_recurrent_gated_delta_rule(**inputs | {"g": 0 * inputs["g"], "beta"
 assert torch.equal(S, inputs["initial_state"])
 
 # %% [markdown]
-# **2.** Softmax attention keeps a key and a value for every token. With heads of 128 in `bfloat16`, at what length does
-# one head's store reach the size of one of our `float32` states?
+# **2.** A state in `bfloat16` would halve the time of a step. What would become of an old entry under a slow decay,
+# such as $g = -0.001$?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# The state is 128 × 128 × 4 bytes, and a token takes 2 × 128 × 2. They are equal at 128 tokens.
+# It would never fade. Neighbouring `bfloat16` numbers are at least 0.39% apart, so a change of 0.1% is rounded away at
+# every step. After 1,000 steps the entry should have shrunk to $1/e$ of its size, and it has not moved.
 #
 # </details>
-#
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 2, in code
+S = lab.randn(8, 8, dtype=BF16)
+assert torch.equal((math.exp(-0.001) * S.float()).to(BF16), S)
+
+# %% [markdown]
 # ## Sources
 #
 # - The sizes, and the outside reference, are from the Qwen3-Next model in Hugging Face's

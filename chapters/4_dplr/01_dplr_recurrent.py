@@ -7,12 +7,13 @@
 # ---
 
 # %% [markdown]
-# # The recurrence
+# # The DPLR rule, token by token
 #
-# [Linear attention](../2_linear_attention/01_recurrent_form.py) keeps a matrix of fixed size, and edits it as each
-# token arrives. This chapter derives the most general rule for that edit in the book, which is RWKV-7's, and runs it
-# one token after another. That is how a model generates text. The [next chapter](02_dplr_recurrent_backward.py) adds
-# the backward pass, and the public functions.
+# [Linear attention](../2_linear_attention/01_recurrent_form.py) adds to its state, and
+# [the delta rule](../3_delta_rules/01_wy_representation.py) corrects it. This part builds the most general rule in the
+# book, which has both as special cases, and is the one that RWKV-7 uses. This chapter derives it, and writes its
+# recurrent kernel, with which a model decodes. The [next chapter](02_dplr_recurrent_backward.py) adds the backward
+# pass, and the public functions.
 
 # %%
 import functools
@@ -28,6 +29,7 @@ from fla_book.ops.common.l2norm import l2norm_ref
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.varlen import clear_tail, count_sequences, each_sequence, sequence_bounds, with_zero_tail
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence
+from fla_book.ops.recurrences.delta.reference import chunk_gated_delta_rule_ref
 from fla_book.ops.recurrences.states import allocate_outputs, starting_state, state_tile, states_or_none
 from fla_book.runtime import (
     accumulator,
@@ -45,36 +47,23 @@ from fla_book.runtime import (
 )
 
 # %% [markdown]
-# ## A matrix as a memory
+# ## From the delta rule to DPLR
 #
-# Linear attention files a value $v$ under a key $k$ by adding $k\, v^\top$ to its $K \times V$ state $S$, and reads
-# with $S^\top q$. Vectors are columns here, as they were there. Three steps lead from that to the general rule.
-#
-# **Erase.** Writing twice under one key leaves the sum of the two values, where we usually want the newer. So first
-# read what is there, $S^\top k$, and take a fraction $\alpha$ of it away. This is called a *delta rule*, and the code
-# tries it with $\alpha = 1$.
+# Here is a step of the gated delta rule, with its correction multiplied out. The state fades, loses part of the old
+# value under the key, and gains part of the new one:
 #
 # $$
-# S \leftarrow S - \alpha\, k\, (S^\top k)^\top + k\, v^\top .
+# S \leftarrow e^g\, S - \beta\, k\, (e^g\, S^\top k)^\top + \beta\, k\, v^\top .
 # $$
-
-# %%
-k1, k2, v1, v2, v3 = torch.tensor([[0.6, 0.8], [-0.8, 0.6], [1, 2], [3, 4], [5, 6]])
-S = k1.outer(v1) + k2.outer(v2)
-lab.assert_close(S.T @ k1, v1)
-lab.assert_close((S + k1.outer(v3)).T @ k1, v1 + v3)
-
-S = S - k1.outer(S.T @ k1) + k1.outer(v3)
-lab.assert_close(S.T @ k1, v3)
-lab.assert_close(S.T @ k2, v2)
-
-# %% [markdown]
-# **Fade.** Give each row of the state a decay $w_i$ of its own, so that row $i$ shrinks by the factor $e^{w_i}$ at each
-# step.
 #
-# **Untie.** The key now plays three parts: where to read the old value, where to take it away, and where to write the
-# new one. Let these be three separate vectors, $a$, $b$ and $k$, so that erasing as above is the case $a = -k$ and
-# $b = \alpha\, k$. With the fading, and a query for the output, this is the whole rule:
+# Two changes lead from that to the general rule.
+#
+# **A decay for each row.** As GLA does, give each row of the state a decay $w_i$ of its own, so that row $i$ shrinks by
+# the factor $e^{w_i}$ at each step.
+#
+# **Three vectors for one.** The key plays three parts: where to read the old value, where to take it away, and where to
+# write the new one. Let these be three separate vectors, $a$, $b$ and $k$, which take in the signs and the rates. With
+# a query for the output, this is the whole rule:
 #
 # $$
 # \begin{aligned}
@@ -84,7 +73,8 @@ lab.assert_close(S.T @ k2, v2)
 # \end{aligned}
 # $$
 #
-# Mind the order. The old value $u$ is read *before* the state fades, and the output $o$ is read *after* the write.
+# Beware that $u$ was the correction in the delta rule. Here it is the *old value*. Mind the order, too: $u$ is read
+# *before* the state fades, and the output $o$ is read *after* the write.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(
@@ -103,7 +93,7 @@ lab.draw_flow(
 # $\operatorname{diag}(e^w) + b\, a^\top$. It is a diagonal matrix plus one of rank one, which gives the rule its name:
 # *diagonal plus low rank*, or DPLR. We never form that matrix, since multiplying by it would take $K$ times the work.
 #
-# The reference is the three lines in a loop. It can also walk from the last token to the first, for models that read
+# The reference is the three lines in a loop. It can also run from the last token to the first, for models that read
 # both ways. As before, `each_sequence` extends it to packed input.
 
 
@@ -144,10 +134,32 @@ def fused_recurrent_dplr_delta_rule_ref(
 
 
 # %% [markdown]
+# ## The rules that it contains
+#
+# | Rule | $w$, for each row | $a$ | $b$ | It writes $v$ under |
+# |---|---|---|---|---|
+# | RetNet, Mamba-2 | The same $g$ | 0 | 0 | $k$ |
+# | GLA | Its own | 0 | 0 | $k$ |
+# | DeltaNet | 0 | $-k$ | $\beta\, k$ | $\beta\, k$ |
+# | Gated DeltaNet | The same $g$ | $-e^g\, k$ | $\beta\, k$ | $\beta\, k$ |
+#
+# The gated delta rule reads after the state has faded, which is why its $a$ has the factor $e^g$. Here is that row on
+# numbers.
+
+# %%
+q, k, v = l2norm_ref(lab.randn(3, 1, 6, 2, 4, dtype=torch.float64))
+beta, rate_of_fading = lab.randn(2, 1, 6, 2, 1, dtype=torch.float64).sigmoid()
+g = -rate_of_fading
+
+o, _ = fused_recurrent_dplr_delta_rule_ref(q, beta * k, v, a=-g.exp() * k, b=beta * k, gk=g.expand_as(k))
+expected, _ = chunk_gated_delta_rule_ref(q, k, v, g=g[..., 0], beta=beta[..., 0])
+lab.assert_close(o, expected)
+
+# %% [markdown]
 # ## RWKV-7 is one case
 #
 # RWKV-7 calls its query $r$, and erases in a direction $\kappa$ of length one, which need not be its key. Its rate
-# $\alpha$ is a vector, with a number for each feature:
+# $\alpha$ plays the part of $\beta$, but scales only what is erased. It is a vector, with a number for each feature:
 #
 # $$
 # q = r, \qquad a = -\kappa, \qquad b = \kappa\, \alpha \quad \text{(elementwise)} .
@@ -207,24 +219,24 @@ lab.assert_close(S[0, 0].mT, after)
 # %% [markdown]
 # ## The cost
 #
-# Two quite different cases matter. *Decoding* takes one token for each of many sequences. The state comes from memory
-# and goes back, and it is far larger than the token, so a step should cost just what copying the state would.
+# Two quite different cases matter. Decoding takes one token for each of many sequences.
+# [As for the delta rule](../3_delta_rules/05_delta_decoding.py), it should cost just what copying the state would.
 #
 # On a *long sequence* the state can stay in registers throughout, and only the vectors move. The six inputs and $o$
 # make seven passes. But each element of the state takes five instructions a step, counting a multiply-and-add as one:
-# one for $u$, three for the update and one for $o$. None of them is a matrix product that the tensor cores could take.
-# An H100 has 132 count_sms, each of which does 128 such instructions in a cycle, at up to 1.98 GHz. With 64 heads
-# of 64 × 64:
+# one for $u$, three for the update and one for $o$. None of them is a matmul that the tensor cores could take. An H100
+# has 132 SMs, each of which does 128 such instructions in a cycle, at up to 1.98 GHz. With 64 heads of 64 × 64:
 
 # %%
 bytes_per_ms = lab.recorded("squared_relu_speed").machine.bytes_per_second / 1e3
-print(f"Decoding 256 sequences: {256 * 64 * (2 * 64 * 64 * 4 + 7 * 64 * 2) / bytes_per_ms:.3f} ms of memory")
-print(f"8 × 4,096 tokens: {8 * 4096 * 64 * 7 * 64 * 2 / bytes_per_ms:.2f} ms of memory", end=", ")
+print(f"Decoding 256 sequences: {256 * 64 * (2 * 64 * 64 * 4 + 7 * 64 * 2) / bytes_per_ms:.3f} ms of HBM")
+print(f"8 × 4,096 tokens: {8 * 4096 * 64 * 7 * 64 * 2 / bytes_per_ms:.2f} ms of HBM", end=", ")
 print(f"and {8 * 4096 * 64 * 5 * 64 * 64 / (132 * 128 * 1.98e6):.2f} ms of arithmetic")
 
 # %% [markdown]
-# For the first time, a kernel of ours will be limited by arithmetic, and cannot reach the floor. It has a second
-# problem too. Each step needs the one before, so any wait within a step is paid $T$ times over.
+# So on a long sequence the kernel is compute-bound, under the lower roof of arithmetic that is not a matmul, and cannot
+# reach the floor. And as in any recurrent kernel, a wait within a step is paid $T$ times over. Our earlier ones put up
+# with that, but this time we will remove what waits we can.
 #
 # ## The kernel
 #
@@ -251,8 +263,8 @@ def load_keys(
 
 
 # %% [markdown]
-# `place_at` finds the [place](../2_linear_attention/01_recurrent_form.py) for a given step of the walk, from either
-# end.
+# `place_at` finds the [place](../2_linear_attention/01_recurrent_form.py) for a given step, counting from either end of
+# the sequence.
 
 
 # %% tags=["ops"] module="recurrences.dplr.recurrent"
@@ -265,9 +277,8 @@ def place_at(
 
 # %% [markdown]
 # The loop's body is the three lines of the rule. The kernel can also write $u$, and a copy of the state every $C$
-# steps. Those are for the next chapter, and cost nothing while their pointers are `None`. Two more details serve speed,
-# and are explained below: `given`, the number of sequences that have an initial state, and `next_v`, which is loaded a
-# step early.
+# steps. Those are for the next chapter, and cost nothing while their pointers are `None`. One more detail serves speed,
+# and is explained below: `next_v` is loaded a step early.
 
 
 # %% tags=["ops"] module="recurrences.dplr.recurrent"
@@ -321,19 +332,19 @@ def dplr_recurrent_kernel(
 #
 # Launched with the usual four warps, this kernel spends most of each step waiting. Four things shorten the wait.
 #
-# - **Ask early.** A load from memory takes longer than a whole step's arithmetic. No address depends on the state, so
-#   with `num_stages` the vectors of the next steps are already [on their way](../1_triton/04_local_cumsum.py). The
-#   compiler does this only for loads of at least four bytes a thread. Our piece of $v$ is smaller, so the kernel
-#   fetches `next_v` itself.
+# - **Software pipelining.** A load from HBM takes longer than a whole step's arithmetic. No address depends on the
+#   state, so with `num_stages` the vectors of the next steps are already
+#   [on their way](../1_triton/04_local_cumsum.py). The compiler does this only for loads of at least four bytes a
+#   thread. Our piece of $v$ is smaller, so the kernel fetches `next_v` itself.
 # - **One warp.** With 32 threads, a 64-element `bfloat16` vector has those four bytes a thread. And the two sums stay
 #   within a warp, whose threads can exchange registers directly, where several warps would have to meet.
 # - **Always load the state.** Triton decides which thread holds which element from the way a tile is loaded. A loaded
 #   tile gives each thread four neighbouring columns, which share the work of converting $a_i$, $b_i$ and the rest, and
-#   of the exponential. A tile from `tl.zeros` gives it one column, and nearly twice the instructions. So when there is
-#   no initial state we load it all the same, under a mask that is false because `given` is 0.
-# - **Narrower tiles for few heads.** A tile of 2,048 elements shares that work best. But a multiprocessor can advance
-#   four warps in each cycle, and so needs four of our programs to be busy. When there are too few heads for that, we
-#   take narrower tiles, which makes more programs.
+#   of the exponential. A tile from `tl.zeros` gives it one column, and nearly twice the instructions. This is why, with
+#   no initial state, `states_or_none` has us load it all the same, under a mask that is false because `given` is 0.
+# - **Narrower tiles for few heads.** A tile of 2,048 elements shares that work best. But an SM can advance four warps
+#   in each cycle, and so needs four of our programs to be busy. When there are too few heads for that, we take narrower
+#   tiles, which makes more programs and raises the occupancy.
 
 
 # %% tags=["ops"] module="recurrences.dplr.recurrent"
@@ -414,10 +425,9 @@ def checked_recurrent(
 # %% [markdown]
 # ## Checks
 #
-# The inputs matter more here than in any earlier chapter. The direction $\kappa$ must have length one, or the state
-# grows until it overflows. And decays must be slow, so that a token still matters hundreds of steps later, and small
-# errors have time to build up. Across a head's features, ours range from those of a real model down to a thousand times
-# slower.
+# The inputs must be chosen with care. The direction $\kappa$ must have length one, or the state grows until it
+# overflows. And decays must be slow, so that a token still matters hundreds of steps later, and small errors have time
+# to build up. Across a head's features, ours range from those of a real model down to a thousand times slower.
 
 
 # %% tags=["checks"] module="recurrences.dplr.recurrent"
@@ -439,9 +449,9 @@ def rwkv7_forward(r: Tensor, w: Tensor, k: Tensor, v: Tensor, kk: Tensor, a: Ten
     keys = {"r": r, "k": k, "kk": kk, "a": a, "w": w}
     initial, cu_seqlens = options.get("initial_state"), options.get("cu_seqlens")
     asked = Recurrent(1.0, True, options.get("reverse", False), options.get("output_final_state", False))
-    dplr_recurrent = checked_recurrent(keys, v, initial, cu_seqlens, asked)
-    o, final = run_recurrent(tuple(keys.values()), v, initial, cu_seqlens, dplr_recurrent, options.get("tuning"))
-    return o, final if dplr_recurrent.keep_final else None
+    checked = checked_recurrent(keys, v, initial, cu_seqlens, asked)
+    o, final = run_recurrent(tuple(keys.values()), v, initial, cu_seqlens, checked, options.get("tuning"))
+    return o, final if checked.keep_final else None
 
 
 def assert_forward_matches(function: Any, inputs: dict[str, Any]) -> None:
@@ -495,8 +505,8 @@ with lab.rejected():
 # ## Performance
 #
 # We time both cases, with decays like a real model's. The alternatives are the steps on the way to our kernel: four
-# warps that do not ask early, then one warp, then one warp that asks early. That last one lacks only the narrower
-# tiles.
+# warps with no pipelining, then one warp, then one warp with pipelining, which the plots call "asking early". That last
+# one lacks only the narrower tiles.
 
 
 # %% tags=["checks"] module="recurrences.dplr.recurrent"
@@ -546,20 +556,21 @@ lab.show(walk_speed)
 # Decoding is a copy of the state, as we predicted, and once there are enough sequences both we and fla run at a copy's
 # speed. Below that, the time is the host's.
 #
-# The second plot has a logarithmic scale, as everyone is far from the floor. At the table's size, four warps that do
-# not ask early are about as fast as fla's kernel. One warp alone gains nothing, but it is what lets the compiler ask
-# early, and the two together are over twice as fast. The narrower tiles help on the left, where there are few heads.
+# The second plot has a logarithmic scale, as everyone is far from the floor. At the table's size, four warps with no
+# pipelining are about as fast as fla's kernel. One warp alone gains nothing, but it is what lets the compiler pipeline
+# the loads, and the two together are over twice as fast. The narrower tiles help on the left, where there are few
+# heads.
 #
 # The result still takes about three times our estimate for the arithmetic, and six times the floor. Only about half of
 # the loop's instructions touch the state, and the rest fetch and convert the vectors. Packed sequences of mixed lengths
 # are slower still: the longest here has about twice 4,096 tokens, and nothing can shorten a chain of steps. To do much
-# better we must stop taking one token at a time.
+# better we need [chunks](03_dplr_weights.py) again.
 #
 # ## Takeaways
 #
-# - The DPLR rule reads an old value, fades the state, and adds two outer products. RWKV-7 is one choice of $a$ and $b$.
-# - The columns of a state never meet, so they can go to separate programs.
-# - In a long chain of small steps, remove the waits: keep the sums within a warp, and ask early for every load.
+# - The DPLR rule reads an old value, fades the state, and adds two outer products. RWKV-7 is one choice of $a$ and $b$,
+#   and the earlier rules are others.
+# - In a long chain of small steps, remove the waits: keep the sums within a warp, and pipeline every load.
 # - Test a memory with inputs that it has to remember.
 #
 # ## Exercises
@@ -589,7 +600,8 @@ lab.assert_close(o.squeeze(), (q.squeeze() @ k.squeeze().T).tril() @ v.squeeze()
 #
 # It leaves alone whatever is at right angles to $\kappa$, and multiplies the part along $\kappa$ by
 # $1 - \alpha \lVert \kappa \rVert^2$. With length one that lies between 0 and 1. With length 2 and $\alpha = 1$ it is
-# −3, so the state can triple at every step. This is why the block has an `l2norm`.
+# −3, so the state can triple at every step. This is why RWKV-7 takes $\kappa$ from
+# [`l2norm`](../1_triton/07_l2_norm.py).
 #
 # </details>
 #

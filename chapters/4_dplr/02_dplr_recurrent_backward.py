@@ -7,11 +7,13 @@
 # ---
 
 # %% [markdown]
-# # Back through the recurrence
+# # Back through the DPLR recurrence
 #
-# The backward pass of [the recurrence](01_dplr_recurrent.py) is a second recurrence, which runs from the last token to
-# the first. The formulas are short. The difficulty is that they need the forward's states, in reverse order, and there
-# are far too many to keep. This chapter keeps a few, and makes the rest again.
+# The delta rule's recurrent kernel borrowed its backward from the chunked form. [The DPLR rule](01_dplr_recurrent.py)
+# has no chunked form yet, so this chapter takes its backward token by token. That is a second recurrence, which runs
+# from the last token to the first. The formulas are short. The difficulty is that they need the forward's states, in
+# reverse order, and there are far too many to keep. We keep a few, and make the rest again, which is called *gradient
+# checkpointing*, or *recomputation*.
 
 # %%
 import functools
@@ -25,6 +27,7 @@ from torch import Tensor
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP16, FP32, in_pieces
 from fla_book.checks.recurrences.dplr.recurrent import rwkv7_inputs
+from fla_book.checks.recurrences.linear.forward import with_decays
 from fla_book.ops.common.l2norm import l2norm_ref
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.varlen import clear_tail, count_sequences, sequence_bounds
@@ -156,7 +159,7 @@ lab.draw_boxes(
         "Keep the state before tokens 0, 4 and 8": [
             part for c in range(3) for part in (lab.Boxes([4 * c], 0), lab.Boxes(["", "", ""]))
         ],
-        "Replay the last chunk, and walk back through it": [lab.Boxes([""] * 8), lab.Boxes(range(8, 12), 1)],
+        "Replay the last chunk, and go back through it": [lab.Boxes([""] * 8), lab.Boxes(range(8, 12), 1)],
         "Then the one before, in the same scratch": [
             lab.Boxes([""] * 4),
             lab.Boxes(range(4, 8), 1),
@@ -184,10 +187,10 @@ def checkpoint_interval(tokens: int, N: int) -> int:
 # $dk$, $da$, $db$ and $dw$ sum along a row, so every program would hold only a share of each.
 #
 # Look at what ties the rows together. In the update of $S$ it is only $u$, and in that of $dS$ only $du$. Once those
-# two are known for every token, *the rows are independent*. So the backward is three walks, and each sum stays within
-# one program.
+# two are known for every token, *the rows are independent*. So the backward is three recurrent kernels, and each sum
+# stays within one program.
 #
-# | Recurrent | A program holds | It writes |
+# | Kernel | A program holds | It writes |
 # |---|---|---|
 # | 1. Forwards, with the last chapter's kernel | Columns of $S$ | $u$ and the checkpoints |
 # | 2. Backwards | Columns of $dS$ | $du$, $dv$ and the initial state's gradient |
@@ -196,8 +199,8 @@ def checkpoint_interval(tokens: int, N: int) -> int:
 # For each token, $u$ and $du$ are each the size of one row of a state. With $K = 64$ and 4,096 tokens, that adds up to
 # another 128 states. So the backward works in a sixteenth of the memory that autograd would hold.
 #
-# The first walk repeats the forward. That costs a little time, and in return a layer holds nothing but its inputs until
-# its backward begins. The second never mentions $S$, so the two can run in either order. Here is its kernel, the
+# The first kernel repeats the forward. That costs a little time, and in return a layer holds nothing but its inputs
+# until its backward begins. The second never mentions $S$, so the two can run in either order. Here it is, the
 # forward's mirror image.
 
 
@@ -242,7 +245,7 @@ def dplr_recurrent_bwd_columns_kernel(
 
 
 # %% [markdown]
-# The third walk stores $da$ and $db$ through a helper, which with `RATE` turns them into $d\kappa$ and $d\alpha$.
+# The third kernel stores $da$ and $db$ through a helper, which with `RATE` turns them into $d\kappa$ and $d\alpha$.
 
 
 # %% tags=["ops"] module="recurrences.dplr.recurrent_backward"
@@ -264,7 +267,7 @@ def store_erasure(
 
 
 # %% [markdown]
-# A program of the third walk has `BK` rows and all the columns. For each chunk it runs two loops: the replay, which
+# A program of the third kernel has `BK` rows and all the columns. For each chunk it runs two loops: the replay, which
 # also yields $dq$, and the way back. A program writes the scratch and reads it again, and nothing says that the same
 # thread does both. So `tl.debug_barrier`, despite its name, is needed: it makes all the program's threads finish one
 # loop before any begins the next.
@@ -338,7 +341,7 @@ def dplr_recurrent_bwd_rows_kernel(
 # %% [markdown]
 # ### Joining PyTorch
 #
-# The host can size the buffers without reading the bounds. It launches the second walk before the first, because if
+# The host can size the buffers without reading the bounds. It launches the second kernel before the first, because if
 # only the values or the initial state need a gradient, that one is enough.
 
 
@@ -467,7 +470,7 @@ def fused_recurrent_dplr_delta_rule(
         scale: None means `K ** -0.5`.
         initial_state: `[N, H, K, V]`. None stands for zeros.
         output_final_state: Return the state after each sequence. For an empty one, that is its initial state.
-        reverse: Recurrent each sequence from its last token to its first.
+        reverse: Take each sequence from its last token to its first.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
 
     Returns:
@@ -594,8 +597,7 @@ def recurrence_streams() -> None:
 # %% tags=["checks"] module="recurrences.dplr.recurrent_backward"
 @lab.check(*(lab.case(decays=each) for each in [(-5,), (-27,), (-math.inf,), (0, -0.01, -5, -27, -math.inf)]))
 def recurrence_takes_any_decay(decays: tuple[float, ...]) -> None:
-    inputs = rwkv7_inputs((1, 64, 1, 8, 5))
-    inputs["w"] = inputs["w"].new_tensor(decays)[lab.labels(len(decays), 1, 64, 1, 8)]
+    inputs = with_decays(rwkv7_inputs((1, 64, 1, 8, 5)), decays, "w")
     lab.assert_matches_reference(fused_mul_recurrent_rwkv7, fused_mul_recurrent_rwkv7_ref, **inputs)
 
 
@@ -647,7 +649,7 @@ def recurrent_rwkv7_example(sample: lab.Sample) -> dict[str, Any]:
 # %% [markdown]
 # ## Performance
 #
-# The scratch keeps the memory small, but not the traffic: every state is still written once and read once. For
+# The scratch keeps the memory small, but not the traffic to HBM: every state is still written once and read once. For
 # 8 × 1,024 tokens, we predict:
 
 # %%
@@ -679,12 +681,13 @@ lab.show(walk_backward_speed)
 
 # %% [markdown]
 # By our prediction, the scratch takes about two thirds of the time. The rest is the forward, and the backward's first
-# two walks. The time grows in proportion to the length, so the curve is flat. Autograd through the reference is dozens
-# of times slower, and at the table's length takes eight times the memory. Its states grow with $T$, and our checkpoints
-# only with $\sqrt{T}$.
+# two kernels. The time grows in proportion to the length, so the curve is flat. Autograd through the reference is
+# dozens of times slower, and at the table's length takes eight times the memory. Its states grow with $T$, and our
+# checkpoints only with $\sqrt{T}$.
 #
 # So this backward is exact and small, for any decay. But it takes about twenty times the floor, because it still
-# touches every state. It suits short sequences, and serves as a yardstick for faster methods.
+# touches every state. It suits short sequences, and serves as a yardstick for the chunked form, which comes
+# [next](03_dplr_weights.py).
 #
 # ## Takeaways
 #
@@ -700,7 +703,7 @@ lab.show(walk_backward_speed)
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Only the second walk. $dS$ never depends on $S$, so there is no replay, no checkpoint and no scratch.
+# Only the second of the three. $dS$ never depends on $S$, so there is no replay, no checkpoint and no scratch.
 #
 # </details>
 
@@ -721,8 +724,8 @@ assert [launch.kernel for launch in launches] == [dplr_recurrent_bwd_columns_ker
 # <summary>Solution</summary>
 #
 # With three levels that each divide by $\sqrt[3]{L}$, we hold $3 \sqrt[3]{L}$ states: 48 in place of 128 for 4,096
-# tokens. Each level costs one more forward walk. Halving at every level needs only about $\log_2 L$ states. For us the
-# gain would be less than twofold, as $u$ and $du$ stay.
+# tokens. Each level costs one more run of the forward. Halving at every level needs only about $\log_2 L$ states. For
+# us the gain would be less than twofold, as $u$ and $du$ stay.
 #
 # </details>
 #

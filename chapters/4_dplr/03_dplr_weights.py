@@ -9,10 +9,10 @@
 # %% [markdown]
 # # Two readers and two writers
 #
-# We can now return to [RWKV-7](01_dplr_recurrent.py), and give its rule a chunked form. That takes five chapters. This
-# one has the algebra, and solves the one new problem, which is a decay that differs from feature to feature. The next
-# three have [the forward kernel](04_dplr_rule.py), [long sequences](04_segments.py) and
-# [the backward](05_dplr_backward.py), and [the last](06_chunk_rwkv7.py) puts them together and measures the result.
+# Token by token, [RWKV-7's rule](01_dplr_recurrent.py) is too slow to train with, so we give it a chunked form. This
+# chapter has the algebra, and solves the one new problem, which GLA shares: a decay that differs from feature to
+# feature. The next two have [the forward kernel](04_dplr_rule.py) and [the backward](05_dplr_backward.py), and
+# [the last](06_chunk_rwkv7.py) puts them together and measures the result.
 
 # %%
 import math
@@ -83,10 +83,10 @@ lab.draw_boxes(
 # which token $r$ fades the state.
 #
 # We write that down in two matrices of zeros and ones, with a row for each row of a stack and a column for each step.
-# They take their letters from $f$ and $z$, and have nothing to do with the $F$ and $Z$ of earlier chapters.
+# They take their letters from $f$ and $z$, and have nothing to do with the $Z$ of the delta rule's backward.
 #
 # - $F$ marks the steps *from* the chunk's start to a reader. For $a_t$ these are $r < t$, and for $q_t$ they are
-# $r \le t$.
+#   $r \le t$.
 # - $Z$ marks the steps from a writer to the chunk's end. For both $b_s$ and $k_s$ these are $r > s$.
 
 
@@ -122,10 +122,10 @@ lab.draw_boxes(
 # Now $f$ and $z$ are $2C \times K$, like the stacks that they scale, and $\tau$ is a column with a number for each row
 # of the state.
 #
-# That leaves the paths from a writer to a reader. From here on, $t$ and $s$ number the rows of the stacks. The mask
-# $M_{ts}$ is 1 if reader $t$ comes after writer $s$. A $q$ sees the writers of its own token and the earlier ones, and
-# an $a$ sees only the earlier ones. That is the pattern of $F$, so $M$ is two copies of $F$ side by side, one for the
-# $b$ and one for the $k$.
+# That leaves the intra-chunk paths, from a writer to a reader. From here on, $t$ and $s$ number the rows of the stacks.
+# The mask $M_{ts}$ is 1 if reader $t$ comes after writer $s$. A $q$ sees the writers of its own token and the earlier
+# ones, and an $a$ sees only the earlier ones. That is the pattern of $F$, so $M$ is two copies of $F$ side by side, one
+# for the $b$ and one for the $k$.
 #
 # A path crosses the steps that lie both before its reader and after its writer, which is where $F_{tr}\, Z_{sr}$ is 1.
 # So its factor for feature $i$ is
@@ -163,7 +163,7 @@ def weights_by_definition(q_hat: Tensor, k_hat: Tensor, w: Tensor) -> Tensor:
 # ### The chunk
 #
 # With these, the formulas of linear attention hold again. Since $f$ and $z$ now differ from feature to feature, they
-# must scale $\hat q$ and $\hat k$ before the products, and not the results:
+# must scale $\hat q$ and $\hat k$ before the matmuls, and not the results:
 #
 # $$
 # \begin{aligned}
@@ -180,9 +180,10 @@ def weights_by_definition(q_hat: Tensor, k_hat: Tensor, w: Tensor) -> Tensor:
 # u = \underbrace{(f_a \odot a)\, S + W_{ak}\, v}_{y} + W_{ab}\, u .
 # $$
 #
-# An $a$ sees only earlier tokens, so $W_{ab}$ is zero on and above its diagonal. This is
-# [the triangular system](../3_delta_rules/01_wy_representation.py) $(I + A)\, u = y$, with $A = -W_{ab}$, and its
-# solution is $u = X y$ for $X = (I + A)^{-1}$. So a chunk finds $y$, solves for $u$, and is then linear attention.
+# An $a$ sees only earlier tokens, so $W_{ab}$ is zero on and above its diagonal. This is the triangular system
+# $(I + A)\, u = y$ of [the WY representation](../3_delta_rules/01_wy_representation.py), with $A = -W_{ab}$, and its
+# solution is $u = X y$ for $X = (I + A)^{-1}$. So a chunk finds $y$, solves for $u$ by the UT transform, and is then
+# linear attention.
 
 
 # %% tags=["ops"] module="recurrences.dplr.weights"
@@ -221,18 +222,18 @@ lab.assert_close(o_hat[6:], o[0, :, 0])
 lab.assert_close(S_next, final[0, 0])
 
 # %% [markdown]
-# ## Making W a product
+# ## Making W a matmul
 #
-# Everything in a chunk is a matrix product, except $W$. With one decay for the whole state, $E$ could leave the sum
-# over the features, and what remained was $q\, k^\top$. Now it cannot. Taken as it stands, the definition has an
-# exponential for each reader, writer and feature. With $C = 32$ and $K = 64$ that is 8,192 for each token, where the
-# recurrence took 64, and no tensor core could help.
+# Everything in a chunk is a matmul, except $W$. With one decay for the whole state, $E$ could leave the sum over the
+# features, and what remained was $q\, k^\top$. Now it cannot. Taken as it stands, the definition has an exponential for
+# each reader, writer and feature. With $C = 32$ and $K = 64$ that is 8,192 for each token, where the recurrent kernel
+# took 64, and no tensor core could help.
 #
 # The way out is to *split* $E_{tsi}$ into a part that belongs to the reader and a part that belongs to the writer.
-# There are two ways to do that. The *fast way* splits once, and works if the decays are *mild*, which means not too far
-# below zero. The *slow way* goes by halves, and always works.
+# There are two ways to do that. The *fast way* splits once, and works if the decays are *bounded*, which means not too
+# far below zero. The *slow way* goes by halves, and always works.
 #
-# ### One split, for mild decays
+# ### One split, for bounded decays
 #
 # If the writer comes first, then every step is before the reader or after the writer, and just the steps between them
 # are both. So $F_{tr} + Z_{sr} = 1 + F_{tr} Z_{sr}$. Multiply this by $w_{ri}$, sum over the steps, and take the
@@ -266,7 +267,7 @@ def weights_by_one_split(q_hat: Tensor, k_hat: Tensor, w: Tensor) -> Tensor:
 lab.assert_close(weights_by_one_split(q_hat, k_hat, w), weights_by_definition(q_hat, k_hat, w))
 
 # %% [markdown]
-# The same two stacks serve for the state, if we give the $\sqrt\tau$ back on the other side of the product:
+# The same two stacks serve for the state, if we give the $\sqrt\tau$ back on the other side of the matmul:
 # $(f \odot \hat q)\, S$ is $\mathit{fq}\, (\sqrt\tau \odot S)$, and $(z \odot \hat k)^\top \hat v$ is
 # $\sqrt\tau \odot \mathit{zk}^\top \hat v$.
 #
@@ -287,8 +288,8 @@ with lab.rejected():
 #
 # A split is safe if it lies *between* the writer and the reader, for then both parts are at most 1. No point lies
 # between all the pairs. But the middle of the chunk does for every pair with a writer in the first half and a reader in
-# the second. The other pairs lie within one half, whose own middle serves some more of them, and so on. This is how we
-# [inverted a triangle](../3_delta_rules/02_ut_transform.py), and the picture is the same.
+# the second. The other pairs lie within one half, whose own middle serves some more of them, and so on. This is how
+# [the UT transform](../3_delta_rules/02_ut_transform.py) inverted a triangle, and the picture is the same.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_boxes(
@@ -312,7 +313,7 @@ lab.draw_boxes(
 # is no decay at all. Think of that as blocks of size 0.
 #
 # The exclusive or of two tokens' numbers tells how they lie. It is below the size if they share a block, and its
-# highest bit is the size that serves them. The loop below goes from small blocks to large. Each size writes its product
+# highest bit is the size that serves them. The loop below goes from small blocks to large. Each size writes its matmul
 # for all the pairs that lie in different blocks, and the larger sizes then overwrite the ones that are theirs.
 
 
@@ -335,7 +336,7 @@ for strength in (1, 10, 1000):
 
 # %% [markdown]
 # Nothing here can overflow, and nothing is subtracted, so a slow decay is not lost beside a strong one. The price is
-# that 32 tokens take six products, for the sizes from 0 to 16, where one split takes one. The exponentials grow sixfold
+# that 32 tokens take six matmuls, for the sizes from 0 to 16, where one split takes one. The exponentials grow sixfold
 # too. We will have both ways in the kernel, and choose for each chunk.
 
 
@@ -418,14 +419,13 @@ def store_stack(
 #
 # We could get $F w$ from `tl.cumsum`, but a scan down the columns of a tile passes numbers between threads. So we
 # really do multiply by $F$. Its entries are exact in 16 bits, even with the half taken off that the code calls `LESS`,
-# and a product sums in `float32`. So for 16-bit decays nothing is lost. Decays in `float32` go into a 16-bit product as
+# and a matmul sums in `float32`. So for 16-bit decays nothing is lost. Decays in `float32` go into a 16-bit matmul as
 # two parts, the rounded value and what that left over.
 #
 # In `span_masks`, `t - top` is the last step that a reader has seen, since `top` counts as 1 for an $a$.
 #
-# The sum of all the decays, which is $\log \tau$, is a product with a column of ones, and `total_decay` takes it so in
-# the usual chunks of 32. A product needs 16 columns, so we get the answer 16 times, and `tl.max` picks one. The
-# exponential is the card's own $2^x$, as it was [for the log-sum-exp](../5_layers_and_losses/05_log_sum_exp.py).
+# The sum of all the decays, which is $\log \tau$, is a matmul with a column of ones, and `total_decay` takes it so in
+# the usual chunks of 32. A matmul needs 16 columns, so we get the answer 16 times, and `tl.max` picks one.
 
 
 # %% tags=["ops"] module="recurrences.dplr.weights"
@@ -510,7 +510,7 @@ def strong_weights(q_hat: tl.tensor, k_hat: tl.tensor, w: tl.tensor, REVERSE: tl
 # ## Checks
 #
 # A small kernel lets us try both on one chunk. The slow way must take any mixture of decays, over the features as well
-# as the steps. In `bfloat16` both stacks are rounded before their product, so we allow two roundings.
+# as the steps. In `bfloat16` both stacks are rounded before their matmul, so we allow two roundings.
 
 
 # %% tags=["checks"] module="recurrences.dplr.weights"
@@ -550,13 +550,13 @@ lab.run(weights_match_definition)
 #
 # - The DPLR rule is linear attention on stacks of two readers and two writers, with a triangular system to find $u$.
 # - A factor is the exponential of a mask times the decays, so the tensor cores can do its sums.
-# - A decay for each feature must be split between the reader and the writer. One split is fast, but needs mild decays.
-#   Splitting by halves takes any.
+# - A decay for each feature must be split between the reader and the writer. One split is fast, but needs bounded
+#   decays. Splitting by halves takes any.
 #
 # ## Exercises
 #
-# **1.** We wrote [the gated delta rule](../3_delta_rules/03_delta_rule.py) as a DPLR rule, with $a = -e^g\, k$, and
-# with $\beta\, k$ for both writers. Why did its chunks need no stacks?
+# **1.** The gated delta rule is [a DPLR rule](01_dplr_recurrent.py#the-rules-that-it-contains), with $a = -e^g\, k$,
+# and with $\beta\, k$ for both writers. Why did [its chunks](../3_delta_rules/03_delta_rule.py) need no stacks?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
@@ -589,7 +589,8 @@ lab.assert_close(weights_by_one_split(q_hat, k_hat, w), weights_by_definition(q_
 # %% [markdown]
 # ## Sources
 #
-# - Songlin Yang, Bailin Wang, Yikang Shen, Rameswar Panda and Yoon Kim meet the same difficulty in [Gated Linear
-# Attention Transformers](https://arxiv.org/abs/2312.06635), and win back the tensor cores by working in blocks.
+# - Songlin Yang, Bailin Wang, Yikang Shen, Rameswar Panda and Yoon Kim meet the same difficulty in
+#   [Gated Linear Attention Transformers](https://arxiv.org/abs/2312.06635), and win back the tensor cores by working in
+#   blocks.
 # - [fla](https://github.com/fla-org/flash-linear-attention) has the four quarters of $W$ as four matrices. Given a
 #   bound on the decays it also splits once, at the chunk's middle token.

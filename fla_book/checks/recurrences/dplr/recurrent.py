@@ -35,9 +35,9 @@ def rwkv7_forward(r: Tensor, w: Tensor, k: Tensor, v: Tensor, kk: Tensor, a: Ten
     keys = {"r": r, "k": k, "kk": kk, "a": a, "w": w}
     initial, cu_seqlens = options.get("initial_state"), options.get("cu_seqlens")
     asked = Recurrent(1.0, True, options.get("reverse", False), options.get("output_final_state", False))
-    dplr_recurrent = checked_recurrent(keys, v, initial, cu_seqlens, asked)
-    o, final = run_recurrent(tuple(keys.values()), v, initial, cu_seqlens, dplr_recurrent, options.get("tuning"))
-    return o, final if dplr_recurrent.keep_final else None
+    checked = checked_recurrent(keys, v, initial, cu_seqlens, asked)
+    o, final = run_recurrent(tuple(keys.values()), v, initial, cu_seqlens, checked, options.get("tuning"))
+    return o, final if checked.keep_final else None
 
 
 def assert_forward_matches(function: Any, inputs: dict[str, Any]) -> None:

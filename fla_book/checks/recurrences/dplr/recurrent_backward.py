@@ -11,6 +11,7 @@ from torch import Tensor
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP16, FP32, in_pieces
 from fla_book.checks.recurrences.dplr.recurrent import rwkv7_inputs
+from fla_book.checks.recurrences.linear.forward import with_decays
 from fla_book.ops.common.l2norm import l2norm_ref
 from fla_book.ops.recurrences.dplr.recurrent_backward import (
     fused_mul_recurrent_rwkv7,
@@ -67,8 +68,7 @@ def recurrence_streams() -> None:
 
 @lab.check(*(lab.case(decays=each) for each in [(-5,), (-27,), (-math.inf,), (0, -0.01, -5, -27, -math.inf)]))
 def recurrence_takes_any_decay(decays: tuple[float, ...]) -> None:
-    inputs = rwkv7_inputs((1, 64, 1, 8, 5))
-    inputs["w"] = inputs["w"].new_tensor(decays)[lab.labels(len(decays), 1, 64, 1, 8)]
+    inputs = with_decays(rwkv7_inputs((1, 64, 1, 8, 5)), decays, "w")
     lab.assert_matches_reference(fused_mul_recurrent_rwkv7, fused_mul_recurrent_rwkv7_ref, **inputs)
 
 

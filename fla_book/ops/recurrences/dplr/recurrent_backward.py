@@ -268,7 +268,7 @@ def fused_recurrent_dplr_delta_rule(
         scale: None means `K ** -0.5`.
         initial_state: `[N, H, K, V]`. None stands for zeros.
         output_final_state: Return the state after each sequence. For an empty one, that is its initial state.
-        reverse: Recurrent each sequence from its last token to its first.
+        reverse: Take each sequence from its last token to its first.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
 
     Returns:

@@ -107,7 +107,7 @@ def solve_tril_kernel(
 
 
 def backward_warps(A: Tensor) -> int:
-    """Four would reach tensor memory, on the cards that have it, and nothing has been checked there."""
+    """Four would reach tensor memory, on the GPUs that have it, and nothing has been checked there."""
     return 2 if architecture(A).startswith(("sm10", "sm11")) else 4
 
 
