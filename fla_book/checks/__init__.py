@@ -1,6 +1,5 @@
-# Extracted from chapters/*/*.py
-# Edit there, and run `fla-book extract`.
-"""Checks and benchmarks, and what each chapter defines."""
+# Extracted from chapters/*/*.py. Edit there, and run `fla-book extract`.
+"""Checks and benchmarks, and what each chapter adds."""
 
 # fmt: off
 CHAPTERS: dict[str, dict[str, list[str]]] = {

@@ -95,7 +95,7 @@ def test_the_package_is_fresh():
 def test_modules_read_as_if_written_directly(tmp_path):
     modules = extracted(tmp_path, CHAPTER)
     assert modules["ops/toys/double.py"] == (
-        "# Extracted from chapters/1_first/01_toy.py\n# Edit there, and run `fla-book extract`.\n"
+        "# Extracted from chapters/1_first/01_toy.py. Edit there, and run `fla-book extract`.\n"
         '"""Twice “over”."""\n\n'
         "import math\n\nTWO = math.sqrt(4)  # why?\n\n\ndef double(x):\n    return TWO * x\n"
     )
@@ -103,7 +103,9 @@ def test_modules_read_as_if_written_directly(tmp_path):
         "import torch\n\nfrom fla_book import lab\nfrom fla_book.ops.toys.double import double\n"
         in modules["checks/toys/double.py"]
     )
-    assert modules["ops/_public.py"].endswith('from fla_book.ops.toys.double import double\n\n__all__ = ["double"]\n')
+    assert modules["ops/_public.py"].endswith(
+        'from fla_book.ops.toys.double import double\n\n# fmt: off\n__all__ = ["double"]\n'
+    )
 
 
 @pytest.mark.parametrize(
@@ -182,7 +184,7 @@ def test_two_chapters_feed_one_module(tmp_path):
     code = "from fla_book.ops.toys.double import double\n\n@staticmethod\ndef quadruple(x): return double(double(x))"
     modules = extracted(tmp_path, CHAPTER, later=cell(code))
     module = modules["ops/toys/double.py"]
-    assert module.startswith("# Extracted from chapters/1_first/01_toy.py\n# Extracted from chapters/2_second/01_later")
+    assert module.startswith("# Extracted from chapters/1_first/01_toy.py, chapters/2_second/01_later.py. Edit")
     assert "fla_book.ops" not in module
     exec(module, names := {})
     exec(modules["checks/__init__.py"], names)

@@ -1,6 +1,5 @@
-# Extracted from chapters/1_triton/07_l2_norm.py
-# Extracted from chapters/2_linear_attention/01_recurrent_form.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/1_triton/07_l2_norm.py, chapters/2_linear_attention/01_recurrent_form.py. Edit there, and run
+# `fla-book extract`.
 """For checks and benchmarks. Dtypes, and feeding a sequence in pieces."""
 
 from collections.abc import Sequence

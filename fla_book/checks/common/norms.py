@@ -1,5 +1,4 @@
-# Extracted from chapters/5_layers_and_losses/02_normalisation.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/5_layers_and_losses/02_normalisation.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. The layer norm and RMS norm of a tile's rows, and the tiles for them."""
 
 import torch

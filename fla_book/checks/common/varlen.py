@@ -1,5 +1,4 @@
-# Extracted from chapters/1_triton/03_finding_chunks.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/1_triton/03_finding_chunks.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. Variable-length sequences: their bounds, their chunks and the tail."""
 
 import torch

@@ -1,5 +1,4 @@
-# Extracted from chapters/5_layers_and_losses/01_dropout.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/5_layers_and_losses/01_dropout.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. Dropout from counter-based random numbers."""
 
 import math

@@ -1,5 +1,4 @@
-# Extracted from chapters/5_layers_and_losses/10_token_shift.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/5_layers_and_losses/10_token_shift.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. The token shift."""
 
 from typing import Any

@@ -1,5 +1,4 @@
-# Extracted from chapters/5_layers_and_losses/05_log_sum_exp.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/5_layers_and_losses/05_log_sum_exp.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. The online log-sum-exp of a row of logits."""
 
 from typing import Any

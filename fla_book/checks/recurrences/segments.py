@@ -1,5 +1,4 @@
-# Extracted from chapters/4_dplr/04_segments.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/4_dplr/04_segments.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. Cutting long sequences into segments that run side by side, for any rule."""
 
 import functools

@@ -1,5 +1,4 @@
-# Extracted from chapters/6_models/01_block.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/6_models/01_block.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. The block, and its initial weights."""
 
 import functools

@@ -1,5 +1,4 @@
-# Extracted from chapters/5_layers_and_losses/13_gated_group_norm.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/5_layers_and_losses/13_gated_group_norm.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. The gated group norm."""
 
 from typing import Any

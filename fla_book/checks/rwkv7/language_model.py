@@ -1,5 +1,4 @@
-# Extracted from chapters/6_models/02_language_model.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/6_models/02_language_model.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. The language model and its loss."""
 
 import copy

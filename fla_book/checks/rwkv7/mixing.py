@@ -1,5 +1,4 @@
-# Extracted from chapters/5_layers_and_losses/08_mixing.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/5_layers_and_losses/08_mixing.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. The six mixes."""
 
 from typing import Any

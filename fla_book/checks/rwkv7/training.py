@@ -1,5 +1,4 @@
-# Extracted from chapters/6_models/04_training.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/6_models/04_training.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. The steps of a training run."""
 
 import copy

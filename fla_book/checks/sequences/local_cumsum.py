@@ -1,5 +1,4 @@
-# Extracted from chapters/1_triton/04_local_cumsum.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/1_triton/04_local_cumsum.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. Cumulative sums within chunks."""
 
 import math

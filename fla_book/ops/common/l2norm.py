@@ -1,5 +1,4 @@
-# Extracted from chapters/1_triton/07_l2_norm.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/1_triton/07_l2_norm.py. Edit there, and run `fla-book extract`.
 """The l2 norm."""
 
 import math

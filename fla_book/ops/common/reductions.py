@@ -1,6 +1,5 @@
-# Extracted from chapters/1_triton/05_global_cumsum.py
-# Extracted from chapters/5_layers_and_losses/02_normalisation.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/1_triton/05_global_cumsum.py, chapters/5_layers_and_losses/02_normalisation.py. Edit there,
+# and run `fla-book extract`.
 """Sums over tokens, with the same bits on every run."""
 
 from torch import Tensor

@@ -1,5 +1,4 @@
-# Extracted from chapters/5_layers_and_losses/08_mixing.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/5_layers_and_losses/08_mixing.py. Edit there, and run `fla-book extract`.
 """Tiles and grids for elementwise kernels that have a parameter for each feature."""
 
 from torch import Tensor

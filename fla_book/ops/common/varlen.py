@@ -1,7 +1,5 @@
-# Extracted from chapters/1_triton/02_packed_sequences.py
-# Extracted from chapters/1_triton/03_finding_chunks.py
-# Extracted from chapters/2_linear_attention/01_recurrent_form.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/1_triton/02_packed_sequences.py, chapters/1_triton/03_finding_chunks.py,
+# chapters/2_linear_attention/01_recurrent_form.py. Edit there, and run `fla-book extract`.
 """Variable-length sequences: their bounds, their chunks and the tail."""
 
 from collections.abc import Callable, Sequence

@@ -1,6 +1,5 @@
-# Extracted from chapters/5_layers_and_losses/03_add_norm_forward.py
-# Extracted from chapters/5_layers_and_losses/04_dropout_add_norm.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/5_layers_and_losses/03_add_norm_forward.py,
+# chapters/5_layers_and_losses/04_dropout_add_norm.py. Edit there, and run `fla-book extract`.
 """Dropout, residual and norm, fused."""
 
 import math

@@ -1,5 +1,4 @@
-# Extracted from chapters/1_triton/01_start_here.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/1_triton/01_start_here.py. Edit there, and run `fla-book extract`.
 """The squared ReLU."""
 
 from torch import Tensor

@@ -1,5 +1,4 @@
-# Extracted from chapters/5_layers_and_losses/06_cross_entropy.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/5_layers_and_losses/06_cross_entropy.py. Edit there, and run `fla-book extract`.
 """Cross entropy."""
 
 import math

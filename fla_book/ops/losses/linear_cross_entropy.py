@@ -1,5 +1,4 @@
-# Extracted from chapters/5_layers_and_losses/07_linear_cross_entropy.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/5_layers_and_losses/07_linear_cross_entropy.py. Edit there, and run `fla-book extract`.
 """Cross entropy fused with the head's matmul."""
 
 import itertools

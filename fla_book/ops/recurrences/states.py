@@ -1,7 +1,6 @@
-# Extracted from chapters/2_linear_attention/01_recurrent_form.py
-# Extracted from chapters/2_linear_attention/04_linear_attention_backward.py
-# Extracted from chapters/4_dplr/04_dplr_rule.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/2_linear_attention/01_recurrent_form.py,
+# chapters/2_linear_attention/04_linear_attention_backward.py, chapters/4_dplr/04_dplr_rule.py. Edit there, and run
+# `fla-book extract`.
 """Allocating, addressing and keeping states."""
 
 from typing import Any

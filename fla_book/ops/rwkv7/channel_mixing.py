@@ -1,5 +1,4 @@
-# Extracted from chapters/5_layers_and_losses/11_channel_mixing.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/5_layers_and_losses/11_channel_mixing.py. Edit there, and run `fla-book extract`.
 """Channel mixing."""
 
 import torch

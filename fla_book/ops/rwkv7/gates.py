@@ -1,5 +1,4 @@
-# Extracted from chapters/5_layers_and_losses/12_rwkv7_gates.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/5_layers_and_losses/12_rwkv7_gates.py. Edit there, and run `fla-book extract`.
 """The decay, the keys and the rate, from their logits."""
 
 import math

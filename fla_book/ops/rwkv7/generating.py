@@ -1,5 +1,4 @@
-# Extracted from chapters/6_models/03_generating.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/6_models/03_generating.py. Edit there, and run `fla-book extract`.
 """Sampling, checkpoints, and the class `RWKV7`."""
 
 import argparse

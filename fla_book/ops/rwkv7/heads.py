@@ -1,6 +1,5 @@
-# Extracted from chapters/5_layers_and_losses/09_keys_and_gates.py
-# Extracted from chapters/5_layers_and_losses/12_rwkv7_gates.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/5_layers_and_losses/09_keys_and_gates.py, chapters/5_layers_and_losses/12_rwkv7_gates.py. Edit
+# there, and run `fla-book extract`.
 """Tiles and launches for elementwise kernels that work head by head."""
 
 import functools

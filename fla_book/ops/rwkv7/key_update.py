@@ -1,5 +1,4 @@
-# Extracted from chapters/5_layers_and_losses/09_keys_and_gates.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/5_layers_and_losses/09_keys_and_gates.py. Edit there, and run `fla-book extract`.
 """The key for writing."""
 
 import math

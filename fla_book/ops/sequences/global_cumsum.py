@@ -1,5 +1,4 @@
-# Extracted from chapters/1_triton/05_global_cumsum.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/1_triton/05_global_cumsum.py. Edit there, and run `fla-book extract`.
 """Cumulative sums over whole sequences."""
 
 import math

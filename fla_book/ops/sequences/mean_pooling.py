@@ -1,5 +1,4 @@
-# Extracted from chapters/1_triton/06_mean_pooling.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/1_triton/06_mean_pooling.py. Edit there, and run `fla-book extract`.
 """The mean of each chunk."""
 
 import math

@@ -1,5 +1,4 @@
-# Extracted from chapters/1_triton/02_packed_sequences.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/1_triton/02_packed_sequences.py. Edit there, and run `fla-book extract`.
 """From padded sequences to packed ones, and back."""
 
 import math

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import json
 import re
+import textwrap
 
 from fla_book.tools.cells import Cell
 from fla_book.tools.chapters import Chapter
@@ -12,12 +13,19 @@ from fla_book.tools.extraction.names import Scope, defined_names, import_nodes
 MARK = "# Extracted from "
 
 
+def wrapped(text: str, first: str, later: str) -> str:
+    """Lines of at most 120 columns, which begin with these prefixes and break only at spaces."""
+    return textwrap.fill(
+        text, 120, initial_indent=first, subsequent_indent=later, break_long_words=False, break_on_hyphens=False
+    )
+
+
 def generated(sources: list[str], summary: str, body: str = "") -> str:
     """The text of a file that says where it came from. It has yet to be formatted."""
-    header = "".join(f"{MARK}chapters/{source}\n" for source in sources)
+    paths = ", ".join(f"chapters/{source}" for source in sources)
+    header = wrapped(f"{paths}. Edit there, and run `fla-book extract`.", MARK, "# ")
     docstring = json.dumps(f"{summary}.", ensure_ascii=False)
-    text = f'{header}# Edit there, and run `fla-book extract`.\n""{docstring}""\n'
-    return f"{text}\n{body}\n"
+    return f'{header}\n""{docstring}""\n\n{body}\n'
 
 
 def _without_imports(cell: Cell) -> str:

@@ -3,7 +3,6 @@
 import collections
 import json
 import shutil
-import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from fla_book.tools.cells import code_cells
 from fla_book.tools.chapters import Chapter, all_chapters, contents, is_chapter
 from fla_book.tools.errors import ToolError
 from fla_book.tools.extraction.formatting import formatted
-from fla_book.tools.extraction.modules import Module, generated
+from fla_book.tools.extraction.modules import Module, generated, wrapped
 from fla_book.tools.extraction.names import Scope, decorated_names, module_of, public_names
 
 GENERATED_FOLDERS = ("ops", "checks")
@@ -51,19 +50,24 @@ def _folders(modules: Iterable[str], purposes: Mapping[str, str]) -> dict[str, s
     return {f"{_path_of(each)}/__init__.py": generated(["contents.toml"], _summary(each, purposes)) for each in folders}
 
 
+def _exports(public: Mapping[str, str]) -> str:
+    imports = [f"from {module} import {name}" for name, module in public.items()]
+    names = wrapped(json.dumps(sorted(public)), "__all__ = ", " " * 4)
+    return "\n".join([*imports, "", "# fmt: off", names])
+
+
+def _chapters(index: Index) -> str:
+    entries = [f"{json.dumps(chapter)}: {json.dumps(modules)}," for chapter, modules in index.items()]
+    lines = [wrapped(entry, " " * 4, " " * 8) for entry in entries]
+    return "\n".join(["# fmt: off", "CHAPTERS: dict[str, dict[str, list[str]]] = {", *lines, "}"])
+
+
 def _indexes(index: Index, public: Mapping[str, str]) -> dict[str, str]:
-    exports = "".join(f"from {module} import {name}\n" for name, module in public.items())
-    lines = ["# fmt: off", "CHAPTERS: dict[str, dict[str, list[str]]] = {"]
-    for chapter, modules in index.items():
-        entry = f"{json.dumps(chapter)}: {json.dumps(modules)},"
-        lines += textwrap.wrap(entry, 120, initial_indent=" " * 4, subsequent_indent=" " * 8)
-    chapters = "\n".join([*lines, "}"])
+    every = ["*/*.py"]
     return {
-        "ops/__init__.py": generated(["*/*.py"], "References, kernels and operators, by subject"),
-        "ops/_public.py": generated(
-            ["*/*.py"], "What the `api` cells define", f"{exports}\n__all__ = {sorted(public)}"
-        ),
-        "checks/__init__.py": generated(["*/*.py"], "Checks and benchmarks, and what each chapter defines", chapters),
+        "ops/__init__.py": generated(every, "References, kernels and operators, by subject"),
+        "ops/_public.py": generated(every, "What the `api` cells define", _exports(public)),
+        "checks/__init__.py": generated(every, "Checks and benchmarks, and what each chapter adds", _chapters(index)),
     }
 
 

@@ -1,5 +1,4 @@
-# Extracted from chapters/3_delta_rules/04_delta_rule_backward.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/3_delta_rules/04_delta_rule_backward.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. The delta rules' backward pass, and their chunked operators."""
 
 from typing import Any

@@ -1,5 +1,4 @@
-# Extracted from chapters/3_delta_rules/03_delta_rule.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/3_delta_rules/03_delta_rule.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. The delta rules' chunked forward pass."""
 
 from typing import Any

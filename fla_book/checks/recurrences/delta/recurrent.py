@@ -1,5 +1,4 @@
-# Extracted from chapters/3_delta_rules/05_delta_decoding.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/3_delta_rules/05_delta_decoding.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. The delta rules token by token, for decoding."""
 
 import math

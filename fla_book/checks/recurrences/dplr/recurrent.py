@@ -1,5 +1,4 @@
-# Extracted from chapters/4_dplr/01_dplr_recurrent.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/4_dplr/01_dplr_recurrent.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. The DPLR rule's forward pass, token by token."""
 
 import functools

@@ -1,3 +1,2 @@
-# Extracted from chapters/contents.toml
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/contents.toml. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. Linear attention with a scalar decay."""

@@ -1,5 +1,4 @@
-# Extracted from chapters/2_linear_attention/01_recurrent_form.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/2_linear_attention/01_recurrent_form.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. Linear attention in plain PyTorch."""
 
 from typing import Any

@@ -1,5 +1,4 @@
-# Extracted from chapters/3_delta_rules/02_ut_transform.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/3_delta_rules/02_ut_transform.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. The inverse of a triangular tile."""
 
 from typing import Any

@@ -1,3 +1,2 @@
-# Extracted from chapters/contents.toml
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/contents.toml. Edit there, and run `fla-book extract`.
 """The delta rules of DeltaNet and Gated DeltaNet."""

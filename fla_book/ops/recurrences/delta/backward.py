@@ -1,5 +1,4 @@
-# Extracted from chapters/3_delta_rules/04_delta_rule_backward.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/3_delta_rules/04_delta_rule_backward.py. Edit there, and run `fla-book extract`.
 """The delta rules' backward pass, and their chunked operators."""
 
 import functools

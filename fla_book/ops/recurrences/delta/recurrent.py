@@ -1,5 +1,4 @@
-# Extracted from chapters/3_delta_rules/05_delta_decoding.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/3_delta_rules/05_delta_decoding.py. Edit there, and run `fla-book extract`.
 """The delta rules token by token, for decoding."""
 
 from typing import Any

@@ -1,3 +1,2 @@
-# Extracted from chapters/contents.toml
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/contents.toml. Edit there, and run `fla-book extract`.
 """The diagonal-plus-low-rank rule, of which RWKV-7's is a case."""

@@ -1,5 +1,4 @@
-# Extracted from chapters/4_dplr/04_dplr_rule.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/4_dplr/04_dplr_rule.py. Edit there, and run `fla-book extract`.
 """The DPLR rule's chunked forward pass."""
 
 from typing import Any, NamedTuple

@@ -1,5 +1,4 @@
-# Extracted from chapters/4_dplr/02_dplr_recurrent_backward.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/4_dplr/02_dplr_recurrent_backward.py. Edit there, and run `fla-book extract`.
 """The DPLR rule's backward pass token by token, and its recurrent operators."""
 
 import functools

@@ -1,5 +1,4 @@
-# Extracted from chapters/4_dplr/03_dplr_weights.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/4_dplr/03_dplr_weights.py. Edit there, and run `fla-book extract`.
 """The DPLR rule's intra-chunk weights, for a decay on each feature."""
 
 from typing import Any

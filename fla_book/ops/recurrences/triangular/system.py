@@ -1,5 +1,4 @@
-# Extracted from chapters/3_delta_rules/01_wy_representation.py
-# Edit there, and run `fla-book extract`.
+# Extracted from chapters/3_delta_rules/01_wy_representation.py. Edit there, and run `fla-book extract`.
 """The matrix of a chunk's key overlaps."""
 
 from typing import Any
