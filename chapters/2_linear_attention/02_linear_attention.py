@@ -10,7 +10,7 @@
 # # Linear attention, by chunks
 #
 # [The last chapter](01_recurrent_form.py) took one token at a time, which leaves the tensor cores idle. This one shows
-# how to take 64 at a time, with matrix products, and get the same answer. Every later recurrence builds on this idea,
+# how to take 64 at a time, with matmuls, and get the same answer. Every later recurrence builds on this idea,
 # so we meet it on the simplest rule there is, which writes and reads but never erases.
 
 # %%
@@ -35,7 +35,6 @@ from fla_book.runtime import (
     accumulator_dtype,
     architecture,
     cdiv,
-    contiguous,
     jit,
     next_power_of_2,
     unless_empty,
@@ -59,7 +58,7 @@ from fla_book.runtime import (
 # The states in between have gone. So stack the tokens' vectors as the *rows* of matrices, which we call $q$, $k$, $v$
 # and $o$ with no index, as the code does. Entry $(t, s)$ of $q\, k^\top$ is $q_t \cdot k_s$. Let $E$ be 1 where
 # $s \le t$ and 0 elsewhere, and call the state after the last token $S'$. The sign $\odot$ multiplies elementwise. It
-# is taken *after* matrix products, so $E \odot q\, k^\top$ is `E * (q @ k.T)`.
+# is taken *after* matmuls, so $E \odot q\, k^\top$ is `E * (q @ k.T)`.
 #
 # $$
 # \begin{aligned}
@@ -72,7 +71,8 @@ from fla_book.runtime import (
 #
 # Notice, though, that it takes a state and returns a state, so we can apply it to any piece of a sequence. Cut the
 # tokens into chunks of $C$, use the parallel form within each, and hand the state from one to the next. That is the
-# **chunked form**. With $C = 1$ it is the recurrent form, and with $C = T$ the parallel one. The picture has $C = 3$.
+# **chunked form**, or *chunkwise parallel* form. Its term with $q\, k^\top$ is called *intra-chunk*, and its term with
+# $S$ *inter-chunk*. With $C = 1$ it is the recurrent form, and with $C = T$ the parallel one. The picture has $C = 3$.
 
 # %%
 q, k, v = lab.randn(3, 12, 4, dtype=torch.float64)
@@ -104,7 +104,8 @@ lab.draw_boxes(
 # %% [markdown]
 # ## Adding a decay
 #
-# Now bring back the decay, so that $S_t = e^{g_t}\, S_{t-1} + k_t\, v_t^\top$.
+# Now bring back the decay, so that $S_t = e^{g_t}\, S_{t-1} + k_t\, v_t^\top$. This is the rule of RetNet, whose $g$ is
+# a constant, and of Mamba-2, which calls its chunked form SSD.
 #
 # Unroll it in the same way. Whatever is in the state meets one factor at each later step, and a product of factors is
 # the exponential of a sum. So let $G_t = g_0 + \dots + g_t$, counting from the chunk's start, and let $L$ be the
@@ -178,10 +179,10 @@ lab.assert_close(by_chunks(linear_chunk, q, k, v, g), chunk_simple_gla_ref(q, k,
 # %% [markdown]
 # ## The cost
 #
-# A product of an $m \times n$ matrix with an $n \times p$ one takes $2\, m\, n\, p$ flops. So for each token, $q\, S$
-# and $k^\top v$ take $4 K V$ between them, which is what the recurrent form does. The two products within the chunk add
-# $2 C (K + V)$. *Chunks do more arithmetic, not less.* They win because all of it is in matrix products, which the
-# [tensor cores](../1_triton/01_start_here.py) do about ten times as fast as the card does anything else. And the chain
+# A matmul of an $m \times n$ matrix with an $n \times p$ one takes $2\, m\, n\, p$ flops. So for each token, $q\, S$
+# and $k^\top v$ take $4 K V$ between them, which is what the recurrent form does. The two matmuls within the chunk add
+# $2 C (K + V)$. *Chunks do more arithmetic, not less.* They win because all of it is in matmuls, which the
+# [tensor cores](../1_triton/01_start_here.py) do about ten times as fast as the GPU does anything else. And the chain
 # of steps is $C$ times shorter.
 #
 # The memory traffic is four passes, for $q$, $k$, $v$ and $o$. For 8 × 4,096 tokens with 16 heads of 128:
@@ -196,16 +197,16 @@ for C in (16, 64, 256, 4096):
 
 # %% [markdown]
 # At $C = 64$ the arithmetic hides well under the memory time, and a $C \times C$ tile still fits easily in registers.
-# And on the H100, whose design is called *Hopper*, the fastest instruction for products takes 64 rows. Its name is
+# And on the H100, whose design is called *Hopper*, the fastest instruction for matmuls takes 64 rows. Its name is
 # `wgmma`.
 #
 # ## The kernel
 #
-# ### A product of tiles
+# ### A matmul of tiles
 #
 # `tl.dot(a, b)` multiplies two tiles on the tensor cores. All their dimensions must be at least 16. It takes 16-bit
 # inputs and sums in `float32`, so we keep the state in `float32`, and round only a copy of it on the way into a
-# product.
+# matmul.
 #
 # It also takes `float32` tiles, but then silently keeps only 11 of their 24 significant bits, a format called *tf32*.
 # Someone who passes `float32` expects better. So we split each number into its leading 11 bits and the rest. To round
@@ -222,15 +223,15 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 # %% [markdown]
 # With `float16` inputs, 11 bits are enough. Their trouble is the range, which ends at 65,504. Inputs and outputs can
-# fit in that while a state, or a product such as $q \cdot k$, does not. Rounding it would give infinity, and then NaN.
-# But tf32 has the same 11 bits, with the range of `float32`. So for `float16` inputs, such an operand is rounded to
-# tf32, and is kept in memory as `float32`. Its products run at half the speed. `DOT` stands for the inputs' type.
+# fit in that while a state, or a dot product such as $q \cdot k$, does not. Rounding it would give infinity, and then
+# NaN. But tf32 has the same 11 bits, with the range of `float32`. So for `float16` inputs, such an operand is rounded
+# to tf32, and is kept in memory as `float32`. Its matmuls run at half the speed. `DOT` stands for the inputs' type.
 
 
 # %% tags=["ops"] module="common.numerics"
 @jit
 def as_operand(x: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
-    """`x`, rounded to the precision of `DOT` for a product."""
+    """`x`, rounded to the precision of `DOT` for a matmul."""
     if DOT == tl.float16 and x.dtype != tl.float16:
         wide = x.to(tl.float32)
         operand = tl.where(wide == wide, round_to_tf32(wide), wide)  # the bits of a NaN could wrap around to zero
@@ -271,34 +272,39 @@ def matmul(a: tl.tensor, b: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
 
 
 # %% tags=["ops"] module="recurrences.chunks"
+class Rows(NamedTuple):
+    place: Any  # of the chunk's first token
+    apart: Any  # how far each token's place is from that
+    live: Any  # which tokens exist
+
+
 @jit
-def chunk_rows(start: tl.tensor, stop: tl.tensor, h: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> tl.tuple:
-    """The place of the chunk's first token, how far each token's is from it, and which tokens exist."""
+def chunk_rows(start: tl.tensor, stop: tl.tensor, h: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> Rows:
     t = tl.arange(0, C)
-    return start * H + h, t.to(tl.int64) * H, t < tl.minimum(stop - start, C).to(tl.int32)
+    return Rows(start * H + h, t.to(tl.int64) * H, t < tl.minimum(stop - start, C).to(tl.int32))
 
 
 @jit
-def load_rows(ptr: tl.tensor, rows: tl.tuple, i: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def load_rows(ptr: tl.tensor, rows: Rows, i: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     place, apart, live = rows
     return tl.load(ptr + place * WIDTH + (apart[:, None] * WIDTH + i), mask=live[:, None] & (i < WIDTH), other=0)
 
 
 @jit
-def store_rows(ptr: tl.tensor, rows: tl.tuple, i: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor) -> None:
+def store_rows(ptr: tl.tensor, rows: Rows, i: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor) -> None:
     place, apart, live = rows
     if ptr is not None:
         tl.store(ptr + place * WIDTH + (apart[:, None] * WIDTH + i), tile, mask=live[:, None] & (i < WIDTH))
 
 
 @jit
-def load_scalars(ptr: tl.tensor, rows: tl.tuple, ACC: tl.constexpr) -> tl.tensor:
-    return load(ptr + rows[0], rows[1], rows[2], ACC)
+def load_scalars(ptr: tl.tensor, rows: Rows, ACC: tl.constexpr) -> tl.tensor:
+    return load(ptr + rows.place, rows.apart, rows.live, ACC)
 
 
 @jit
-def store_scalars(ptr: tl.tensor, rows: tl.tuple, scalars: tl.tensor) -> None:
-    store_if_wanted(ptr, rows[0] + rows[1], scalars, rows[2])
+def store_scalars(ptr: tl.tensor, rows: Rows, scalars: tl.tensor) -> None:
+    store_if_wanted(ptr, rows.place + rows.apart, scalars, rows.live)
 
 
 # %% [markdown]
@@ -325,7 +331,7 @@ def clamp_decay(g: tl.tensor) -> tl.tensor:
 
 
 @jit
-def chunk_factors(g_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.constexpr) -> Any:
+def chunk_factors(g_ptr: tl.tensor, rows: Rows, C: tl.constexpr, ACC: tl.constexpr) -> Any:
     t, s = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
     if g_ptr is None:
         f, E, z, tau = tl.full([C], 1, ACC), (t >= s).to(ACC), tl.full([C], 1, ACC), tl.full([], 1, ACC)
@@ -343,23 +349,61 @@ def chunk_factors(g_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.con
 # %% [markdown]
 # ### Through the chunks
 #
-# As before, the columns of a state never meet. So a program takes `BV` columns, keeps them in registers, and
-# goes through its sequence's chunks. With heads of 128, two programs thus read the same $q$ and $k$ and make the same
-# $W$. They run at about the same time, so the second read comes from the card's cache. The last three lines of the loop
-# are our three formulas. The scale goes into $f$ and $E$, the two factors that lead to an output. `REVERSE` and
-# `states_ptr` are for the [next chapter](04_linear_attention_backward.py).
+# The kernel has many tensors, so it takes them in two named tuples. Inside a kernel, each field is a pointer. A field
+# that is `None` is settled at compile time, so an output that nobody wants costs nothing. For now we want only `o` and
+# `final`.
+
+
+# %% tags=["ops"] module="recurrences.linear.forward"
+class LinearInputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor | None
+
+
+# %% tags=["ops"] module="recurrences.driver"
+class Outputs(NamedTuple):
+    o: Tensor | None = None
+    final: Tensor | None = None
+    states: Tensor | None = None  # the state at each boundary between chunks
+    u: Tensor | None = None  # what each token wrote, in the rules where that is not v
+    X: Tensor | None = None  # each chunk's inverse, in the rules that have one
+
+
+# %% [markdown]
+# A backward pass will want the `states` too. We number the boundaries like [slots](../1_triton/03_finding_chunks.py).
+# But a sequence has one more boundary than it has chunks, so those of sequence $n$ begin at `first // C + 2 * n`, where
+# its slots begin at `first // C + n`.
+
+
+# %% tags=["ops"] module="recurrences.states"
+@jit
+def boundary(start: tl.tensor, n: tl.tensor, h: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """The number of the state before a chunk. The one after it is H further on."""
+    return (start // C + 2 * n) * H + h
+
+
+# %% [markdown]
+# As before, the columns of a state never meet. So a program takes `BV` columns, keeps them in registers, and goes
+# through its sequence's chunks. Each waits for the one before, so we call that a *chain*. With heads of 128, two
+# programs thus read the same $q$ and $k$ and make the same $W$. They run at about the same time, so the second read
+# comes from the L2 cache. The last three lines of the loop are our three formulas. The scale goes into $f$ and $E$, the
+# two factors that lead to an output. `COLUMNS` and `REVERSE` are for the next two chapters, so for now read them as `V`
+# and false.
 
 
 # %% tags=["ops"] module="recurrences.linear.forward"
 @jit(do_not_specialize=["given", "T"])
 def linear_attn_chunk_kernel(
-    input_ptrs: tl.tuple,
+    inputs: tl.tuple,
     initial_ptr: tl.tensor,
-    output_ptrs: tl.tuple,
+    outputs: tl.tuple,
     cu_seqlens: tl.tensor,
     scale: tl.float64,
     given: tl.int64,
     T: tl.int64,
+    COLUMNS: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
@@ -370,45 +414,45 @@ def linear_attn_chunk_kernel(
     ACC: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
-    q_ptr, k_ptr, v_ptr, g_ptr = input_ptrs
-    o_ptr, final_ptr, states_ptr = output_ptrs
-    DOT: tl.constexpr = v_ptr.dtype.element_ty
-    head, j = slot_and_channels(V, BV)
+    DOT: tl.constexpr = inputs.v.dtype.element_ty
+    head, j = slot_and_channels(COLUMNS, BV)
     n, h, i = head // H, head % H, tl.arange(0, BK)
     first, stop = sequence_bounds(cu_seqlens, n, T)
-    state, inside = state_tile(head, i, j, K, V)
+    state, inside = state_tile(head, i, j, K, COLUMNS)
     S = load(initial_ptr, state, inside & (n < given), ACC)
     chunks = tl.cdiv(stop - first, C)
     for c in tl.range(0, chunks, num_stages=STAGES):
         start = first + C * (chunks - 1 - c if REVERSE else c)
         rows = chunk_rows(start, stop, h, H, C)
-        q, k = load_rows(q_ptr, rows, i, K), load_rows(k_ptr, rows, i, K)
-        v = load_rows(v_ptr, rows, j, V)
-        f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
+        q, k = load_rows(inputs.q, rows, i, K), load_rows(inputs.k, rows, i, K)
+        v = load_rows(inputs.v, rows, j, V)
+        f, E, z, tau = chunk_factors(inputs.g, rows, C, ACC)
         f, E = scale.to(ACC) * f, scale.to(ACC) * E
         if REVERSE:
             f, E, z = z, E.T, f
-        store_if_wanted(states_ptr, state + start // C * H * K * V, S, inside)
+        if outputs.states is not None:
+            kept_ptr = outputs.states + (boundary(start, n, h, H, C) + REVERSE * H) * K * V
+            tl.store(kept_ptr + state_tile(0, i, j, K, V)[0], S, mask=inside)
 
         W = E * matmul(q, k.T, DOT)
-        store_rows(o_ptr, rows, j, V, f[:, None] * matmul(q, S, DOT) + matmul(W, v, DOT))
+        store_rows(outputs.o, rows, j, V, f[:, None] * matmul(q, S, DOT) + matmul(W, v, DOT))
         S = tau * S + matmul(k.T, z[:, None] * v, DOT)
-    store_if_wanted(final_ptr, state, S, inside)
+    store_if_wanted(outputs.final, state, S, inside)
 
 
 # %% [markdown]
 # ### Choosing the tiles
 #
-# The tensor cores read their inputs from *shared memory*, a small, fast store on each multiprocessor. With two stages,
-# the next chunk's tiles arrive there while this chunk is multiplied. An H100 has 227 KB of it, but some cards have only
+# The tensor cores read their inputs from *shared memory*, the SRAM of each SM. With two stages of software pipelining,
+# the next chunk's tiles arrive there while this chunk is multiplied. An H100 has 227 KB of it, but some GPUs have only
 # 64.
 #
 # So there are two families of tiles. The usual head sizes, in 16 bits on Hopper (`sm90`), get chunks of 64 and four
 # warps, which `wgmma` needs. Everything else gets shorter chunks and two warps, and fits anywhere. That also keeps it
 # clear of a [fault in the compiler](../3_delta_rules/04_delta_rule_backward.py), which we will meet later.
 #
-# We ask for the card's design, and not only for its shared memory. A B200 has as much of that as an H100. But it keeps
-# the sums of large products in a separate *tensor memory*, which the same tiles can overfill.
+# We ask for the GPU's design, and not only for its shared memory. A B200 has as much of that as an H100. But it keeps
+# the sums of large matmuls in a separate *tensor memory*, which the same tiles can overfill.
 
 
 # %% tags=["ops"] module="recurrences.tiles"
@@ -438,7 +482,7 @@ def chunk_length(k: Tensor, v: Tensor) -> int:
     return 64 if is_tuned(k, v) else 32 if max(k.shape[3], v.shape[3]) * v.itemsize <= 256 else 16
 
 
-def carrying_tiles(k: Tensor, v: Tensor, stages: int = 2) -> Tiles:
+def chain_tiles(k: Tensor, v: Tensor, stages: int = 2) -> Tiles:
     """For a kernel whose programs each hold all the rows, and some columns, of a state."""
     BK, C = tile_side(k.shape[3]), chunk_length(k, v)
     if is_tuned(k, v):
@@ -447,28 +491,32 @@ def carrying_tiles(k: Tensor, v: Tensor, stages: int = 2) -> Tiles:
 
 
 # %% [markdown]
-# `attend` launches the kernel on outputs that its caller has made. With no decay, a link of the chain is over before
-# the next chunk can arrive, so a third stage asks for it sooner.
+# With no decay, a link of the chain is over before the next chunk can arrive, so the pipeline gets a third stage.
 
 
 # %% tags=["ops"] module="recurrences.linear.forward"
-def attend(
-    inputs: tuple[Any, ...],
-    initial: Tensor | None,
-    outputs: tuple[Any, ...],
-    cu_seqlens: Tensor | None,
-    scale: float,
-    reverse: bool = False,
-    tiles: Tiles | None = None,
-) -> None:
-    """From contiguous q, k, v and g, fill o, the final state and the chunks' states. Any of those may be None."""
-    _, k, v, g = inputs
-    N, (_, T, H, V) = count_sequences(v, cu_seqlens), v.shape
-    tiles = tiles or carrying_tiles(k, v, stages=3 if g is None else 2)
-    initial, given = states_or_none(initial, v)
-    linear_attn_chunk_kernel[(N * H * cdiv(V, tiles.BV),)](
-        inputs, initial, outputs, contiguous(cu_seqlens), scale, given, T, REVERSE=reverse, **tiles.constants(k, v)
+def linear_tiles(inputs: LinearInputs) -> Tiles:
+    return chain_tiles(inputs.k, inputs.v, stages=3 if inputs.g is None else 2)
+
+
+# %% [markdown]
+# The grid has a program for each sequence, head and block of columns.
+
+
+# %% tags=["checks"] module="recurrences.linear.forward"
+def linear_forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, **options: Any) -> Any:
+    """`chunk_simple_gla`, so far without a backward pass."""
+    inputs, cu_seqlens = LinearInputs(q, k, v, g), options.get("cu_seqlens")
+    tiles = options.get("tiles") or linear_tiles(inputs)
+    o, final = allocate_outputs(k, v, cu_seqlens, options.get("output_final_state", False))
+    outputs = Outputs(*unless_empty(o, final))
+    initial, given = states_or_none(options.get("initial_state"), v)
+    _, T, H, V = v.shape
+    scale = default_scale(None, k.shape[3])
+    linear_attn_chunk_kernel[(count_sequences(v, cu_seqlens) * H * cdiv(V, tiles.BV),)](
+        inputs, initial, outputs, cu_seqlens, scale, given, T, COLUMNS=V, REVERSE=False, **tiles.constants(k, v)
     )
+    return o, outputs.final
 
 
 # %% [markdown]
@@ -489,15 +537,6 @@ def attention_inputs(
     g = -lab.randn(B, T, H, dtype=wide).sigmoid() / torch.logspace(1.5, 3, H, device=lab.DEVICE)
     S = lab.randn(count_sequences(v, cu_seqlens), H, K, V, dtype=wide)
     return {"q": q, "k": k, "v": v, "g": g, "initial_state": S, "output_final_state": True, "cu_seqlens": cu_seqlens}
-
-
-def linear_forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, **options: Any) -> Any:
-    """`chunk_simple_gla`, so far without a backward pass."""
-    cu_seqlens, scale = options.get("cu_seqlens"), default_scale(None, k.shape[3])
-    o, final = allocate_outputs(k, v, cu_seqlens, options.get("output_final_state", False))
-    outputs = o, *unless_empty(final), None
-    attend((q, k, v, g), options.get("initial_state"), outputs, cu_seqlens, scale, tiles=options.get("tiles"))
-    return o, *unless_empty(final)
 
 
 def assert_outputs_match(function: Any, reference: Any, inputs: dict[str, Any]) -> None:
@@ -597,8 +636,8 @@ VARIANTS: Any = {
 }
 
 
-def speed_inputs(T: int, packed: bool, gated: bool) -> dict[str, Any]:
-    v, cu_seqlens = lab.batch((8, T, 16, 128), BF16, packed)
+def speed_inputs(T: int, packed: bool, gated: bool, B: int = 8, H: int = 16) -> dict[str, Any]:
+    v, cu_seqlens = lab.batch((B, T, H, 128), BF16, packed)
     q, k = (l2norm_ref(torch.randn_like(v)) for _ in range(2))
     g = {"g": torch.nn.functional.logsigmoid(lab.randn(*v.shape[:3])) / 16} if gated else {}
     return {"q": q, "k": k, "v": v} | g | ({"cu_seqlens": cu_seqlens} if packed else {})
@@ -634,7 +673,7 @@ lab.show(linear_speed)
 #
 # Shorter chunks do less arithmetic and are slower all the same, because each link in the chain has waits of its own. A
 # decay costs time for the same reason: its sums and exponentials are a part of each link. The third stage gains little
-# here, where the card is full. It pays with packed sequences, where the longest chain ends alone, and nothing else
+# here, where the GPU is full. It pays with packed sequences, where the longest chain ends alone, and nothing else
 # could fill its waits.
 #
 # ## Takeaways
@@ -643,7 +682,7 @@ lab.show(linear_speed)
 #
 # 1. Unroll it from the state at a chunk's start, until no state in between is left.
 # 2. Find the factor on each of the four kinds of path, and keep every exponent at or below zero.
-# 3. Stack the tokens as rows, so that each sum over tokens becomes a matrix product. If a factor differs from feature
+# 3. Stack the tokens as rows, so that each sum over tokens becomes a matmul. If a factor differs from feature
 #    to feature, it must first be split between $q$ and $k$, as in exercise 3.
 # 4. Carry only the state from chunk to chunk.
 #
@@ -682,14 +721,14 @@ lab.assert_close(linear_forward(q, k * slow[..., None].exp(), v, slow)[0][0], to
 # </details>
 #
 # **3.** In full GLA, $g_t$ has a number for each feature of the keys. What becomes of the formulas for $o$, $S'$ and
-# $W$? Can $W$ still be made from matrix products, with no exponent above zero?
+# $W$? Can $W$ still be made from matmuls, with no exponent above zero?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
 # Now $f$ and $z$ have a number for each feature, so they must scale $q$ and $k$ themselves: $o = (f \odot q)\, S + W v$
 # and $S' = \tau \odot S + (z \odot k)^\top v$, with $\tau$ a column. The trouble is
-# $W_{ts} = \sum_i q_{ti}\, k_{si} \exp(G_{ti} - G_{si})$, whose factor cannot leave the sum. To make it a product we
+# $W_{ts} = \sum_i q_{ti}\, k_{si} \exp(G_{ti} - G_{si})$, whose factor cannot leave the sum. To make it a matmul we
 # must split the factor, but we may do that at any token $m$: it is $\exp(G_t - G_m) \cdot \exp(G_m - G_s)$. If
 # $s \le m \le t$, neither half is above 1. So one $m$ in the middle serves all the pairs that lie on both sides of it,
 # and each half of the chunk is then the same problem again.

@@ -9,9 +9,9 @@
 # %% [markdown]
 # # Back through the chunks
 #
-# The backward pass of [the recurrence](../4_dplr/02_dplr_recurrent_backward.py) needed checkpoints, replays and twenty
-# times the floor. For [linear attention](02_linear_attention.py) it needs almost nothing new: three of its gradients
-# are the forward kernel again, with the arguments exchanged. Only the decay's takes some thought.
+# A recurrence's gradient needs the states in reverse order, and there are too many to keep. For
+# [linear attention](02_linear_attention.py) that is no trouble, and the backward pass needs almost nothing new: three
+# of its gradients are the forward kernel again, with the arguments exchanged. Only the decay's takes some thought.
 
 # %%
 from typing import Any
@@ -21,6 +21,14 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.ops.recurrences.chunks import Rows
+from fla_book.ops.recurrences.linear.forward import LinearInputs
+from typing import NamedTuple
+from fla_book.ops.recurrences.driver import Outputs
+from fla_book.ops.recurrences.states import boundary
+from fla_book.ops.recurrences.linear.forward import linear_chain
+from fla_book.ops.recurrences.driver import plan_chunks
+from fla_book.ops.recurrences.driver import run_chunks
 from fla_book.checks.common.inputs import BF16, FP16, FP32, in_pieces
 from fla_book.checks.recurrences.linear.forward import (
     DECAYS,
@@ -35,17 +43,15 @@ from fla_book.checks.recurrences.linear.forward import (
 )
 from fla_book.ops.common.memory import load
 from fla_book.ops.common.numerics import matmul, operand_dtype
-from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, find_chunk
+from fla_book.ops.common.varlen import clear_tail, find_chunk
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence
 from fla_book.ops.recurrences.chunks import chunk_rows, load_rows, store_scalars
 from fla_book.ops.recurrences.decay import chunk_factors
-from fla_book.ops.recurrences.linear.forward import attend
 from fla_book.ops.recurrences.linear.reference import chunk_simple_gla_ref
 from fla_book.ops.recurrences.states import allocate_outputs, state_tile, upstream_of
 from fla_book.ops.recurrences.tiles import Tiles, chunk_length, is_tuned, tile_side
 from fla_book.runtime import (
     Call,
-    all_contiguous,
     allocate_gradients,
     by_narrow_heads,
     check_bounds,
@@ -108,7 +114,8 @@ from fla_book.runtime import (
 # | $dv$ | $k$ | $q$ | $do$ | $dS$ | Backwards |
 # | $dk$ | $v$ | $do$ | $q$ | $dS^\top$ | Backwards |
 #
-# Each run makes its own states as it goes, so none has to be kept.
+# Each run makes its own states as it goes, so none has to be kept. And each is affine in its state, so
+# [the driver](03_segments.py) can cut any of them into segments.
 
 # %%
 shapes = (4, 3), (6, 4), (6, 4), (6, 3), (6, 1)
@@ -191,33 +198,34 @@ def crossing_ends(reads: tl.tensor, writes: tl.tensor) -> tl.tensor:
 # The shares need both $S$ and $dS'$, so when $g$ wants a gradient, the runs for $dq$ and $dk$ write down the state that
 # enters each chunk. After that the chunks no longer depend on each other, and each gets a program of its own.
 #
-# `own_chunk` finds it, by [slot](../1_triton/03_finding_chunks.py). Like the recurrence's checkpoints, the state of a
-# chunk of sequence $n$ has the number `start // C + n`. `pairwise_dots` makes a $C \times C$ matrix of dot products,
-# from a block of features at a time, so that a wide head needs no more shared memory than a narrow one.
+# `own_chunk` finds it, by [slot](../1_triton/03_finding_chunks.py). It also gives the number of the boundary before the
+# chunk, where $S$ is kept. $dS'$ is at the next boundary, $H$ further on. `pairwise_dots` makes a $C \times C$ matrix
+# of dot products, from a block of features at a time, so that a wide head needs no more shared memory than a narrow
+# one.
 
 
 # %% tags=["ops"] module="recurrences.chunks"
 @jit
 def own_chunk(cu_seqlens: tl.tensor, N: tl.tensor, T: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> Any:
-    """In a grid of `slots * H` programs: this one's rows, the number of its state, and whether its slot is empty."""
+    """In a grid of `slots * H` programs: this one's rows, the boundary before them, and whether there are none."""
     program = tl.program_id(0).to(tl.int64)
     n, _, start, end = find_chunk(program // H, cu_seqlens, N, T, C)
     rows = chunk_rows(start, end, program % H, H, C)
-    return rows, (start // C + n) * H + program % H, start == end
+    return rows, boundary(start, n, program % H, H, C), start == end
 
 
 @jit
 def pairwise_dots(
     a_ptr: tl.tensor,
     b_ptr: tl.tensor,
-    rows: tl.tuple,
+    rows: Rows,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DOT: tl.constexpr,
     ACC: tl.constexpr,
 ) -> tl.tensor:
     """`a @ b.T` for a chunk's rows of two tensors."""
-    total = tl.zeros([rows[1].shape[0], rows[1].shape[0]], ACC)
+    total = tl.zeros([rows.live.shape[0], rows.live.shape[0]], ACC)
     for block in tl.static_range((WIDTH + BLOCK - 1) // BLOCK):
         i = block * BLOCK + tl.arange(0, BLOCK)
         a, b = load_rows(a_ptr, rows, i, WIDTH), load_rows(b_ptr, rows, i, WIDTH)
@@ -237,14 +245,16 @@ def load_operand(ptr: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 # %% tags=["ops"] module="recurrences.states"
 @jit
-def state_dot(state_ptrs: tl.tuple, number: tl.tensor, SIZE: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
+def state_dot(
+    S_ptr: tl.tensor, dS_ptr: tl.tensor, number: tl.tensor, SIZE: tl.constexpr, ACC: tl.constexpr
+) -> tl.tensor:
     """The sum of `S * dS` for one chunk, where a state has `SIZE` elements."""
     BLOCK: tl.constexpr = 8192  # two whole states might not fit in the registers
     total = tl.zeros([], ACC)
     for block in tl.static_range((SIZE + BLOCK - 1) // BLOCK):
         at = block * BLOCK + tl.arange(0, BLOCK)
-        S = load(state_ptrs[0] + number * SIZE, at, at < SIZE, ACC)
-        total += tl.sum(S * load(state_ptrs[1] + number * SIZE, at, at < SIZE, ACC))
+        S = load(S_ptr + number * SIZE, at, at < SIZE, ACC)
+        total += tl.sum(S * load(dS_ptr + number * SIZE, at, at < SIZE, ACC))
     return total
 
 
@@ -256,7 +266,10 @@ def state_dot(state_ptrs: tl.tuple, number: tl.tensor, SIZE: tl.constexpr, ACC: 
 # %% tags=["ops"] module="recurrences.linear.backward"
 @jit(do_not_specialize=["N", "T"])
 def linear_attn_bwd_decay_kernel(
-    input_ptrs: tl.tuple,
+    inputs: tl.tuple,
+    do_ptr: tl.tensor,
+    states_ptr: tl.tensor,
+    dstates_ptr: tl.tensor,
     dg_ptr: tl.tensor,
     cu_seqlens: tl.tensor,
     scale: tl.float64,
@@ -271,31 +284,31 @@ def linear_attn_bwd_decay_kernel(
     STAGES: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
-    q_ptr, k_ptr, v_ptr, g_ptr, do_ptr, states_ptr, dstates_ptr = input_ptrs
-    DOT: tl.constexpr = v_ptr.dtype.element_ty
+    DOT: tl.constexpr = inputs.v.dtype.element_ty
     rows, number, is_empty = own_chunk(cu_seqlens, N, T, H, C)
     if is_empty:
         return
-    through = state_dot((states_ptr, dstates_ptr), number, K * V, ACC)
-    f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
-    W = scale.to(ACC) * E * pairwise_dots(q_ptr, k_ptr, rows, K, BK, DOT, ACC)
-    dg = tau * through + crossing_pairs(W * pairwise_dots(do_ptr, v_ptr, rows, V, BV, DOT, ACC), DOT)
+    dnext_ptr = dstates_ptr + H * K * V
+    through = state_dot(states_ptr, dnext_ptr, number, K * V, ACC)
+    f, E, z, tau = chunk_factors(inputs.g, rows, C, ACC)
+    W = scale.to(ACC) * E * pairwise_dots(inputs.q, inputs.k, rows, K, BK, DOT, ACC)
+    dg = tau * through + crossing_pairs(W * pairwise_dots(do_ptr, inputs.v, rows, V, BV, DOT, ACC), DOT)
     reads, writes = tl.zeros([C], ACC), tl.zeros([C], ACC)
     for block in tl.range(0, tl.cdiv(K, BK) * tl.cdiv(V, BV), num_stages=STAGES):
         i = block // tl.cdiv(V, BV) * BK + tl.arange(0, BK)
         j = block % tl.cdiv(V, BV) * BV + tl.arange(0, BV)
         state, inside = state_tile(number, j, i, V, K)
-        S, dS = load_operand(states_ptr, state, inside), load_operand(dstates_ptr, state, inside)
-        do, v = load_rows(do_ptr, rows, j, V), load_rows(v_ptr, rows, j, V)
-        reads += tl.sum(matmul(do, S, DOT) * load_rows(q_ptr, rows, i, K), axis=1)
-        writes += tl.sum(matmul(v, dS, DOT) * load_rows(k_ptr, rows, i, K), axis=1)
+        S, dS = load_operand(states_ptr, state, inside), load_operand(dnext_ptr, state, inside)
+        do, v = load_rows(do_ptr, rows, j, V), load_rows(inputs.v, rows, j, V)
+        reads += tl.sum(matmul(do, S, DOT) * load_rows(inputs.q, rows, i, K), axis=1)
+        writes += tl.sum(matmul(v, dS, DOT) * load_rows(inputs.k, rows, i, K), axis=1)
     store_scalars(dg_ptr, rows, dg + crossing_ends(scale.to(ACC) * f * reads, z * writes))
 
 
 # %% [markdown]
 # ### Joining PyTorch
 #
-# The forward saves only its inputs. The backward launches just the runs that are wanted.
+# The kernel for $dg$ has its own tiles, and the two runs need room for their states.
 
 
 # %% tags=["ops"] module="recurrences.tiles"
@@ -305,13 +318,27 @@ def block_tiles(k: Tensor, v: Tensor) -> Tiles:
     return Tiles(C, tile_side(k.shape[3], C), tile_side(v.shape[3], C), stages=2, warps=4 if is_tuned(k, v) else 2)
 
 
-def allocate_states(k: Tensor, v: Tensor, N: int) -> Tensor:
-    """A transposed state for each slot and head. They only enter products, so they can be rounded."""
-    B, T, H, V = v.shape
-    return v.new_empty(B * T // chunk_length(k, v) + N, H, V, k.shape[3], dtype=operand_dtype(v))
+# %% tags=["ops"] module="recurrences.states"
+def count_boundaries(v: Tensor, N: Any, C: int) -> int:
+    return v.shape[0] * v.shape[1] // C + 2 * N
+
+
+def allocate_states(k: Tensor, v: Tensor, N: Any, C: int) -> Tensor:
+    """A transposed state for each boundary and head. They only enter matmuls, so they can be rounded."""
+    return v.new_empty(count_boundaries(v, N, C), *v.shape[2:], k.shape[3], dtype=operand_dtype(v))
+
+
+# %% [markdown]
+# The forward operator is one run. An operator's last parameter may be a named tuple of options.
 
 
 # %% tags=["ops"] module="recurrences.linear.backward"
+class Linear(NamedTuple):
+    scale: float
+    keep_final: bool
+    segment: int | None = None
+
+
 @operator
 def linear(
     q: Tensor,
@@ -320,15 +347,27 @@ def linear(
     g: Tensor | None,
     initial: Tensor | None,
     cu_seqlens: Tensor | None,
-    scale: float,
-    keep_final: bool,
+    options: Linear,
 ) -> tuple[Tensor, Tensor]:
     check_bounds(cu_seqlens, total=v.shape[1])
-    o, final = allocate_outputs(k, v, cu_seqlens, keep_final)
+    o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
     if not is_traced(v):
-        attend(all_contiguous((q, k, v, g)), initial, (*unless_empty(o, final), None), cu_seqlens, scale)
+        chain = linear_chain(LinearInputs(q.contiguous(), k.contiguous(), v.contiguous(), contiguous(g)), options.scale)
+        plan = plan_chunks(chain, cu_seqlens, options.segment)
+        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)))
         clear_tail(cu_seqlens, o)
     return o, final
+
+
+# %% [markdown]
+# It saves only its inputs. The backward makes the three chains of our table, and runs those that are wanted. They share
+# one plan, so that they number their states alike. The chain with the widest keys chooses it, since that is the hardest
+# to cut.
+
+
+# %% tags=["ops"] module="recurrences.linear.backward"
+def transposed(states: Tensor | None) -> Tensor | None:
+    return None if states is None else states.mT
 
 
 @operator
@@ -342,28 +381,32 @@ def linear_backward(
     do: Tensor,
     dfinal: Tensor | None,
     wanted: list[bool],
-    scale: float,
+    options: Linear,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     gradients: Any = tuple(allocate_gradients([q, k, v, g, initial], wanted))
     if is_traced(v):
         return gradients
     dq, dk, dv, dg, dinitial = unless_empty(*gradients)
-    q, k, v, do = (each.contiguous() for each in (q, k, v, do))
-    g, bounds = contiguous(g), contiguous(cu_seqlens)
-    N, initial_t, dfinal_t = count_sequences(v, bounds), *(S if S is None else S.mT for S in (initial, dfinal))
-    states, dstates = (None if dg is None else allocate_states(k, v, N) for _ in range(2))
+    q, k, v, g, do = q.contiguous(), k.contiguous(), v.contiguous(), contiguous(g), do.contiguous()
+    for_dq = linear_chain(LinearInputs(q=do, k=v, v=k, g=g), options.scale)
+    for_dk = linear_chain(LinearInputs(q=v, k=do, v=q, g=g), options.scale, reverse=True)
+    for_dv = linear_chain(LinearInputs(q=k, k=q, v=do, g=g), options.scale, reverse=True)
+    plan = plan_chunks(for_dk if v.shape[3] > k.shape[3] else for_dv, cu_seqlens, options.segment)
+    tiles = block_tiles(k, v)
+    states, dstates = (None if dg is None else allocate_states(k, v, plan.N, tiles.C) for _ in range(2))
+
     if dv is not None or dinitial is not None:
-        attend((k, q, do, g), dfinal, (dv, dinitial, None), bounds, scale, reverse=True)
+        run_chunks(for_dv, plan, initial=dfinal, into=Outputs(o=dv, final=dinitial))
     if dk is not None or dg is not None:
-        attend((v, do, q, g), dfinal_t, (dk, None, dstates), bounds, scale, reverse=True)
+        run_chunks(for_dk, plan, initial=transposed(dfinal), into=Outputs(o=dk, states=dstates))
     if dq is not None or dg is not None:
-        attend((do, v, k, g), initial_t, (dq, None, states), bounds, scale)
+        run_chunks(for_dq, plan, initial=transposed(initial), into=Outputs(o=dq, states=states))
     if dg is not None:
-        tiles = block_tiles(k, v)
-        linear_attn_bwd_decay_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
-            (q, k, v, g, do, states, dstates), dg, bounds, scale, N, v.shape[1], **tiles.constants(k, v)
+        inputs, constants = LinearInputs(q, k, v, g), tiles.constants(k, v)
+        linear_attn_bwd_decay_kernel[(plan.slots(tiles.C) * v.shape[2],)](
+            inputs, do, states, dstates, dg, plan.cu_seqlens, options.scale, plan.N, plan.T, **constants
         )
-    clear_tail(bounds, *gradients[:4])
+    clear_tail(cu_seqlens, *gradients[:4])
     return gradients
 
 
@@ -372,14 +415,14 @@ LINEAR_INPUTS = "q", "k", "v", "g", "initial"
 
 @linear.backward(saving=[*LINEAR_INPUTS, "cu_seqlens"], outputs=["o", "final"])
 def linear_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
-    upstream = upstream_of(call.v, do, dfinal, call.keep_final)
+    upstream = upstream_of(call.v, do, dfinal, call.options.keep_final)
     inputs = call.q, call.k, call.v, call.g, call.initial, call.cu_seqlens
-    gradients = linear_backward(*inputs, *upstream, call.wants(*LINEAR_INPUTS), call.scale)
+    gradients = linear_backward(*inputs, *upstream, call.wants(*LINEAR_INPUTS), call.options)
     return dict(zip(LINEAR_INPUTS, gradients, strict=True))
 
 
 # %% [markdown]
-# The public function checks its arguments with `require_recurrence`, and then the decays. Both sides of a product must
+# The public function checks its arguments with `require_recurrence`, and then the decays. Both sides of a matmul must
 # have one dtype, so `q` and `k` take that of `v`.
 #
 # Two of the backward's launches put the values where the keys were, so they can take values of at most 256 features.
@@ -423,10 +466,10 @@ def chunk_simple_gla(
     if g is not None:
         require_scalars(v, g=g)
     require_flag("output_final_state", output_final_state)
-    options = default_scale(scale, q.shape[3]), output_final_state
+    options = Linear(default_scale(scale, q.shape[3]), output_final_state)
 
     def recurrence(q: Tensor, k: Tensor, g: Tensor | None, v: Tensor, initial: Tensor | None) -> Any:
-        return linear(q.to(v.dtype), k.to(v.dtype), v, g, initial, cu_seqlens, *options)
+        return linear(q.to(v.dtype), k.to(v.dtype), v, g, initial, cu_seqlens, options)
 
     o, final = by_narrow_heads(recurrence, (q, k, g), v, initial_state)
     return o, final if output_final_state else None
@@ -448,6 +491,7 @@ def assert_gradients_match(function: Any, reference: Any, inputs: dict[str, Any]
 
 HEAD_SIZES = [(64, 64), (64, 128), (128, 64), (128, 128), (64, 256), (128, 256), (256, 64), (256, 128), (256, 256)]
 HEAD_SIZES += [(16, 16), (32, 48), (96, 192), (100, 201)]
+CUT_HEADS = [(K, V, dtype) for K in (64, 128) for V in (64, 128) for dtype in (BF16, FP16)]  # for long sequences
 
 
 @lab.check(
@@ -458,6 +502,8 @@ HEAD_SIZES += [(16, 16), (32, 48), (96, 192), (100, 201)]
     lab.case(shape=(1, 20, 1, 256, 20), dtype=FP16, g=None, initial_state=None, output_final_state=False),
     lab.full_size(shape=(1, 4096, 4, 128, 128), dtype=BF16),
     lab.full_size(shape=(1, 4096, 16, 64, 64), dtype=BF16, g=None),
+    *(lab.full_size(shape=(1, 8200, 1, K, V), dtype=dtype) for K, V, dtype in CUT_HEADS),
+    lab.full_size(shape=(1, 8200, 1, 128, 128), dtype=BF16, g=None),
     *(lab.full_size(shape=(1, 200, 16, K, V), dtype=BF16) for K, V in HEAD_SIZES),
     *(lab.full_size(shape=(1, 400, 16, K, V), dtype=dtype, g=None) for K, V in HEAD_SIZES for dtype in (BF16, FP16)),
     *(lab.full_size(shape=(1, 200, 16, K, K), dtype=dtype) for K in (64, 128, 256) for dtype in (FP16, FP32)),
@@ -486,8 +532,18 @@ def linear_streams() -> None:
     assert_gradients_match(streamed, chunk_simple_gla_ref, attention_inputs((1, 42, 1, 8, 5)))
 
 
+@lab.check(lab.case(shape=(2, 40, 1, 8, 5)), lab.case(shape=(1, 70, 2, 4, 6), lengths=[0, 3, 65, 2]))
+def linear_runs_in_segments(**options: Any) -> None:
+    def in_segments(q: Tensor, k: Tensor, v: Tensor, g: Tensor, initial_state: Tensor, **others: Any) -> Any:
+        return linear(q, k, v, g, initial_state, others["cu_seqlens"], Linear(k.shape[3] ** -0.5, True, segment=32))
+
+    assert_gradients_match(in_segments, chunk_simple_gla_ref, attention_inputs(**options))
+
+
 # %%
-lab.run(linear_matches_reference, linear_takes_any_decay, linear_passes_gradcheck, linear_streams)
+lab.run(
+    linear_matches_reference, linear_takes_any_decay, linear_passes_gradcheck, linear_streams, linear_runs_in_segments
+)
 
 # %% [markdown]
 # ### A shortcut that fails
@@ -573,7 +629,7 @@ lab.show(linear_backward_speed)
 #
 # ## Takeaways
 #
-# - Differentiate the chunk's matrix formulas, and not the single steps. Two rules for products are enough.
+# - Differentiate the chunk's matrix formulas, and not the single steps. Two rules for matmuls are enough.
 # - The backward of linear attention is linear attention, once forwards and twice in reverse.
 # - A decay's gradient is the sum of the shares of the paths that cross it. Add those up, and do not get them by
 #   subtracting.
@@ -604,8 +660,8 @@ assert dg[0, 1:].all()
 # <summary>Solution</summary>
 #
 # The term $k\, dS'$ of $dv$ sums down the columns of the state, and the term $v\, dS'^\top$ of $dk$ along its rows. A
-# program that gave both would need the whole state, which for heads of 256 is 256 KB: all the registers of a
-# multiprocessor. Transposing lets each run split the state the way that suits it.
+# program that gave both would need the whole state, which for heads of 256 is 256 KB: all the registers of an
+# SM. Transposing lets each run split the state the way that suits it.
 #
 # </details>
 #

@@ -9,10 +9,10 @@
 # %% [markdown]
 # # The delta rule, by chunks
 #
-# We now have every part of the gated delta rule: [linear attention](../2_linear_attention/02_linear_attention.py), the
-# [system](01_wy_representation.py) that gives its corrections, and the [inverse](02_ut_transform.py) that solves
-# it. This chapter joins them into two kernels. The [next](04_delta_rule_backward.py) adds the backward pass, and the
-# public functions.
+# We now have every part of the gated delta rule, which is the heart of Gated DeltaNet, or with no gate of DeltaNet:
+# [linear attention](../2_linear_attention/02_linear_attention.py), the [system](01_wy_representation.py) that gives its
+# corrections, and the [inverse](02_ut_transform.py) that solves it. This chapter joins them into two kernels. The
+# [next](04_delta_rule_backward.py) adds the backward pass, and the public functions.
 
 # %%
 from typing import Any, NamedTuple
@@ -22,6 +22,15 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.ops.recurrences.chunks import Rows
+from fla_book.checks.recurrences.segments import BATCHES
+from fla_book.ops.recurrences.driver import Chain
+from fla_book.ops.recurrences.driver import Outputs
+from fla_book.ops.recurrences.states import boundary
+from fla_book.ops.recurrences.tiles import chain_tiles
+from fla_book.ops.recurrences.driver import plan_chunks
+from fla_book.ops.recurrences.driver import run_chunks
+from fla_book.checks.recurrences.segments import whole_or_cut
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.checks.recurrences.linear.forward import (
     DECAYS,
@@ -57,13 +66,12 @@ from fla_book.ops.recurrences.chunks import (
     store_scalars,
 )
 from fla_book.ops.recurrences.decay import chunk_factors
-from fla_book.ops.recurrences.states import allocate_outputs, starting_state, state_tile, states_or_none
-from fla_book.ops.recurrences.tiles import Tiles, carrying_tiles, chunk_length, is_tuned, tile_side
+from fla_book.ops.recurrences.states import allocate_outputs, starting_state, state_tile
+from fla_book.ops.recurrences.tiles import chunk_length, is_tuned, tile_side
 from fla_book.ops.recurrences.triangular.inverse import invert
 from fla_book.runtime import (
     accumulator,
     accumulator_dtype,
-    cdiv,
     check_bounds,
     contiguous,
     is_traced,
@@ -172,9 +180,10 @@ lab.assert_close(delta_by_matrices(q, k, v, beta, g), chunk_gated_delta_rule_ref
 # %% [markdown]
 # ## The cost
 #
-# We could do it all in one kernel. But the inverse is a chain of ten products, and each chunk would then have to wait
-# for the inverses of all the chunks before it. So a first kernel *prepares* $X$ and $W$ for all chunks at once, and a
-# second *carries* the state through them.
+# We could do it all in one kernel. But the inverse is a chain of ten matmuls, and each chunk would then have to wait
+# for the inverses of all the chunks before it. So a first kernel, named after the WY representation, prepares the
+# intra-chunk matrices $X$ and $W$ for all chunks at once. A second, the chain, does the inter-chunk work: it carries
+# the state.
 #
 # That costs some traffic. With $C = 64$ and heads of 128, $X$ and $W$ together are the size of one $q$. The first
 # kernel reads $q$ and $k$ and writes those two: three passes. The second reads them with $q$, $k$ and $v$, and writes
@@ -185,7 +194,7 @@ machine, places, C, size = lab.recorded("squared_relu_speed").machine, 8 * 4096 
 one_pass = places * size * 2 / machine.bytes_per_second * 1e3
 flops = places * 2 * (2 * C * size + 10 * C * C + 3 * size * size + 2 * C * size)
 print(f"The floor: {4 * one_pass:.2f} ms. Our eight passes: {8 * one_pass:.2f} ms.")
-print(f"All the products: {flops / machine.flops_per_second * 1e3:.2f} ms")
+print(f"All the matmuls: {flops / machine.flops_per_second * 1e3:.2f} ms")
 
 # %% [markdown]
 # ## The kernels
@@ -200,9 +209,8 @@ def group_size(k: Tensor, v: Tensor) -> int:
 
 
 @jit
-def key_rows(rows: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
-    place, apart, live = rows
-    return place // GROUP, apart // GROUP, live
+def key_rows(rows: Rows, GROUP: tl.constexpr) -> Rows:
+    return Rows(rows.place // GROUP, rows.apart // GROUP, rows.live)
 
 
 # %% [markdown]
@@ -229,7 +237,7 @@ def dither_to_bfloat16(X: tl.tensor) -> tl.tensor:
 
 
 # %% [markdown]
-# ### Preparing
+# ### The WY kernel
 #
 # The first kernel computes $W$, $A$ and $X$, with a program for each chunk and head. It also stores four numbers side
 # by side for each token: $\beta$, $f$, $z$ and $\tau$. So the second kernel takes no sums or exponentials, and never
@@ -237,10 +245,29 @@ def dither_to_bfloat16(X: tl.tensor) -> tl.tensor:
 
 
 # %% tags=["ops"] module="recurrences.delta.forward"
+class DeltaInputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor | None
+    beta: Tensor
+
+
+class Prepared(NamedTuple):
+    """All that the chain reads."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    X: Tensor
+    W: Tensor
+    scalars: Tensor
+
+
 @jit(do_not_specialize=["N", "T"])
 def delta_rule_wy_kernel(
-    input_ptrs: tl.tuple,
-    prepared_ptrs: tl.tuple,
+    inputs: tl.tuple,
+    prepared: tl.tuple,
     cu_seqlens: tl.tensor,
     scale: tl.float64,
     N: tl.int64,
@@ -252,41 +279,38 @@ def delta_rule_wy_kernel(
     BK: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
-    q_ptr, k_ptr, g_ptr, beta_ptr = input_ptrs
-    X_ptr, W_ptr, scalars_ptr = prepared_ptrs
-    DOT: tl.constexpr = k_ptr.dtype.element_ty
+    DOT: tl.constexpr = inputs.k.dtype.element_ty
     rows, _, is_empty = own_chunk(cu_seqlens, N, T, H, C)
     if is_empty:
         return
-    s, beta = tl.arange(0, C), load_scalars(beta_ptr, rows, ACC)
-    W = pairwise_dots(q_ptr, k_ptr, key_rows(rows, GROUP), K, BK, DOT, ACC)
-    A = pairwise_dots(k_ptr, k_ptr, key_rows(rows, GROUP), K, BK, DOT, ACC)
-    f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
-    store_rows(W_ptr, rows, s, C, scale.to(ACC) * E * W)
-    scalars, spread = (beta, f, z, tau), (4 * rows[0], 4 * rows[1], rows[2])
+    s, beta = tl.arange(0, C), load_scalars(inputs.beta, rows, ACC)
+    W = pairwise_dots(inputs.q, inputs.k, key_rows(rows, GROUP), K, BK, DOT, ACC)
+    A = pairwise_dots(inputs.k, inputs.k, key_rows(rows, GROUP), K, BK, DOT, ACC)
+    f, E, z, tau = chunk_factors(inputs.g, rows, C, ACC)
+    store_rows(prepared.W, rows, s, C, scale.to(ACC) * E * W)
+    scalars, spread = (beta, f, z, tau), Rows(4 * rows.place, 4 * rows.apart, rows.live)
     for number in tl.static_range(4):
-        store_scalars(scalars_ptr + number, spread, scalars[number])
+        store_scalars(prepared.scalars + number, spread, scalars[number])
     A = tl.where(s[:, None] > s[None, :], beta[:, None] * E * A, 0)
     X = invert(A, DOT)
-    store_rows(X_ptr, rows, s, C, dither_to_bfloat16(X) if DOT == tl.bfloat16 else X)
+    store_rows(prepared.X, rows, s, C, dither_to_bfloat16(X) if DOT == tl.bfloat16 else X)
 
 
 @jit
-def load_wy(prepared_ptrs: tl.tuple, rows: tl.tuple, C: tl.constexpr) -> Any:
+def load_wy(prepared: tl.tuple, rows: Rows, C: tl.constexpr) -> Any:
     """X and W; then β, f and z, each as a row; and τ."""
-    X_ptr, W_ptr, scalars_ptr = prepared_ptrs
-    X, W = load_rows(X_ptr, rows, tl.arange(0, C), C), load_rows(W_ptr, rows, tl.arange(0, C), C)
+    X, W = load_rows(prepared.X, rows, tl.arange(0, C), C), load_rows(prepared.W, rows, tl.arange(0, C), C)
     place, apart, live = rows
-    at = scalars_ptr + 4 * place + 4 * apart
+    at = prepared.scalars + 4 * place + 4 * apart
     beta, f, z = tl.load(at, live, other=0), tl.load(at + 1, live, other=0), tl.load(at + 2, live, other=0)
-    return X, W, beta[None, :], f[None, :], z[None, :], tl.load(scalars_ptr + 4 * place + 3)
+    return X, W, beta[None, :], f[None, :], z[None, :], tl.load(prepared.scalars + 4 * place + 3)
 
 
 # %% [markdown]
-# ### Carrying
+# ### The chain
 #
-# Each product in the chain needs the one before: $S$ gives $y$, which gives $u$, which gives $S'$. As the formulas
-# stand, that fresh result is always the *right* side of the next product. But a product leaves its result in registers,
+# Each matmul in the chain needs the one before: $S$ gives $y$, which gives $u$, which gives $S'$. As the formulas
+# stand, that fresh result is always the *right* side of the next matmul. But a matmul leaves its result in registers,
 # and Hopper's tensor cores can take only their *left* side from there. A right side must first be written to shared
 # memory, while all the warps wait for each other.
 #
@@ -303,21 +327,31 @@ def load_wy(prepared_ptrs: tl.tuple, rows: tl.tuple, C: tl.constexpr) -> Any:
 #
 # Every right side is now a tile that was loaded, so it is in shared memory already, where the tensor cores can read it
 # either way round. In the code, `St` is $S^\top$, and so on. The kernel can also write $u$ and the chunks' states, for
-# the backward pass. If no $o$ is wanted, the compiler drops the loads and products that lead to it.
+# the backward pass, and `keep_state` stores those as they are, transposed. If no $o$ is wanted, the compiler drops the
+# loads and matmuls that lead to it.
+
+
+# %% tags=["ops"] module="recurrences.states"
+@jit
+def keep_state(
+    ptr: tl.tensor, number: tl.tensor, St: tl.tensor, j: tl.tensor, K: tl.constexpr, V: tl.constexpr
+) -> None:
+    if ptr is not None:
+        at, inside = state_tile(0, j, tl.arange(0, St.shape[1]), V, K)
+        tl.store(ptr + number * K * V + at, St, inside)
 
 
 # %% tags=["ops"] module="recurrences.delta.forward"
 @jit(do_not_specialize=["given", "T"])
 def delta_rule_fwd_states_kernel(
-    input_ptrs: tl.tuple,
-    prepared_ptrs: tl.tuple,
+    prepared: tl.tuple,
     initial_ptr: tl.tensor,
-    output_ptrs: tl.tuple,
+    outputs: tl.tuple,
     cu_seqlens: tl.tensor,
     scale: tl.float64,
     given: tl.int64,
     T: tl.int64,
-    GROUP: tl.constexpr,
+    COLUMNS: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
@@ -326,76 +360,59 @@ def delta_rule_fwd_states_kernel(
     BV: tl.constexpr,
     STAGES: tl.constexpr,
     ACC: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
-    q_ptr, k_ptr, v_ptr = input_ptrs
-    o_ptr, final_ptr, u_ptr, states_ptr = output_ptrs
-    DOT: tl.constexpr = v_ptr.dtype.element_ty
-    head, j = slot_and_channels(V, BV)
+    DOT: tl.constexpr = prepared.v.dtype.element_ty
+    head, j = slot_and_channels(COLUMNS, BV)
     n, h, i = head // H, head % H, tl.arange(0, BK)
     first, stop = sequence_bounds(cu_seqlens, n, T)
-    state, inside = state_tile(head, i, j, K, V)
+    state, inside = state_tile(head, i, j, K, COLUMNS)
     St = load(initial_ptr, state, inside & (n < given), ACC).T
     for start in tl.range(first, stop, C, num_stages=STAGES):
         rows = chunk_rows(start, stop, h, H, C)
         keys = key_rows(rows, GROUP)
-        q, k = load_rows(q_ptr, keys, i, K), load_rows(k_ptr, keys, i, K)
-        v = load_rows(v_ptr, rows, j, V)
-        X, W, beta, f, z, tau = load_wy(prepared_ptrs, rows, C)
-        kept, in_kept = state_tile(head + start // C * H, j, i, V, K)
-        store_if_wanted(states_ptr, kept, St, in_kept)
+        q, k = load_rows(prepared.q, keys, i, K), load_rows(prepared.k, keys, i, K)
+        v = load_rows(prepared.v, rows, j, V)
+        X, W, beta, f, z, tau = load_wy(prepared, rows, C)
+        keep_state(outputs.states, boundary(start, n, h, H, C), St, j, K, V)
 
         yt = beta * (v.T - f * matmul(St, k.T, DOT))
         ut = matmul(yt, X.T, DOT)
         ot = scale.to(ACC) * f * matmul(St, q.T, DOT) + matmul(ut, W.T, DOT)
         St = tau * St + matmul(z * ut, k, DOT)
-        store_rows(o_ptr, rows, j, V, ot.T)
-        store_rows(u_ptr, rows, j, V, ut.T)
-    store_if_wanted(final_ptr, state, St.T, inside)
+        store_rows(outputs.o, rows, j, V, ot.T)
+        store_rows(outputs.u, rows, j, V, ut.T)
+    store_if_wanted(outputs.final, state, St.T, inside)
 
 
 # %% [markdown]
 # ### Launching
 #
-# The tiles are those of linear attention. `prepare` limits its registers so that three programs fit on a multiprocessor
-# in place of two, which matters because each spends much of its time waiting on its chain of products.
+# `prepare` launches the WY kernel. It limits the registers, so that three programs fit on an SM in place of two. That
+# higher occupancy matters, because each program spends much of its time waiting for its last matmul.
 
 
 # %% tags=["ops"] module="recurrences.delta.forward"
-def prepare(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor, cu_seqlens: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    N, (B, T, H, _), K, C = count_sequences(v, cu_seqlens), v.shape, k.shape[3], chunk_length(k, v)
-    X, W = v.new_empty(B, T, H, C), v.new_empty(B, T, H, C, dtype=operand_dtype(v))
-    prepared = X, W, v.new_empty(B, T, H, 4, dtype=accumulator_dtype(v.dtype))
-    sizes = N, T, H, group_size(k, v), K, C, tile_side(K, 256 // v.itemsize), accumulator(v.dtype)
+def prepare(inputs: DeltaInputs, cu_seqlens: Tensor | None, scale: float) -> Prepared:
+    k, v = inputs.k, inputs.v
+    B, T, H, _ = v.shape
+    N, K, C = count_sequences(v, cu_seqlens), k.shape[3], chunk_length(k, v)
+    X = v.new_empty(B, T, H, C)
+    W = v.new_empty(B, T, H, C, dtype=operand_dtype(v))
+    scalars = v.new_empty(B, T, H, 4, dtype=accumulator_dtype(v.dtype))
+    prepared = Prepared(inputs.q, k, v, X, W, scalars)
+    sizes = {"H": H, "GROUP": group_size(k, v), "K": K, "C": C, "BK": tile_side(K, 256 // v.itemsize)}
     options = {"num_warps": 4, "maxnreg": 168} if is_tuned(k, v) else {"num_warps": 2}
     delta_rule_wy_kernel[(count_slots(v, cu_seqlens, C) * H,)](
-        (q, k, g, beta), prepared, cu_seqlens, scale, *sizes, **options
+        inputs, prepared, contiguous(cu_seqlens), scale, N, T, ACC=accumulator(v.dtype), **sizes, **options
     )
     return prepared
 
 
-def carry(
-    kernel: Any,
-    inputs: tuple[Tensor, ...],
-    prepared: tuple[Tensor, ...],
-    initial: Tensor | None,
-    outputs: tuple[Tensor | None, ...],
-    cu_seqlens: Tensor | None,
-    scale: float,
-    tiles: Tiles,
-) -> None:
-    """Launch a kernel that carries a state, or its gradient, through the chunks of each sequence."""
-    _, k, v = inputs
-    N, (_, T, H, V) = count_sequences(v, cu_seqlens), v.shape
-    initial, given = states_or_none(initial, v)
-    kernel[(N * H * cdiv(V, tiles.BV),)](
-        inputs, prepared, initial, outputs, cu_seqlens, scale, given, T, group_size(k, v), **tiles.constants(k, v)
-    )
-
-
 # %% [markdown]
-# If $q$ and $k$ are to be normalised, the kernel of `l2norm` does that first.
+# The chain goes to [the driver](../2_linear_attention/03_segments.py), with the tiles of linear attention. Every line
+# of a chunk is affine in $S$, so a long sequence can be cut into segments with no more code. If $q$ and $k$ are to be
+# normalised, the kernel of `l2norm` does that first.
 
 
 # %% tags=["ops"] module="recurrences.delta.forward"
@@ -403,38 +420,33 @@ class Delta(NamedTuple):
     scale: float
     normalise: bool
     keep_final: bool
+    segment: int | None = None
 
 
 NORM_EPS = 1e-6
 
 
-def queries_and_keys(q: Tensor, k: Tensor, options: Delta) -> tuple[Tensor, Tensor]:
-    q, k = (launch_l2norm(each, None, NORM_EPS) if options.normalise else each.contiguous() for each in (q, k))
-    return q, k
+def for_kernels(inputs: DeltaInputs, options: Delta) -> DeltaInputs:
+    q, k = (launch_l2norm(x, None, NORM_EPS) if options.normalise else x.contiguous() for x in (inputs.q, inputs.k))
+    return DeltaInputs(q, k, inputs.v.contiguous(), contiguous(inputs.g), inputs.beta.contiguous())
+
+
+def delta_chain(prepared: Prepared, scale: float) -> Chain:
+    k, v = prepared.k, prepared.v
+    return Chain(delta_rule_fwd_states_kernel, prepared, scale, chain_tiles(k, v), {"GROUP": group_size(k, v)})
 
 
 def run_delta(
-    inputs: tuple[Any, ...], initial: Tensor | None, cu_seqlens: Tensor | None, options: Delta
+    inputs: DeltaInputs, initial: Tensor | None, cu_seqlens: Tensor | None, options: Delta
 ) -> tuple[Tensor, Tensor]:
-    """`inputs` are q, k, v, g and β."""
-    q, k, v, g, beta = inputs
-    check_bounds(cu_seqlens, total=v.shape[1])
-    o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
-    if not is_traced(v):
-        (q, k), bounds = queries_and_keys(q, k, options), contiguous(cu_seqlens)
-        prepared = prepare(q, k, v, contiguous(g), beta.contiguous(), bounds, options.scale)
-        outputs, tiles = (*unless_empty(o, final), None, None), carrying_tiles(k, v)
-        carry(
-            delta_rule_fwd_states_kernel,
-            (q, k, v.contiguous()),
-            prepared,
-            initial,
-            outputs,
-            bounds,
-            options.scale,
-            tiles,
-        )
-        clear_tail(bounds, o)
+    check_bounds(cu_seqlens, total=inputs.v.shape[1])
+    o, final = allocate_outputs(inputs.k, inputs.v, cu_seqlens, options.keep_final)
+    if not is_traced(o):
+        prepared = prepare(for_kernels(inputs, options), cu_seqlens, options.scale)
+        chain = delta_chain(prepared, options.scale)
+        plan = plan_chunks(chain, cu_seqlens, options.segment)
+        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)))
+        clear_tail(cu_seqlens, o)
     return o, final
 
 
@@ -456,9 +468,9 @@ def delta_inputs(
 
 def delta_forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor, **options: Any) -> Any:
     """`chunk_gated_delta_rule`, so far without a backward pass."""
-    flags = (options.get(name, False) for name in ("use_qk_l2norm_in_kernel", "output_final_state"))
-    state, cu_seqlens = options.get("initial_state"), options.get("cu_seqlens")
-    o, final = run_delta((q, k, v, g, beta), state, cu_seqlens, Delta(default_scale(None, k.shape[3]), *flags))
+    normalise, keep_final = options.get("use_qk_l2norm_in_kernel", False), options.get("output_final_state", False)
+    delta = Delta(default_scale(None, k.shape[3]), normalise, keep_final, options.get("segment"))
+    o, final = run_delta(DeltaInputs(q, k, v, g, beta), options.get("initial_state"), options.get("cu_seqlens"), delta)
     return o, *unless_empty(final)
 
 
@@ -538,8 +550,8 @@ with lab.rejected():
 
 
 # %% tags=["checks"] module="recurrences.delta.forward"
-def delta_speed_inputs(T: int, packed: bool, gated: bool) -> dict[str, Any]:
-    inputs = speed_inputs(T, packed, gated)
+def delta_speed_inputs(T: int, packed: bool, gated: bool, **sizes: int) -> dict[str, Any]:
+    inputs = speed_inputs(T, packed, gated, **sizes)
     return inputs | {"beta": torch.randn_like(inputs["v"][..., 0]).sigmoid()}
 
 
@@ -560,21 +572,36 @@ lab.show(gated_delta_speed)
 # %% [markdown]
 # We take about half of fla's time, with a third of its memory, since no chunk's state and no $u$ is written. That is
 # about three times the floor, where our eight passes predicted two. The time divides about evenly between our two
-# kernels. The carrying kernel is near the speed that its five passes allow. The preparing kernel is not, as it spends
-# its time on the inverse's chain of products.
+# kernels. The chain is near the speed that its five passes allow. The WY kernel is not, as it spends
+# its time on the inverse's chain of matmuls.
 #
 # Packed sequences wait for the longest, but only in the second kernel. The cure that worked for linear attention, a
-# third stage, does nothing here: a link waits for its own products, each of which needs the one before.
+# third stage, does nothing here: a link waits for its own matmuls, each of which needs the one before.
 #
+# One long sequence with few heads is the case for segments. Only the chain is cut, since the WY kernel already takes
+# all the chunks at once.
+
+
+# %% tags=["checks"] module="recurrences.delta.forward"
+@lab.benchmark("The gated delta rule, forward, B × 32,768 × 2 × 128", sizes=BATCHES[:6])
+def delta_segments_speed(B: int = 4) -> lab.Workload:
+    inputs, alternatives = delta_speed_inputs(32768, False, True, B=B, H=2), whole_or_cut(delta_forward)
+    return lab.Workload(delta_forward, delta_by_matrices, inputs, 4 * inputs["v"].nbytes, alternatives=alternatives)
+
+
+# %%
+lab.show(delta_segments_speed)
+
+# %% [markdown]
 # ## Takeaways
 #
 # Here is the whole recipe for putting a recurrence into chunks.
 #
 # 1. Unroll every read of the state back to the chunk's start. Each path gets the factors of the steps that it crosses.
 # 2. If a write depends on a read, the chunk's writes solve a triangular system.
-# 3. Stack the tokens as rows, so that the sums become matrix products. Keep every exponent at or below zero.
+# 3. Stack the tokens as rows, so that the sums become matmuls. Keep every exponent at or below zero.
 # 4. Move all that does not involve the state out of the chain, into a kernel that takes every chunk at once.
-# 5. Arrange the chain so that each result is the left side of the next product.
+# 5. Arrange the chain so that each result is the left side of the next matmul.
 #
 # ## Exercises
 #
@@ -585,9 +612,8 @@ lab.show(gated_delta_speed)
 # <summary>Solution</summary>
 #
 # Put $y$ into $u$, and $u$ into the last line. With $R = k^\top (z \odot X)$, we get
-# $\Phi = \tau I - R\, (\beta \odot f \odot k)$ and $\Psi = R\, (\beta \odot v)$. Affine maps can be composed in any
-# grouping, so distant parts of a sequence could be worked on at the same time. The price is that $\Phi$ is
-# $K \times K$.
+# $\Phi = \tau I - R\, (\beta \odot f \odot k)$ and $\Psi = R\, (\beta \odot v)$. Unlike linear attention's, this $\Phi$
+# is a full matrix, which is why the driver allows for one.
 #
 # </details>
 

@@ -23,6 +23,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.ops.recurrences.delta.forward import DeltaInputs
 from fla_book.checks.common.inputs import BF16, in_pieces
 from fla_book.checks.recurrences.delta.forward import delta_inputs
 from fla_book.checks.recurrences.linear.backward import assert_gradients_match, attention_example
@@ -211,7 +212,7 @@ def fused_recurrent_gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_gated_delta_rule` one token at a time, for decoding. Its backward pass is the chunked one."""
     asked = scale, use_qk_l2norm_in_kernel, output_final_state
-    return checked_delta(delta_by_steps, (q, k, v, g, beta), initial_state, cu_seqlens, *asked)
+    return checked_delta(delta_by_steps, DeltaInputs(q, k, v, g, beta), initial_state, cu_seqlens, *asked)
 
 
 def fused_recurrent_delta_rule(
@@ -228,7 +229,7 @@ def fused_recurrent_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_recurrent_gated_delta_rule` with no decay."""
     asked = scale, use_qk_l2norm_in_kernel, output_final_state
-    return checked_delta(delta_by_steps, (q, k, v, None, beta), initial_state, cu_seqlens, *asked)
+    return checked_delta(delta_by_steps, DeltaInputs(q, k, v, None, beta), initial_state, cu_seqlens, *asked)
 
 
 def fused_recurrent_gated_delta_rule_ref(

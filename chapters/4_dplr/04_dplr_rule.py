@@ -9,8 +9,8 @@
 # %% [markdown]
 # # The DPLR rule, by chunks
 #
-# [The last chapter](03_dplr_weights.py) turned a chunk of the DPLR rule into matrix products. Here we carry a state
-# through the chunks, in a single kernel that is right for any decay and fast for mild ones.
+# [The last chapter](03_dplr_weights.py) turned a chunk of the DPLR rule into matmuls. Here we carry a state
+# through the chunks, in a single kernel that is right for any decay and fast for bounded ones.
 
 # %%
 import functools
@@ -22,13 +22,22 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.checks.recurrences.segments import BATCHES
+from fla_book.ops.recurrences.driver import Chain
+from fla_book.ops.recurrences.driver import Outputs
+from fla_book.ops.recurrences.segments import Plan
+from fla_book.ops.recurrences.states import boundary
+from fla_book.ops.recurrences.states import keep_state
+from fla_book.ops.recurrences.driver import run_chunks
+from fla_book.checks.recurrences.segments import run_forward
+from fla_book.checks.recurrences.segments import whole_or_cut
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.checks.recurrences.dplr.recurrent import rwkv7_inputs
 from fla_book.checks.recurrences.dplr.weights import chunk_example
 from fla_book.checks.recurrences.linear.forward import DECAYS, assert_outputs_match, with_decays
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.numerics import as_operand, dither_to_bfloat16, matmul, quick_exp
-from fla_book.ops.common.varlen import count_sequences, sequence_bounds
+from fla_book.ops.common.varlen import sequence_bounds
 from fla_book.ops.recurrences.chunks import chunk_rows, load_rows
 from fla_book.ops.recurrences.decay import clamp_decay
 from fla_book.ops.recurrences.dplr.recurrent_backward import fused_recurrent_rwkv7
@@ -47,10 +56,10 @@ from fla_book.ops.recurrences.dplr.weights import (
     weights_by_definition,
     weights_by_one_split,
 )
-from fla_book.ops.recurrences.states import allocate_outputs, state_tile, states_or_none
+from fla_book.ops.recurrences.states import state_tile
 from fla_book.ops.recurrences.tiles import Tiles, is_tuned, tile_side
 from fla_book.ops.recurrences.triangular.inverse import invert
-from fla_book.runtime import cdiv, jit, unless_empty
+from fla_book.runtime import jit
 
 
 # %% [markdown]
@@ -147,14 +156,14 @@ def chunk_rwkv7_ref(
 # ## The cost
 #
 # Six tensors come in and one goes out, which makes seven passes. We take $C = 32$, so that a stack has the 64 rows that
-# `wgmma` wants. With heads of 64, every product is then 64 × 64 × 64. There are five in the four lines, one for $W$,
+# `wgmma` wants. With heads of 64, every matmul is then 64 × 64 × 64. There are five in the four lines, one for $W$,
 # and two of half the size for $f$ and $z$. Every element of $f$ and $z$ also takes an exponential, and each of the
-# H100's 132 count_sms does 16 exponentials in a cycle, at up to 1.98 GHz. For 8 × 4,096 tokens with 64 heads:
+# H100's 132 SMs does 16 exponentials in a cycle, at up to 1.98 GHz. For 8 × 4,096 tokens with 64 heads:
 
 # %%
 machine, chunks = lab.recorded("squared_relu_speed").machine, 8 * 4096 * 64 // 32
 print(f"Memory: {7 * chunks * 32 * 64 * 2 / machine.bytes_per_second * 1e3:.2f} ms")
-print(f"Products: {7 * chunks * 2 * 64**3 / machine.flops_per_second * 1e3:.2f} ms")
+print(f"Matmuls: {7 * chunks * 2 * 64**3 / machine.flops_per_second * 1e3:.2f} ms")
 print(f"Exponentials: {2 * chunks * 64**2 / (132 * 16 * 1.98e6):.2f} ms")
 
 # %% [markdown]
@@ -169,23 +178,23 @@ print(f"Exponentials: {2 * chunks * 64**2 / (132 * 16 * 1.98e6):.2f} ms")
 #
 # ### Which way?
 #
-# One split works if no feature decays too far within the chunk. We call a chunk *mild* if, for every feature, the mean
-# of its decays is at least −1.25. Over 32 tokens the factors then stay within $e^{\pm 20}$, which leaves plenty of
+# One split works if no feature decays too far within the chunk. We call a chunk *bounded* if, for every feature, the
+# mean of its decays is at least −1.25. Over 32 tokens the factors then stay within $e^{\pm 20}$, which leaves plenty of
 # range for the inputs. `float16` itself ends at $e^{11}$, but
 # [its operands](../2_linear_attention/02_linear_attention.py#a-product-of-tiles) are tf32.
 #
-# The host cannot know whether a chunk is mild without waiting for the card. So the kernel decides, for each chunk, with
-# an `if`. A model may *reset* its state at the start of each document, with a decay of $-\infty$ and $a = 0$. It then
-# pays for the slow way only in those chunks.
+# The host cannot know whether a chunk is bounded without waiting for the GPU. So the kernel decides, for each chunk,
+# with an `if`. A model may *reset* its state at the start of each document, with a decay of $-\infty$ and $a = 0$. It
+# then pays for the slow way only in those chunks.
 #
 # The `if` is not free, because the compiler must keep room for both branches. A caller who knows a `lower_bound` on the
 # decays can say so, and we call that promise a *hint*. If the bound is safely within the limit, we compile the fast way
 # alone.
 #
 # What if the hint is false? An overflow might or might not follow, and a plausible wrong answer is the worst outcome.
-# So the kernel still looks at each total, and makes $\sqrt\tau$ NaN if it is not mild.
+# So the kernel still looks at each total, and makes $\sqrt\tau$ NaN if it is not bounded.
 #
-# `Dplr` holds these choices. Its last two fields are for later chapters.
+# `Dplr` holds these choices. `saving` is for the next chapter.
 
 
 # %% tags=["ops"] module="recurrences.dplr.forward"
@@ -205,7 +214,7 @@ def limit_and_hint(lower_bound: float | None) -> tuple[float, bool]:
 
 @jit
 def is_bounded(total: tl.tensor, start: tl.tensor, stop: tl.tensor, C: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
-    """For each feature. A NaN is not mild."""
+    """For each feature. A NaN is not bounded."""
     return total >= LIMIT * tl.minimum(stop - start, C).to(tl.float32)
 
 
@@ -239,45 +248,33 @@ def invert_corner(W: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
 
 
 # %% [markdown]
-# ### Keeping the states
-#
-# For the backward pass, the kernel can write down the state at each boundary between chunks. We number the boundaries
-# like [slots](../1_triton/03_finding_chunks.py). But a sequence has one more boundary than it has chunks, so sequence
-# $n$ begins at `first // C + 2 * n`, where its slots begin at `first // C + n`. The forward needs only the state
-# *before* each chunk. It fills the numbers that are left over all the same, so that no result holds stale memory.
-
-
-# %% tags=["ops"] module="recurrences.states"
-@jit
-def boundary(start: tl.tensor, n: tl.tensor, h: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """The number of the state before a chunk. The one after it is H further on."""
-    return (start // C + 2 * n) * H + h
-
-
-@jit
-def keep_state(
-    ptr: tl.tensor, number: tl.tensor, St: tl.tensor, j: tl.tensor, K: tl.constexpr, V: tl.constexpr
-) -> None:
-    if ptr is not None:
-        at, inside = state_tile(0, j, tl.arange(0, St.shape[1]), V, K)
-        tl.store(ptr + number * K * V + at, St, inside)
-
-
-# %% [markdown]
 # ### Through the chunks
 #
 # As for [the delta rule](../3_delta_rules/03_delta_rule.py), a program holds the transpose of some columns of a state,
-# so that each fresh result is the left side of the next product. The last six lines of the loop are our four,
-# transposed. The scale goes into $q$, the bottom half of its stack, and `tl.min(mild)` asks whether all the features
-# are mild. `COLUMNS` and `REVERSE` are for the next two chapters, so for now read them as `V` and false.
+# so that each fresh result is the left side of the next matmul. The last six lines of the loop are our four,
+# transposed. The scale goes into $q$, the bottom half of its stack, and `tl.min(bounded)` asks whether all the features
+# are bounded. `REVERSE`, and the $X$ among the inputs, are for the next chapter.
+#
+# The backward pass will need the state *before* each chunk. Those states will be a result of our operator, so the
+# kernel fills the boundaries that are left over too, and no result holds stale memory.
 #
 # One option is new. A compiler likes to *hoist* whatever is the same in each round out of a loop, and to keep it in
 # registers. Here that is a crowd of masks and addresses, and there are no registers to spare, so some are
-# [spilled](../5_layers_and_losses/02_normalisation.py) to memory. `disable_licm` tells the compiler to work them out
+# [spilled](../1_triton/07_l2_norm.py) to memory. `disable_licm` tells the compiler to work them out
 # afresh in each round.
 
 
 # %% tags=["ops"] module="recurrences.dplr.forward"
+class DplrInputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    a: Tensor
+    b: Tensor
+    w: Tensor
+    X: Tensor | None = None
+
+
 @jit
 def scale_queries(stack: tl.tensor, scale: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
     _, top = stack_index(stack.shape[0] // 2)
@@ -286,18 +283,14 @@ def scale_queries(stack: tl.tensor, scale: tl.tensor, ACC: tl.constexpr) -> tl.t
 
 @jit(do_not_specialize=["given", "T"])
 def dplr_chunk_kernel(
-    input_ptrs: tl.tuple,
-    X_ptr: tl.tensor,
+    inputs: tl.tuple,
     initial_ptr: tl.tensor,
-    output_ptrs: tl.tuple,
+    outputs: tl.tuple,
     cu_seqlens: tl.tensor,
     scale: tl.float64,
     given: tl.int64,
     T: tl.int64,
     COLUMNS: tl.constexpr,
-    REVERSE: tl.constexpr,
-    LIMIT: tl.constexpr,
-    HINTED: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
@@ -306,11 +299,12 @@ def dplr_chunk_kernel(
     BV: tl.constexpr,
     STAGES: tl.constexpr,
     ACC: tl.constexpr,
+    REVERSE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    HINTED: tl.constexpr,
     HOIST: tl.constexpr = False,
 ) -> None:
-    q_ptr, k_ptr, v_ptr, a_ptr, b_ptr, w_ptr = input_ptrs
-    o_ptr, final_ptr, u_ptr, states_ptr = output_ptrs
-    DOT: tl.constexpr = v_ptr.dtype.element_ty
+    DOT: tl.constexpr = inputs.v.dtype.element_ty
     head, j = slot_and_channels(COLUMNS, BV)
     n, h, i = head // H, head % H, tl.arange(0, BK)
     first, stop = sequence_bounds(cu_seqlens, n, T)
@@ -319,13 +313,13 @@ def dplr_chunk_kernel(
     chunks, top = tl.cdiv(stop - first, C), stack_index(C)[1]
     if not REVERSE:
         for spare in range(first // C + chunks, stop // C + 2):
-            keep_state(states_ptr, boundary(spare * C, n, h, H, C), St, j, K, V)
+            keep_state(outputs.states, boundary(spare * C, n, h, H, C), St, j, K, V)
     for c in tl.range(0, chunks, num_stages=STAGES, disable_licm=not HOIST):
         start = first + (chunks - 1 - c if REVERSE else c) * C
         rows = stack_rows(start, stop, h, H, C)
-        q_hat, k_hat = load_stack(a_ptr, q_ptr, rows, i, K), load_stack(b_ptr, k_ptr, rows, i, K)
-        v, w = load_stack(None, v_ptr, rows, j, V), load_rows(w_ptr, chunk_rows(start, stop, h, H, C), i, K)
-        keep_state(states_ptr, boundary(start, n, h, H, C) + REVERSE * H, St, j, K, V)
+        q_hat, k_hat = load_stack(inputs.a, inputs.q, rows, i, K), load_stack(inputs.b, inputs.k, rows, i, K)
+        v, w = load_stack(None, inputs.v, rows, j, V), load_rows(inputs.w, chunk_rows(start, stop, h, H, C), i, K)
+        keep_state(outputs.states, boundary(start, n, h, H, C) + REVERSE * H, St, j, K, V)
 
         total = total_decay(w if HINTED else clamp_decay(w), DOT, ACC)
         bounded, q_hat = is_bounded(total, start, stop, C, LIMIT), scale_queries(q_hat, scale, ACC)
@@ -336,30 +330,33 @@ def dplr_chunk_kernel(
             W, fq, zk = strong_weights(q_hat, k_hat, w, REVERSE, DOT)
             root = tl.full([BK], 1, ACC)
         if REVERSE:
-            fq, zk, X = zk, fq, load_stack(X_ptr, None, rows, tl.arange(0, 2 * C), C).T
+            fq, zk, X = zk, fq, load_stack(inputs.X, None, rows, tl.arange(0, 2 * C), C).T
         else:
             X = invert_corner(W, DOT)
-            store_stack(X_ptr, None, rows, tl.arange(0, 2 * C), C, X)
+            store_stack(outputs.X, None, rows, tl.arange(0, 2 * C), C, X)
 
         Wt = as_operand(W, DOT).T
         ot = matmul(root[None, :] * St, fq.T, DOT) + matmul(v.T, Wt, DOT)
         ut = as_operand(matmul(ot, X.T, DOT), DOT)
         ot += matmul(ut, Wt, DOT)
-        store_stack(u_ptr, o_ptr, rows, j, V, tl.where(top[None, :], ut, as_operand(ot, DOT)).T)
+        store_stack(outputs.u, outputs.o, rows, j, V, tl.where(top[None, :], ut, as_operand(ot, DOT)).T)
         St = quick_exp(total)[None, :] * St + root[None, :] * matmul(ut + v.T, zk, DOT)
     if REVERSE:
-        keep_state(states_ptr, boundary(first, n, h, H, C), St, j, K, V)
-    store_if_wanted(final_ptr, state, St.T, inside)
+        keep_state(outputs.states, boundary(first, n, h, H, C), St, j, K, V)
+    store_if_wanted(outputs.final, state, St.T, inside)
 
 
 # %% [markdown]
 # ### Launching
 #
 # Heads of 64 get three stages, so that a chunk is on its way from memory while the one before is worked on. Two such
-# programs still fit in a multiprocessor's shared memory, and each works while the other waits. With keys of 128, two
+# programs still fit in an SM's shared memory, and each works while the other waits. With keys of 128, two
 # fit only with one stage. All other shapes, keys of 256 among them, take chunks of 16 and at most 32 columns. That
 # keeps them clear of `wgmma` and [its faults](../3_delta_rules/04_delta_rule_backward.py), however many warps they need
-# for their registers. `changes` replaces any of the kernel's constants, for experiments.
+# for their registers.
+#
+# The rule is [affine in the state](../2_linear_attention/03_segments.py), with the matrix
+# $\operatorname{diag}(e^{w_t}) + b_t\, a_t^\top$ for one token. So a `Chain` is again all that the driver needs.
 
 
 # %% tags=["ops"] module="recurrences.dplr.forward"
@@ -372,25 +369,9 @@ def dplr_tiles(k: Tensor, v: Tensor, reverse: bool = False) -> Tiles:
     return Tiles(16, BK, tile_side(v.shape[3], 32), stages, warps)
 
 
-def carry_dplr(
-    inputs: tuple[Tensor, ...],
-    X: Tensor | None,
-    initial: Tensor | None,
-    outputs: tuple[Tensor | None, ...],
-    cu_seqlens: Tensor | None,
-    options: Dplr,
-    reverse: bool = False,
-    **changes: Any,
-) -> None:
-    """From contiguous q, k, v, a, b and w, fill o, the final state, u and the chunks' states. Any may be None."""
-    k, v = inputs[1:3]
-    N, (_, T, H, V) = count_sequences(v, cu_seqlens), v.shape
-    columns, (initial, given) = V if initial is None else initial.shape[3], states_or_none(initial, v)
-    constants = dplr_tiles(k, v, reverse).constants(k, v)
-    constants |= {"LIMIT": options.limit, "HINTED": options.hinted} | changes
-    dplr_chunk_kernel[(N * H * cdiv(columns, constants["BV"]),)](
-        inputs, X, initial, outputs, cu_seqlens, options.scale, given, T, columns, reverse, **constants
-    )
+def dplr_chain(inputs: DplrInputs, options: Dplr, reverse: bool = False) -> Chain:
+    constants = {"REVERSE": reverse, "LIMIT": options.limit, "HINTED": options.hinted}
+    return Chain(dplr_chunk_kernel, inputs, options.scale, dplr_tiles(inputs.k, inputs.v, reverse), constants, reverse)
 
 
 # %% [markdown]
@@ -414,16 +395,12 @@ def dplr_inputs(
     return inputs | {"a": -kk, "b": kk * rate} | changes
 
 
-def dplr_forward(
-    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, carry: Any = carry_dplr, **others: Any
-) -> Any:
-    """`chunk_rwkv7`, so far without a backward pass."""
-    cu_seqlens, limits = others.get("cu_seqlens"), limit_and_hint(others.get("lower_bound"))
-    options = Dplr(others.get("scale", 1.0), *limits, segment=others.get("segment"))
-    o, final = allocate_outputs(k, v, cu_seqlens, others.get("output_final_state", False))
-    outputs = o, *unless_empty(final), None, None
-    carry((r, k, v, a, b, w), None, others.get("initial_state"), outputs, cu_seqlens, options)
-    return o, *unless_empty(final)
+def dplr_forward(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, **others: Any) -> Any:
+    """`chunk_rwkv7`, so far without a backward pass. `constants` replaces any of the kernel's, for experiments."""
+    options = Dplr(others.get("scale", 1.0), *limit_and_hint(others.get("lower_bound")))
+    chain = dplr_chain(DplrInputs(r, k, v, a, b, w), options)
+    chain.constants.update(others.get("constants", {}))
+    return run_forward(chain, **others)
 
 
 @lab.check(
@@ -431,15 +408,19 @@ def dplr_forward(
     lab.case(shape=(1, 70, 1, 64, 128), dtype=BF16, lower_bound=-0.61),
     lab.case(shape=(1, 40, 1, 64, 64), dtype=FP16),
     lab.case(shape=(1, 50, 2, 8, 12), lengths=[0, 16, 1, 33, 0]),
+    lab.case(shape=(2, 40, 1, 8, 5), segment=16),
+    lab.case(shape=(1, 70, 1, 12, 4), segment=32, lengths=[0, 3, 65, 0, 2], initial_state=None),
     lab.full_size(shape=(8, 4096, 64, 64, 64), dtype=BF16, lower_bound=-0.61),
+    lab.full_size(shape=(1, 32768, 16, 64, 64), dtype=BF16, lower_bound=-0.61),
+    lab.full_size(shape=(1, 20000, 2, 64, 64), lengths=[15000, 0, 5000]),
 )
-def dplr_forward_matches_reference(**options: Any) -> None:
-    assert_outputs_match(dplr_forward, chunk_rwkv7_ref, dplr_inputs(**options))
+def dplr_forward_matches_reference(segment: int | None = None, **options: Any) -> None:
+    assert_outputs_match(functools.partial(dplr_forward, segment=segment), chunk_rwkv7_ref, dplr_inputs(**options))
 
 
 # %% [markdown]
 # Then come the strong decays, which are drawn afresh for each feature and step. We add two kinds that test the
-# decision: decays right at the limit, and rare resets, which leave some chunks mild and others not.
+# decision: decays right at the limit, and rare resets, which leave some chunks bounded and others not.
 
 # %% tags=["checks"] module="recurrences.dplr.forward"
 DPLR_DECAYS = [*DECAYS, (-1.24, -1.25), (*[-0.1] * 200, -math.inf)]
@@ -470,9 +451,9 @@ def a_short_chunk_is_judged_by_its_own_length() -> None:
 @lab.check()
 def every_boundary_is_written() -> None:
     inputs = dplr_inputs((1, 20, 1, 8, 5), lengths=[17, 0, 3])
-    tensors = tuple(inputs[name] for name in ("r", "k", "v", "a", "b", "w"))
+    chain = dplr_chain(DplrInputs(*(inputs[name] for name in "rkvabw")), Dplr(1.0, -1.25, hinted=False))
     states = torch.full((20 // 16 + 2 * 3, 1, 5, 8), torch.nan, device=lab.DEVICE)
-    carry_dplr(tensors, None, None, (None, None, None, states), inputs["cu_seqlens"], Dplr(1.0, -1.25, False))
+    run_chunks(chain, Plan(inputs["v"], inputs["cu_seqlens"]), initial=None, into=Outputs(states=states))
     assert not states.isnan().any()
 
 
@@ -545,8 +526,7 @@ def dplr_speed(T: int = 4096) -> lab.Workload:
         "+ no hoisting": {"HINTED": False, "STAGES": 1},
         "+ three stages": {"HINTED": False},
     }
-    carries = {name: functools.partial(carry_dplr, **changes) for name, changes in rungs.items()}
-    ladder = {name: functools.partial(dplr_forward, carry=carry) for name, carry in carries.items()}
+    ladder = {name: functools.partial(dplr_forward, constants=constants) for name, constants in rungs.items()}
     return dplr_workload(dplr_forward, rwkv7_speed_inputs(8, T), alternatives={"token by token": by_steps, **ladder})
 
 
@@ -559,10 +539,24 @@ lab.show(dplr_speed)
 # double the speed again. The hint is the largest of those, although both versions take the same branch in every chunk
 # here. But without it, all the warps must agree on the decision, and the other branch claims registers too.
 #
+# With few heads, the driver cuts the sequences. Here the first phase must still make $W$ and $X$, so segments really do
+# triple the work, and their curve levels off at a third of the top of the whole sequences' ramp.
+
+
+# %% tags=["checks"] module="recurrences.dplr.forward"
+@lab.benchmark("The DPLR rule, forward, B × 32,768 × 4 × 64", sizes=BATCHES)
+def stretch_speed(B: int = 4) -> lab.Workload:
+    return dplr_workload(dplr_forward, rwkv7_speed_inputs(B, 32768, H=4), alternatives=whole_or_cut(dplr_forward))
+
+
+# %%
+lab.show(stretch_speed)
+
+# %% [markdown]
 # ## Takeaways
 #
-# - Padding with zeros lets every step be a product of whole tiles.
-# - Decide on the card, for each chunk, and let a hint remove the decision but never the safety.
+# - Padding with zeros lets every step be a matmul of whole tiles.
+# - Decide on the GPU, for each chunk, and let a hint remove the decision but never the safety.
 # - When a kernel is short of registers, it can be cheaper to compute a thing again than to keep it.
 #
 # ## Exercises
@@ -591,7 +585,7 @@ lab.show(dplr_speed)
 # </details>
 
 # %% jupyter={"source_hidden": true} tags=["solution"]
-# The solution to exercise 2, in code: the hint would give NaN if this chunk were not mild
+# The solution to exercise 2, in code: the hint would give NaN if this chunk were not bounded
 inputs = dplr_inputs((1, 32, 1, 64, 64), BF16, lower_bound=-0.61)
 inputs["w"][0, 9] = -20
 assert_outputs_match(dplr_forward, chunk_rwkv7_ref, inputs)

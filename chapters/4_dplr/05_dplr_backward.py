@@ -22,6 +22,15 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.ops.recurrences.dplr.forward import DplrInputs
+from typing import NamedTuple
+from fla_book.ops.recurrences.driver import Outputs
+from fla_book.ops.recurrences.segments import Plan
+from fla_book.ops.recurrences.states import allocate_states
+from fla_book.ops.recurrences.states import count_boundaries
+from fla_book.ops.recurrences.dplr.forward import dplr_chain
+from fla_book.ops.recurrences.driver import plan_chunks
+from fla_book.ops.recurrences.driver import run_chunks
 from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.checks.recurrences.dplr.forward import (
     DPLR_DECAYS,
@@ -35,7 +44,7 @@ from fla_book.checks.recurrences.linear.backward import assert_gradients_match
 from fla_book.checks.recurrences.linear.forward import with_decays
 from fla_book.ops.common.memory import load_operand, slot_and_channels
 from fla_book.ops.common.numerics import as_operand, matmul, operand_dtype, quick_exp
-from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, find_chunk
+from fla_book.ops.common.varlen import clear_tail, count_sequences, find_chunk
 from fla_book.ops.recurrences.chunks import chunk_rows, load_rows
 from fla_book.ops.recurrences.decay import clamp_decay
 from fla_book.ops.recurrences.dplr.forward import (
@@ -62,16 +71,14 @@ from fla_book.ops.recurrences.dplr.weights import (
     total_decay,
     weights_by_definition,
 )
-from fla_book.ops.recurrences.segments import PROGRAMS, SHORTEST, carry_in_stretches, in_one_row
+from fla_book.ops.recurrences.segments import PROGRAMS, SHORTEST
 from fla_book.ops.recurrences.states import allocate_outputs, boundary, state_tile, upstream_of
 from fla_book.ops.recurrences.tiles import Tiles, tile_side
 from fla_book.runtime import (
     Call,
-    allocate,
     allocate_gradients,
     cdiv,
     check_bounds,
-    contiguous,
     is_traced,
     jit,
     operator,
@@ -140,8 +147,8 @@ lab.assert_close((dv_hat + W.T @ du)[6:], dv)
 lab.assert_close(tau * dS_next + (f * q_hat).T @ (du + padded_do), dS)
 
 # %% [markdown]
-# Being the same recurrence, it too is an affine map over any [stretch](04_segments.py). So long sequences can be cut
-# in this direction as well, with the same code, if the maps are joined from the last to the first.
+# Being the same recurrence, it too is an affine map over any [segment](../2_linear_attention/03_segments.py). So long
+# sequences can be cut in this direction as well, with the same code, if the maps are joined from the last to the first.
 #
 # ### The readers and the writers
 #
@@ -155,7 +162,7 @@ lab.assert_close(tau * dS_next + (f * q_hat).T @ (du + padded_do), dS)
 # The inverse needs no gradient of its own, since $du$ has already been through the system.
 #
 # With one split, the stacks $\mathit{fq}$ and $\mathit{zk}$ each appear twice: in
-# $W = M \odot \mathit{fq}\; \mathit{zk}^\top$, and in a product with a state. So
+# $W = M \odot \mathit{fq}\; \mathit{zk}^\top$, and in a matmul with a state. So
 #
 # $$
 # \begin{aligned}
@@ -177,7 +184,7 @@ lab.assert_close(z / root.T * (v_hat @ (root * dS_next).T + dW.T @ fq), dk_hat)
 # ### The decay
 #
 # [Recall](../2_linear_attention/04_linear_attention_backward.py) that each path has a *share*, which it hands to every
-# step that it crosses. Now a path belongs to one feature, and so does its share. For mild chunks we can afford the
+# step that it crosses. Now a path belongs to one feature, and so does its share. For bounded chunks we can afford the
 # shortcut that failed there. It counts the paths as a doorman counts the guests inside: those who have come in, less
 # those who have left.
 #
@@ -223,11 +230,11 @@ for r in range(6):
 # %% [markdown]
 # This subtracts, so it loses accuracy when the terms dwarf the result. If the decays are strong, almost no path crosses
 # a step, but a $q$ still reads its own token's write at full weight. Then $dw$ is a tiny difference of ordinary
-# numbers, and rounding swamps it. So that is a second reason to keep one split to mild chunks.
+# numbers, and rounding swamps it. So that is a second reason to keep one split to bounded chunks.
 #
 # For the other chunks we go by halves, and never subtract. Each size of block has its own $F$, its own $f = \exp(F w)$,
-# and its own part of $d\hat q$. That part times $\hat q$ is the shares of the pairs that it serves, and a product with
-# $F^\top$ hands them to the steps that $F$ marks. The writers do the same with $Z$, and the state's products count as
+# and its own part of $d\hat q$. That part times $\hat q$ is the shares of the pairs that it serves, and a matmul with
+# $F^\top$ hands them to the steps that $F$ marks. The writers do the same with $Z$, and the state's matmuls count as
 # one more size, the whole chunk. Last comes the share of $\tau$, which goes to every step.
 
 # %%
@@ -247,8 +254,8 @@ lab.assert_close(total, dw)
 #
 # | | Size, in passes | To make it again | So it is |
 # |---|---|---|---|
-# | $W$, $f$, $z$ | 2 each | One product each, from tiles that are loaded anyway | Made again |
-# | $X$ | ½ | Eight products in a row | Kept |
+# | $W$, $f$, $z$ | 2 each | One matmul each, from tiles that are loaded anyway | Made again |
+# | $X$ | ½ | Eight matmuls in a row | Kept |
 # | $u$ and the states | 1 and 2 | The whole forward pass | Kept |
 #
 # The delta rule chose otherwise, and kept nothing. Here a second forward pass would be a fourth launch as heavy as the
@@ -270,31 +277,35 @@ for name, count in (passes | {"in all": sum(passes.values()), "the floor": 20}).
 # The floor counts only inputs, outputs and their gradients, so this design cannot come closer to it than a factor of
 # two.
 #
-# It remains to make room for what we keep. A stretch's boundaries are numbered like a sequence's, so each cut needs two
+# It remains to make room for what we keep. A segment's boundaries are numbered like a sequence's, so each cut needs two
 # more. How many cuts there are depends on the length, and `torch.compile` must know the shapes without branching on
 # that. So we allow for the most that `segment_length` can ask for.
 
 
+# %% tags=["ops"] module="recurrences.segments"
+def most_cuts(v: Tensor, segment: int | None) -> Any:
+    """How many more segments than sequences a plan can have."""
+    B, T, H, _ = v.shape
+    return B * T // segment if segment else torch.sym_min(PROGRAMS // max(H, 1), B * T // SHORTEST)
+
+
 # %% tags=["ops"] module="recurrences.dplr.backward"
-def count_boundaries(k: Tensor, v: Tensor, N: Any) -> int:
-    return v.shape[0] * v.shape[1] // dplr_tiles(k, v).C + 2 * N
-
-
 def allocate_saved(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, options: Dplr) -> tuple[Tensor, Tensor, Tensor]:
     """X, u and the transposed states, which are empty unless a backward pass will follow."""
-    (B, T, H, V), C = v.shape, dplr_tiles(k, v).C
-    narrow, wide = (v.dtype, operand_dtype(v)) if options.saving else (None, None)
-    cuts = B * T // options.segment if options.segment else torch.sym_min(PROGRAMS // max(H, 1), B * T // SHORTEST)
-    states = count_boundaries(k, v, count_sequences(v, cu_seqlens) + cuts), H, V, k.shape[3]
-    return allocate(v, (B, T, H, C), narrow), allocate(v, v.shape, wide), allocate(v, states, wide)
+    if not options.saving:
+        return v.new_empty(0), v.new_empty(0), v.new_empty(0)
+    C, most_segments = dplr_tiles(k, v).C, count_sequences(v, cu_seqlens) + most_cuts(v, options.segment)
+    X = v.new_empty(*v.shape[:3], C)
+    u = v.new_empty(v.shape, dtype=operand_dtype(v))
+    return X, u, allocate_states(k, v, most_segments, C)
 
 
 # %% [markdown]
 # ## The kernel
 #
-# ### Mild chunks
+# ### Bounded chunks
 #
-# These are the formulas above. The states were stored transposed, which is how the products want them. `dw` has a
+# These are the formulas above. The states were stored transposed, which is how the matmuls want them. `dw` has a
 # stack's height, of which only the top half will be stored. That is also where `reads` has $a \odot da$.
 #
 # Notice that `reads` and `writes` are made from the *rounded* stacks, and that `span_sums` takes them in two parts. So
@@ -324,7 +335,7 @@ def bounded_gradients(chunk: tl.tuple, root: tl.tensor, DOT: tl.constexpr) -> An
 #
 # The readers and the writers mirror each other, so one function serves both, and we call it twice. It is the last cell
 # of the derivation, for one side. `own` is the stack whose gradient we want, and `other` is the stack that it pairs
-# with. It begins with the paths that touch a state, whose product it is given as `by_state`. Then it takes the sizes 0,
+# with. It begins with the paths that touch a state, whose matmul it is given as `by_state`. Then it takes the sizes 0,
 # 1, 2, 4, …, which is what `1 << level >> 1` counts. Size 0 is the diagonal, which has a part in the stack's gradient
 # but none in $dw$. In the loop, `f` stands for this side's factor and `z` for the other's, so the writers swap them.
 
@@ -380,16 +391,24 @@ def strong_gradients(chunk: tl.tuple, tau: tl.tensor, DOT: tl.constexpr) -> Any:
 # ### One program for each chunk
 #
 # These formulas never mix one key feature with another, so a program takes one chunk and up to 64 of its features. It
-# decides for itself whether those are mild. That need not agree with what the forward kernel decided, since both ways
-# save the same $u$ and states.
+# decides for itself whether those are bounded. That need not agree with what the forward kernel decided, since both
+# ways save the same $u$ and states. `Chained` holds what it reads from the two chains.
 
 
 # %% tags=["ops"] module="recurrences.dplr.backward"
+class Chained(NamedTuple):
+    do: Tensor
+    u: Tensor
+    du: Tensor
+    states: Tensor
+    dstates: Tensor
+
+
 @jit(do_not_specialize=["N", "T"])
 def dplr_chunk_bwd_inputs_kernel(
-    input_ptrs: tl.tuple,
-    chain_ptrs: tl.tuple,
-    gradient_ptrs: tl.tuple,
+    inputs: tl.tuple,
+    chained: tl.tuple,
+    gradients: tl.tuple,
     cu_seqlens: tl.tensor,
     scale: tl.float64,
     N: tl.int64,
@@ -405,22 +424,19 @@ def dplr_chunk_bwd_inputs_kernel(
     STAGES: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
-    q_ptr, k_ptr, v_ptr, a_ptr, b_ptr, w_ptr = input_ptrs
-    u_ptr, do_ptr, du_ptr, states_ptr, dstates_ptr = chain_ptrs
-    dq_ptr, dk_ptr, da_ptr, db_ptr, dw_ptr = gradient_ptrs
-    DOT: tl.constexpr = v_ptr.dtype.element_ty
+    DOT: tl.constexpr = inputs.v.dtype.element_ty
     program, i = slot_and_channels(K, BK)
     n, _, start, end = find_chunk(program // H, cu_seqlens, N, T, C)
     if start == end:
         return
     h, j = program % H, tl.arange(0, BV)
     rows, before = stack_rows(start, end, h, H, C), boundary(start, n, h, H, C) * K * V
-    q_hat, k_hat = load_stack(a_ptr, q_ptr, rows, i, K), load_stack(b_ptr, k_ptr, rows, i, K)
-    w = load_rows(w_ptr, chunk_rows(start, end, h, H, C), i, K)
+    q_hat, k_hat = load_stack(inputs.a, inputs.q, rows, i, K), load_stack(inputs.b, inputs.k, rows, i, K)
+    w = load_rows(inputs.w, chunk_rows(start, end, h, H, C), i, K)
     at, inside = state_tile(0, j, i, V, K)
-    St, dSt = load_operand(states_ptr + before, at, inside), load_operand(dstates_ptr + before, at, inside)
-    dSt_next = load_operand(dstates_ptr + before + H * K * V, at, inside)
-    v_hat, do_hat = load_stack(u_ptr, v_ptr, rows, j, V), load_stack(du_ptr, do_ptr, rows, j, V)
+    St, dSt = load_operand(chained.states + before, at, inside), load_operand(chained.dstates + before, at, inside)
+    dSt_next = load_operand(chained.dstates + before + H * K * V, at, inside)
+    v_hat, do_hat = load_stack(chained.u, inputs.v, rows, j, V), load_stack(chained.du, chained.do, rows, j, V)
 
     total = total_decay(w if HINTED else clamp_decay(w), DOT, ACC)
     bounded, dW = is_bounded(total, start, end, C, LIMIT), as_operand(pairs(do_hat, v_hat, False, DOT), DOT)
@@ -429,9 +445,9 @@ def dplr_chunk_bwd_inputs_kernel(
         dq_hat, dk_hat, dw = bounded_gradients(chunk, root_if_bounded(total, bounded), DOT)
     else:
         dq_hat, dk_hat, dw = strong_gradients(chunk, quick_exp(total), DOT)
-    store_stack(da_ptr, dq_ptr, rows, i, K, scale_queries(dq_hat, scale, ACC))
-    store_stack(db_ptr, dk_ptr, rows, i, K, dk_hat)
-    store_stack(dw_ptr, None, rows, i, K, dw)
+    store_stack(gradients.a, gradients.q, rows, i, K, scale_queries(dq_hat, scale, ACC))
+    store_stack(gradients.b, gradients.k, rows, i, K, dk_hat)
+    store_stack(gradients.w, None, rows, i, K, dw)
 
 
 # %% [markdown]
@@ -439,45 +455,17 @@ def dplr_chunk_bwd_inputs_kernel(
 
 
 # %% tags=["ops"] module="recurrences.dplr.backward"
-def launch_gradients(
-    inputs: tuple[Tensor, ...],
-    chain: tuple[Tensor | None, ...],
-    gradients: tuple[Tensor | None, ...],
-    cu_seqlens: Tensor | None,
-    options: Dplr,
+def launch_dplr_gradients(
+    inputs: DplrInputs, chained: Chained, gradients: DplrInputs, plan: Plan, options: Dplr
 ) -> None:
-    k, v = inputs[1:3]
-    (_, T, H, K), C = k.shape, dplr_tiles(k, v).C
+    k, v = inputs.k, inputs.v
+    _, _, H, K = k.shape
+    C = dplr_tiles(k, v).C
     tiles = Tiles(C, tile_side(K, 64 if C == 32 else 32), tile_side(v.shape[3]), stages=1, warps=4)
     constants = tiles.constants(k, v) | {"LIMIT": options.limit, "HINTED": options.hinted}
-    dplr_chunk_bwd_inputs_kernel[(count_slots(v, cu_seqlens, tiles.C) * H * cdiv(K, tiles.BK),)](
-        inputs, chain, gradients, cu_seqlens, options.scale, count_sequences(v, cu_seqlens), T, **constants
+    dplr_chunk_bwd_inputs_kernel[(plan.slots(C) * H * cdiv(K, tiles.BK),)](
+        inputs, chained, gradients, plan.cu_seqlens, options.scale, plan.N, plan.T, **constants
     )
-
-
-# %% [markdown]
-# If only $dv$ or the initial state's gradient is wanted, the chain is all that runs.
-
-
-# %% tags=["ops"] module="recurrences.dplr.backward"
-def run_dplr_backward(
-    inputs: tuple[Tensor, ...],
-    saved: tuple[Tensor, ...],
-    upstream: tuple[Any, ...],
-    gradients: tuple[Any, ...],
-    cu_seqlens: Tensor | None,
-    options: Dplr,
-) -> None:
-    """From X, u and the states, and from do and dfinal, fill the gradients of the inputs and the initial state."""
-    (q, k, _, a, b, w), (X, u, states), (do, dfinal) = inputs, saved, upstream
-    dq, dk, dv, da, db, dw, dinitial = gradients
-    of_keys = dq, dk, da, db, dw
-    du, dstates = (torch.empty_like(each) if any(x is not None for x in of_keys) else None for each in (u, states))
-    outputs = dv, dinitial, du, dstates
-    bounds = carry_in_stretches((q, k, do, a, b, w), X, dfinal, outputs, cu_seqlens, options, reverse=True)
-    if du is not None:
-        inputs = inputs if bounds is None else in_one_row(inputs)
-        launch_gradients(inputs, (u, do, du, states, dstates), of_keys, bounds, options)
 
 
 # %% [markdown]
@@ -485,6 +473,9 @@ def run_dplr_backward(
 #
 # The forward returns what it saves, as by-products. Any states that were not needed are cleared, so that the same call
 # always returns the same bits. In inference, `options.saving` is false, and nothing is saved.
+#
+# The backward's plan is the forward's again, since the same shapes choose it. If only $dv$ or the initial state's
+# gradient is wanted, the chain is all that runs.
 
 
 # %% tags=["ops"] module="recurrences.dplr.backward"
@@ -504,13 +495,12 @@ def dplr(
     o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
     X, u, states = allocate_saved(k, v, cu_seqlens, options)
     if not is_traced(v):
-        inputs, outputs = tuple(each.contiguous() for each in (q, k, v, a, b, w)), unless_empty(o, final, u, states)
-        bounds = carry_in_stretches(
-            inputs, unless_empty(X)[0], initial, tuple(outputs), contiguous(cu_seqlens), options
-        )
+        chain = dplr_chain(DplrInputs(*(each.contiguous() for each in (q, k, v, a, b, w))), options)
+        plan = plan_chunks(chain, cu_seqlens, options.segment)
+        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final, states, u, X)))
         clear_tail(cu_seqlens, o)
         if options.saving:
-            states[count_boundaries(k, v, count_sequences(v, bounds)) :].zero_()
+            states[count_boundaries(v, plan.N, chain.tiles.C) :].zero_()
     return o, final, X, u, states
 
 
@@ -532,13 +522,23 @@ def dplr_backward(
     wanted: list[bool],
     options: Dplr,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    gradients: Any = tuple(allocate_gradients([q, k, v, a, b, w, initial], wanted))
-    if not is_traced(v):
-        inputs, upstream = tuple(each.contiguous() for each in (q, k, v, a, b, w)), (do.contiguous(), dfinal)
-        results = tuple(unless_empty(*gradients))
-        run_dplr_backward(inputs, (X, u, states), upstream, results, contiguous(cu_seqlens), options)
-        clear_tail(cu_seqlens, *gradients[:6])
-    return gradients
+    results: Any = tuple(allocate_gradients([q, k, v, a, b, w, initial], wanted))
+    if is_traced(v):
+        return results
+    *of_tokens, dinitial = unless_empty(*results)
+    gradients = DplrInputs._make([*of_tokens, None])
+    inputs, do = DplrInputs(*(each.contiguous() for each in (q, k, v, a, b, w))), do.contiguous()
+    chain = dplr_chain(inputs._replace(v=do, X=X), options, reverse=True)
+    plan = plan_chunks(chain, cu_seqlens, options.segment)
+    into = Outputs(o=gradients.v, final=dinitial)
+    if all(each is None for each in (gradients.q, gradients.k, gradients.a, gradients.b, gradients.w)):
+        run_chunks(chain, plan, initial=dfinal, into=into)
+    else:
+        du, dstates = torch.empty_like(u), torch.empty_like(states)
+        run_chunks(chain, plan, initial=dfinal, into=into._replace(u=du, states=dstates))
+        launch_dplr_gradients(inputs, Chained(do, u, du, states, dstates), gradients, plan, options)
+    clear_tail(cu_seqlens, *results[:6])
+    return results
 
 
 DPLR_INPUTS = "q", "k", "v", "a", "b", "w", "initial"
@@ -560,7 +560,7 @@ def dplr_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict
 # ## Checks
 #
 # `with_options` calls the operator with any options that we like. First come all seven gradients in the ordinary cases,
-# whole and in stretches, and then with every kind of decay. When all the features fade fast, a row of a result is
+# whole and in segments, and then with every kind of decay. When all the features fade fast, a row of a result is
 # little more than one dot product times a vector. That can cancel by chance, so in `bfloat16` we judge each result as a
 # whole.
 
@@ -661,13 +661,13 @@ lab.show(dplr_backward_speed)
 #
 # ## Exercises
 #
-# **1.** Show that the map of a stretch in reverse has the matrix $\Phi^\top$. What could that save?
+# **1.** Show that the map of a segment in reverse has the matrix $\Phi^\top$. What could that save?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Forwards, $S' = \Phi\, S + \Psi$, so by the rule for a product $dS$ is $\Phi^\top dS'$, plus whatever comes from the
-# stretch's outputs. Had we kept $\Phi$, the reverse's first phase would need only $V$ columns. That would save a third
+# Forwards, $S' = \Phi\, S + \Psi$, so by the rule for a matmul $dS$ is $\Phi^\top dS'$, plus whatever comes from the
+# segment's outputs. Had we kept $\Phi$, the reverse's first phase would need only $V$ columns. That would save a third
 # of the reverse chain's work.
 #
 # </details>
@@ -691,4 +691,4 @@ lab.assert_close(entering + (writes - reads).sum(0), (S_next * dS_next).sum(1))
 # ## Sources
 #
 # - [fla](https://github.com/fla-org/flash-linear-attention) also gets the decay's gradient from running sums of
-# $q \odot dq$ and its like.
+#   $q \odot dq$ and its like.

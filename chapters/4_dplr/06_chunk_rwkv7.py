@@ -9,9 +9,9 @@
 # %% [markdown]
 # # Chunked RWKV-7
 #
-# We have [the algebra](03_dplr_weights.py), [a forward kernel](04_dplr_rule.py), [stretches](04_segments.py) and
-# [a backward](05_dplr_backward.py). This chapter gives them their public face, tries every configuration that we ship,
-# and measures what it all came to.
+# We have [the algebra](03_dplr_weights.py), [a forward kernel](04_dplr_rule.py),
+# [segments](../2_linear_attention/03_segments.py) and [a backward](05_dplr_backward.py). This chapter gives them their
+# public face, tries every configuration that we ship, and measures what it all came to.
 
 # %%
 import itertools
@@ -48,7 +48,7 @@ from fla_book.runtime import by_narrow_heads, require_flag, require_number, want
 # ## The functions
 #
 # Forward and backward together are three launches: the chain, the same chain in reverse, and the gradients of all the
-# chunks at once. If a sequence is cut into stretches, each chain takes several.
+# chunks at once. If a sequence is cut into segments, each chain takes several.
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
 lab.draw_flow(
@@ -62,7 +62,7 @@ lab.draw_flow(
 
 # %% [markdown]
 # The arguments are checked as for [the recurrence](01_dplr_recurrent.py). The two halves of a stack are loaded
-# together, so the readers and writers take that of $v$. The decays keep theirs, since many models make them in
+# together, so the readers and writers take the dtype of $v$. The decays keep theirs, since many models make them in
 # `float32` on purpose.
 
 
@@ -198,7 +198,7 @@ def rwkv7_matches_reference(**options: Any) -> None:
 
 # %% [markdown]
 # Long sequences with slow decays are where rounding errors have the most time to add up. With 64 heads these are taken
-# whole, and with two they are cut into stretches.
+# whole, and with two they are cut into segments.
 
 
 # %% tags=["checks"] module="recurrences.dplr.chunk"
@@ -280,7 +280,7 @@ lab.run(
 @lab.example(chunk_dplr_delta_rule, chunk_dplr_delta_rule_ref, roundings=4, chunkwise=True)
 def chunk_dplr_example(sample: lab.Sample) -> dict[str, Any]:
     arguments = {name: value for name, value in attention_example(sample).items() if name != "g"}
-    if sample.H >= 32 and sample.device.type == "cuda":  # or a test of 2³¹ elements would not fit on the card
+    if sample.H >= 32 and sample.device.type == "cuda":  # or a test of 2³¹ elements would not fit on the GPU
         narrowed = [name for name in ("v", "initial_state") if arguments[name] is not None]
         arguments |= {name: arguments[name][..., :16].contiguous() for name in narrowed}
     a, b, w = (sample.tokens(*arguments["k"].shape[2:]) for _ in range(3))
@@ -336,13 +336,13 @@ lab.show(rwkv7_speed)
 # In both plots, from about 1,000 tokens on, our time is in proportion to the length, and about a quarter of fla's. fla
 # has a launch for each stage of the algebra, and hands the scaled tensors and the four quarters of $W$ from one to the
 # next through memory. That also explains the column of megabytes. In return its error is a little lower than ours.
-# Packed sequences cost almost nothing here, since there are more programs than the card can run at once, and the short
+# Packed sequences cost almost nothing here, since there are more programs than the GPU can run at once, and the short
 # ones fill in behind the long.
 #
 # ### Without the hint
 #
 # Here the variants are other decays and other types. The strong decays are ten times the usual ones, so that no chunk
-# is mild. The resets come once in 1,000 tokens.
+# is bounded. The resets come once in 1,000 tokens.
 
 
 # %% tags=["checks"] module="recurrences.dplr.chunk"
@@ -370,15 +370,15 @@ def rwkv7_unhinted_speed(T: int = 4096, strength: float = 1, resets: bool = Fals
 lab.show(rwkv7_unhinted_speed)
 
 # %% [markdown]
-# Deciding on the card takes about 30% longer than with the hint, and rare resets add little to that. With strong decays
+# Deciding on the GPU takes about 30% longer than with the hint, and rare resets add little to that. With strong decays
 # every chunk goes by halves, and we still need less time than fla does for the usual ones. `float16` is nearly as slow
 # as that, since its tf32 operands take twice the registers and twice the memory. `float32` is not tuned, and takes
 # about eight times as long as `bfloat16`.
 #
 # ### One long sequence
 #
-# This is the case that [stretches](04_segments.py) were made for: one sequence with 16 heads. The plot has a
-# logarithmic scale.
+# This is the case that [segments](../2_linear_attention/03_segments.py) were made for: one sequence with 16 heads. The
+# plot has a logarithmic scale.
 
 
 # %% tags=["checks"] module="recurrences.dplr.chunk"
@@ -396,9 +396,9 @@ def rwkv7_long_speed(T: int = 32768, packed: bool = False) -> lab.Workload:
 lab.show(rwkv7_long_speed)
 
 # %% [markdown]
-# From 4,096 tokens on, this sequence is cut into stretches. Up to 8,192 the time is still the host's, for fla as for
+# From 4,096 tokens on, this sequence is cut into segments. Up to 8,192 the time is still the host's, for fla as for
 # us, and cutting raises it, since it takes more launches. So at those lengths the cut can pay only if the host runs
-# ahead of the card, or the step is in a CUDA graph. On longer sequences, the stretches' triple work leaves us at about
+# ahead of the GPU, or the step is in a CUDA graph. On longer sequences, the segments' triple work leaves us at about
 # half the speed of a full batch.
 #
 # ### Other head sizes
@@ -428,7 +428,7 @@ lab.show(rwkv7_head_speed)
 #
 # ### What each trick buys
 #
-# This table gathers the ladders of the last three chapters. Each line has the time before and after one change.
+# This table gathers the ladders of the last two chapters. Each line has the time before and after one change.
 
 
 # %% jupyter={"source_hidden": true} tags=["figure"]
@@ -444,16 +444,16 @@ both = rungs("dplr_backward_speed", "by halves", "+ one split", "fla_book")
 tricks = {
     "Chunks of 16, by halves": (forward[0], ""),
     "Stacks of 64 rows, for `wgmma`": (forward[1], ""),
-    "One split where the chunk is mild": (forward[2], both[0]),
+    "One split where the chunk is bounded": (forward[2], both[0]),
     "No hoisting": (forward[3], ""),
     "Three stages": (forward[4], ""),
     "The hint": (forward[5], both[1]),
-    "Stretches, on 4 × 32,768 × 4 × 64": (*rungs("stretch_speed", "whole", "fla_book"), ""),
+    "Segments, on 4 × 32,768 × 4 × 64": (*rungs("stretch_speed", "whole", "fla_book"), ""),
 }
 Markdown(table(["Trick", "Forward, ms", "With the backward, ms"], [(name, *ms) for name, ms in tricks.items()]))
 
 # %% [markdown]
-# The first trick loses, taken alone, and no one of the others is enough to reach the target. Stretches aside, the
+# The first trick loses, taken alone, and no one of the others is enough to reach the target. Segments aside, the
 # largest gain is that of the one split, which comes from the algebra and not from tuning.
 #
 # ## Takeaways
@@ -482,8 +482,8 @@ Markdown(table(["Trick", "Forward, ms", "With the backward, ms"], [(name, *ms) f
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# No, and no harm. A hint counts only if it makes every chunk mild, so this one is ignored, and the kernels decide chunk
-# by chunk.
+# No, and no harm. A hint counts only if it makes every chunk bounded, so this one is ignored, and the kernels decide
+# chunk by chunk.
 #
 # </details>
 

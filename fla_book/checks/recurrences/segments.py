@@ -1,36 +1,67 @@
-# Extracted from chapters/4_dplr/04_segments.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/2_linear_attention/03_segments.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. Cutting long sequences into segments that run side by side, for any rule."""
 
 import functools
 from typing import Any
 
-from fla_book import lab
-from fla_book.checks.common.inputs import BF16
-from fla_book.checks.recurrences.dplr.forward import dplr_forward, dplr_inputs, dplr_workload, rwkv7_speed_inputs
-from fla_book.checks.recurrences.linear.forward import assert_outputs_match
-from fla_book.ops.recurrences.dplr.reference import chunk_rwkv7_ref
-from fla_book.ops.recurrences.segments import carry_in_stretches, cut
+from torch import Tensor
 
-segmented_forward = functools.partial(dplr_forward, carry=carry_in_stretches)
+from fla_book import lab
+from fla_book.checks.recurrences.linear.forward import (
+    assert_outputs_match,
+    attention_inputs,
+    by_chunks,
+    linear_chunk,
+    speed_inputs,
+)
+from fla_book.ops.recurrences.arguments import default_scale
+from fla_book.ops.recurrences.driver import Chain, Outputs, plan_chunks, run_chunks
+from fla_book.ops.recurrences.linear.forward import LinearInputs, linear_chain
+from fla_book.ops.recurrences.linear.reference import chunk_simple_gla_ref
+from fla_book.ops.recurrences.segments import Plan, cut
+from fla_book.ops.recurrences.states import allocate_outputs
+from fla_book.runtime import unless_empty
+
+
+def run_forward(chain: Chain, segment: int | None = None, **options: Any) -> tuple[Tensor, Tensor | None]:
+    """The output and the final state of any chain. The options are those of `chunk_simple_gla`."""
+    cu_seqlens = options.get("cu_seqlens")
+    o, final = allocate_outputs(chain.inputs.k, chain.inputs.v, cu_seqlens, options.get("output_final_state", False))
+    into = Outputs(*unless_empty(o, final))
+    run_chunks(chain, plan_chunks(chain, cu_seqlens, segment), initial=options.get("initial_state"), into=into)
+    return o, into.final
+
+
+def segmented_forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, **options: Any) -> Any:
+    return run_forward(linear_chain(LinearInputs(q, k, v, g), default_scale(None, k.shape[3])), **options)
 
 
 @lab.check(
-    lab.case(shape=(2, 40, 1, 8, 5), segment=16),
-    lab.case(shape=(1, 32, 2, 6, 4), segment=16),
-    lab.case(shape=(1, 70, 1, 12, 4), segment=32, lengths=[0, 3, 65, 0, 2], initial_state=None),
-    lab.full_size(shape=(1, 32768, 16, 64, 64), dtype=BF16, lower_bound=-0.61, segment=None),
+    lab.case(shape=(2, 70, 1, 8, 5), segment=32),
+    lab.case(shape=(1, 64, 2, 6, 4), segment=32),
+    lab.case(shape=(1, 135, 1, 12, 4), segment=64, lengths=[0, 3, 130, 0, 2]),
     lab.full_size(shape=(1, 20000, 2, 64, 64), lengths=[15000, 0, 5000], segment=None),
 )
 def segments_match_reference(segment: int | None, **options: Any) -> None:
-    assert_outputs_match(functools.partial(segmented_forward, segment=segment), chunk_rwkv7_ref, dplr_inputs(**options))
+    function = functools.partial(segmented_forward, segment=segment)
+    assert_outputs_match(function, chunk_simple_gla_ref, attention_inputs(**options))
 
 
 @lab.check()
 def segments_leave_the_tail_out() -> None:
-    assert cut(lab.randn(1, 40, 1, 1), lab.bounds_of([20]), 16).tolist() == [0, 16, 20, 20]
+    bounds: Any = cut(Plan(lab.randn(1, 40, 1, 1), lab.bounds_of([20])), 16).cu_seqlens
+    assert bounds.tolist() == [0, 16, 20, 20]
 
 
-@lab.benchmark("The DPLR rule, forward, B × 32,768 × 4 × 64", sizes=[1, 2, 4, 8, 12, 16, 32, 64])
-def stretch_speed(B: int = 4) -> lab.Workload:
-    alternatives: Any = {"whole": dplr_forward, "always cut": functools.partial(segmented_forward, segment=2048)}
-    return dplr_workload(segmented_forward, rwkv7_speed_inputs(B, 32768, H=4), alternatives=alternatives)
+BATCHES = [1, 2, 4, 8, 12, 16, 32, 64]
+
+
+def whole_or_cut(function: Any) -> dict[str, Any]:
+    return {"whole": functools.partial(function, segment=0), "always cut": functools.partial(function, segment=2048)}
+
+
+@lab.benchmark("Linear attention with a decay, forward, B × 32,768 × 2 × 128", sizes=BATCHES)
+def linear_segments_speed(B: int = 4) -> lab.Workload:
+    inputs = speed_inputs(32768, packed=False, gated=True, B=B, H=2)
+    reference, alternatives = functools.partial(by_chunks, linear_chunk), whole_or_cut(segmented_forward)
+    return lab.Workload(segmented_forward, reference, inputs, 4 * inputs["v"].nbytes, alternatives=alternatives)

@@ -16,7 +16,7 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 @jit
 def as_operand(x: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
-    """`x`, rounded to the precision of `DOT` for a product."""
+    """`x`, rounded to the precision of `DOT` for a matmul."""
     if DOT == tl.float16 and x.dtype != tl.float16:
         wide = x.to(tl.float32)
         operand = tl.where(wide == wide, round_to_tf32(wide), wide)  # the bits of a NaN could wrap around to zero

@@ -5,7 +5,7 @@
 from typing import Any
 
 from fla_book.ops.common.numerics import matmul
-from fla_book.ops.recurrences.chunks import load_scalars
+from fla_book.ops.recurrences.chunks import Rows, load_scalars
 from fla_book.runtime import jit
 from fla_book.runtime.stand_ins import tl
 
@@ -16,7 +16,7 @@ def clamp_decay(g: tl.tensor) -> tl.tensor:
 
 
 @jit
-def chunk_factors(g_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.constexpr) -> Any:
+def chunk_factors(g_ptr: tl.tensor, rows: Rows, C: tl.constexpr, ACC: tl.constexpr) -> Any:
     t, s = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
     if g_ptr is None:
         f, E, z, tau = tl.full([C], 1, ACC), (t >= s).to(ACC), tl.full([C], 1, ACC), tl.full([], 1, ACC)

@@ -1,15 +1,38 @@
-# Extracted from chapters/4_dplr/04_segments.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/2_linear_attention/03_segments.py, chapters/4_dplr/05_dplr_backward.py. Edit there, and run
+# `fla-book extract`.
 """Cutting long sequences into segments that run side by side, for any rule."""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fla_book.ops.common.memory import load, store_if_wanted
 from fla_book.ops.common.varlen import count_sequences, count_slots, find_chunk, sequence_bounds
-from fla_book.ops.recurrences.dplr.forward import Dplr, carry_dplr, dplr_tiles
 from fla_book.ops.recurrences.states import states_or_none
-from fla_book.runtime import accumulator, accumulator_dtype, cdiv, jit, next_power_of_2
+from fla_book.ops.recurrences.tiles import Tiles
+from fla_book.runtime import accumulator, cdiv, jit, next_power_of_2
 from fla_book.runtime.stand_ins import tl
+
+
+class Plan(NamedTuple):
+    """The runs of tokens that get programs of their own: whole sequences, or segments of at most L tokens."""
+
+    v: Tensor
+    cu_seqlens: Tensor | None
+    cut_from: "Plan | None" = None
+    L: int = 0
+
+    @property
+    def N(self) -> int:
+        return count_sequences(self.v, self.cu_seqlens)
+
+    @property
+    def T(self) -> int:
+        return self.v.shape[1]
+
+    def slots(self, C: int) -> int:
+        return count_slots(self.v, self.cu_seqlens, C)
 
 
 @jit(do_not_specialize=["N", "T", "L"])
@@ -19,11 +42,11 @@ def segment_bounds_kernel(bounds_ptr: tl.tensor, cu_seqlens: tl.tensor, N: tl.in
     tl.store(bounds_ptr + slot, start)
 
 
-def cut(v: Tensor, cu_seqlens: Tensor | None, L: int) -> Tensor:
-    """The bounds of stretches of at most L tokens, counted among all the tokens. Some stretches may be empty."""
-    bounds = v.new_empty(count_slots(v, cu_seqlens, L) + 1, dtype=torch.int64)
-    segment_bounds_kernel[(len(bounds),)](bounds, cu_seqlens, count_sequences(v, cu_seqlens), v.shape[1], L)
-    return bounds
+def cut(plan: Plan, L: int) -> Plan:
+    """The segments, as the packed sequences of one long row. Some may be empty."""
+    bounds = plan.v.new_empty(plan.slots(L) + 1, dtype=torch.int64)
+    segment_bounds_kernel[(len(bounds),)](bounds, plan.cu_seqlens, plan.N, plan.T, L)
+    return Plan(plan.v.flatten(0, 1)[None], bounds, cut_from=plan, L=L)
 
 
 @jit(do_not_specialize=["given", "T", "L", "reverse"])
@@ -59,47 +82,38 @@ def join_segments_kernel(
     store_if_wanted(final_ptr, (head * K + i) * V + j, column, i < K)
 
 
+def join_segments(
+    maps: Tensor, plan: Plan, L: int, initial: Tensor | None, final: Tensor | None, reverse: bool
+) -> Tensor:
+    """The state with which each segment starts. `plan` is that of the whole sequences."""
+    segments, H, K, columns = maps.shape
+    V = columns - K
+    starts = maps.new_zeros(segments, H, K, V)
+    initial, given = states_or_none(initial, plan.v)
+    constants = {"H": H, "K": K, "V": V, "BK": next_power_of_2(max(K, 1)), "ACC": accumulator(maps.dtype)}
+    join_segments_kernel[(plan.N * H * V,)](
+        maps, initial, starts, final, plan.cu_seqlens, given, plan.T, L, int(reverse), **constants
+    )
+    return starts
+
+
 PROGRAMS = 256  # about what an H100 runs at once
-SHORTEST = 256  # or joining would take longer than the stretches do
+SHORTEST = 256  # or joining would take longer than the segments do
 
 
-def segment_length(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> int:
+def segment_length(plan: Plan, K: int, tiles: Tiles) -> int:
     """Zero if the sequences are better left whole."""
-    N, (B, T, H, V), tiles = count_sequences(v, cu_seqlens), v.shape, dplr_tiles(k, v)
-    programs = N * H * cdiv(V, tiles.BV)
-    if not 0 < programs <= PROGRAMS // 5 or B * T < 4096 * N or k.shape[3] > 128:
+    B, T, H, V = plan.v.shape
+    programs = plan.N * H * cdiv(V, tiles.BV)
+    has_room = 0 < programs <= PROGRAMS // 5
+    is_long = B * T >= plan.N * max(4096, 128 * tiles.C)
+    if not (has_room and is_long and K <= 128):
         return 0
-    return max(cdiv(B * T, PROGRAMS // programs * N * tiles.C) * tiles.C, SHORTEST)
+    segments = PROGRAMS // programs * plan.N
+    return max(cdiv(B * T, segments * tiles.C) * tiles.C, SHORTEST)
 
 
-def in_one_row(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return tuple(each.flatten(0, 1)[None] for each in tensors)
-
-
-def carry_in_stretches(
-    inputs: tuple[Tensor, ...],
-    X: Tensor | None,
-    initial: Tensor | None,
-    outputs: tuple[Tensor | None, ...],
-    cu_seqlens: Tensor | None,
-    options: Dplr,
-    reverse: bool = False,
-) -> Tensor | None:
-    """As `carry_dplr`. Returns the bounds of the pieces that it took as sequences."""
-    k, v = inputs[1:3]
-    L = segment_length(k, v, cu_seqlens) if options.segment is None else options.segment
-    if L == 0:
-        carry_dplr(inputs, X, initial, outputs, cu_seqlens, options, reverse)
-        return cu_seqlens
-    N, (_, T, H, V), K, (o, final, *kept) = count_sequences(v, cu_seqlens), v.shape, k.shape[3], outputs
-    bounds, inputs = cut(v, cu_seqlens, L), in_one_row(inputs)
-
-    maps = v.new_zeros(len(bounds) - 1, H, K, V + K, dtype=accumulator_dtype(v.dtype))
-    maps.diagonal(V, -2, -1).fill_(1)
-    carry_dplr(inputs, X if reverse else None, maps, (None, maps, None, None), bounds, options, reverse)
-
-    starts, (initial, given) = maps.new_zeros(len(maps), H, K, V), states_or_none(initial, v)
-    sizes = H, K, V, next_power_of_2(K), accumulator(v.dtype)
-    join_segments_kernel[(N * H * V,)](maps, initial, starts, final, cu_seqlens, given, T, L, int(reverse), *sizes)
-    carry_dplr(inputs, X, starts, (o, None, *kept), bounds, options, reverse)
-    return bounds
+def most_cuts(v: Tensor, segment: int | None) -> Any:
+    """How many more segments than sequences a plan can have."""
+    B, T, H, _ = v.shape
+    return B * T // segment if segment else torch.sym_min(PROGRAMS // max(H, 1), B * T // SHORTEST)

@@ -1,6 +1,6 @@
-# Extracted from chapters/2_linear_attention/01_recurrent_form.py,
-# chapters/2_linear_attention/04_linear_attention_backward.py, chapters/4_dplr/04_dplr_rule.py. Edit there, and run
-# `fla-book extract`.
+# Extracted from chapters/2_linear_attention/01_recurrent_form.py, chapters/2_linear_attention/02_linear_attention.py,
+# chapters/2_linear_attention/04_linear_attention_backward.py, chapters/3_delta_rules/03_delta_rule.py. Edit there, and
+# run `fla-book extract`.
 """Allocating, addressing and keeping states."""
 
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fla_book.ops.common.memory import load
+from fla_book.ops.common.numerics import operand_dtype
 from fla_book.ops.common.varlen import count_sequences
 from fla_book.runtime import accumulator_dtype, allocate, jit
 from fla_book.runtime.stand_ins import tl
@@ -43,21 +44,32 @@ def upstream_of(v: Tensor, do: Tensor | None, dfinal: Tensor | None, keep_final:
 
 
 @jit
-def state_dot(state_ptrs: tl.tuple, number: tl.tensor, SIZE: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
+def boundary(start: tl.tensor, n: tl.tensor, h: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """The number of the state before a chunk. The one after it is H further on."""
+    return (start // C + 2 * n) * H + h
+
+
+@jit
+def state_dot(
+    S_ptr: tl.tensor, dS_ptr: tl.tensor, number: tl.tensor, SIZE: tl.constexpr, ACC: tl.constexpr
+) -> tl.tensor:
     """The sum of `S * dS` for one chunk, where a state has `SIZE` elements."""
     BLOCK: tl.constexpr = 8192  # two whole states might not fit in the registers
     total = tl.zeros([], ACC)
     for block in tl.static_range((SIZE + BLOCK - 1) // BLOCK):
         at = block * BLOCK + tl.arange(0, BLOCK)
-        S = load(state_ptrs[0] + number * SIZE, at, at < SIZE, ACC)
-        total += tl.sum(S * load(state_ptrs[1] + number * SIZE, at, at < SIZE, ACC))
+        S = load(S_ptr + number * SIZE, at, at < SIZE, ACC)
+        total += tl.sum(S * load(dS_ptr + number * SIZE, at, at < SIZE, ACC))
     return total
 
 
-@jit
-def boundary(start: tl.tensor, n: tl.tensor, h: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """The number of the state before a chunk. The one after it is H further on."""
-    return (start // C + 2 * n) * H + h
+def count_boundaries(v: Tensor, N: Any, C: int) -> int:
+    return v.shape[0] * v.shape[1] // C + 2 * N
+
+
+def allocate_states(k: Tensor, v: Tensor, N: Any, C: int) -> Tensor:
+    """A transposed state for each boundary and head. They only enter matmuls, so they can be rounded."""
+    return v.new_empty(count_boundaries(v, N, C), *v.shape[2:], k.shape[3], dtype=operand_dtype(v))
 
 
 @jit

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fla_book.ops.common.numerics import operand_dtype
 from fla_book.runtime import accumulator, architecture, next_power_of_2
 
 
@@ -37,7 +36,7 @@ def chunk_length(k: Tensor, v: Tensor) -> int:
     return 64 if is_tuned(k, v) else 32 if max(k.shape[3], v.shape[3]) * v.itemsize <= 256 else 16
 
 
-def carrying_tiles(k: Tensor, v: Tensor, stages: int = 2) -> Tiles:
+def chain_tiles(k: Tensor, v: Tensor, stages: int = 2) -> Tiles:
     """For a kernel whose programs each hold all the rows, and some columns, of a state."""
     BK, C = tile_side(k.shape[3]), chunk_length(k, v)
     if is_tuned(k, v):
@@ -49,9 +48,3 @@ def block_tiles(k: Tensor, v: Tensor) -> Tiles:
     """For a kernel whose programs each take one chunk, and go through its state in blocks."""
     C = chunk_length(k, v)
     return Tiles(C, tile_side(k.shape[3], C), tile_side(v.shape[3], C), stages=2, warps=4 if is_tuned(k, v) else 2)
-
-
-def allocate_states(k: Tensor, v: Tensor, N: int) -> Tensor:
-    """A transposed state for each slot and head. They only enter products, so they can be rounded."""
-    B, T, H, V = v.shape
-    return v.new_empty(B * T // chunk_length(k, v) + N, H, V, k.shape[3], dtype=operand_dtype(v))

@@ -9,9 +9,10 @@ from torch import Tensor
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.checks.recurrences.delta.forward import delta_by_matrices, delta_inputs, delta_speed_inputs
-from fla_book.checks.recurrences.linear.backward import HEAD_SIZES, assert_gradients_match
+from fla_book.checks.recurrences.linear.backward import CUT_HEADS, HEAD_SIZES, assert_gradients_match
 from fla_book.checks.recurrences.linear.forward import DECAYS, LENGTHS, VARIANTS, with_decays
-from fla_book.ops.recurrences.delta.backward import chunk_delta_rule, chunk_gated_delta_rule
+from fla_book.ops.recurrences.delta.backward import chunk_delta_rule, chunk_gated_delta_rule, delta_by_chunks
+from fla_book.ops.recurrences.delta.forward import Delta
 from fla_book.ops.recurrences.delta.reference import chunk_gated_delta_rule_ref
 
 
@@ -39,6 +40,8 @@ from fla_book.ops.recurrences.delta.reference import chunk_gated_delta_rule_ref
         for dtype in (BF16, FP16)
         for gate in ({}, {"g": None})
     ),
+    *(lab.full_size(shape=(1, 8200, 1, K, V), dtype=dtype) for K, V, dtype in [*CUT_HEADS, (128, 256, BF16)]),
+    lab.full_size(shape=(1, 17000, 2, 128, 128), dtype=BF16, lengths=[15000, 2000], group=2),
     *(lab.full_size(shape=(1, 200, 16, K, K), dtype=FP32) for K in (64, 128, 256)),
     *(lab.full_size(shape=(1, 400, 3, K, K), dtype=BF16, lengths=[130, 0, 270], g=None) for K in (64, 128, 256)),
 )
@@ -55,6 +58,15 @@ def delta_takes_any_decay(decays: tuple[float, ...]) -> None:
 @lab.check(lab.case(lengths=None), lab.case(lengths=[33, 0, 2]))
 def delta_passes_gradcheck(lengths: list[int] | None) -> None:
     lab.assert_gradcheck(chunk_gated_delta_rule, **delta_inputs((1, 35, 1, 3, 2), torch.float64, lengths))
+
+
+@lab.check(lab.case(shape=(2, 40, 1, 8, 5)), lab.case(shape=(1, 70, 2, 4, 6), lengths=[0, 3, 65, 2], group=2))
+def delta_runs_in_segments(**options: Any) -> None:
+    def in_segments(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **others: Any) -> Any:
+        delta = Delta(k.shape[3] ** -0.5, normalise=False, keep_final=True, segment=32)
+        return delta_by_chunks(q, k, v, g, beta, others["initial_state"], others["cu_seqlens"], delta)
+
+    assert_gradients_match(in_segments, chunk_gated_delta_rule_ref, delta_inputs(**options))
 
 
 @lab.benchmark(

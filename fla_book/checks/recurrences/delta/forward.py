@@ -20,8 +20,9 @@ from fla_book.checks.recurrences.linear.forward import (
     speed_inputs,
     with_decays,
 )
+from fla_book.checks.recurrences.segments import BATCHES, whole_or_cut
 from fla_book.ops.recurrences.arguments import default_scale
-from fla_book.ops.recurrences.delta.forward import Delta, run_delta
+from fla_book.ops.recurrences.delta.forward import Delta, DeltaInputs, run_delta
 from fla_book.ops.recurrences.delta.reference import chunk_gated_delta_rule_ref
 from fla_book.runtime import unless_empty
 
@@ -48,9 +49,9 @@ def delta_inputs(
 
 def delta_forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor, **options: Any) -> Any:
     """`chunk_gated_delta_rule`, so far without a backward pass."""
-    flags = (options.get(name, False) for name in ("use_qk_l2norm_in_kernel", "output_final_state"))
-    state, cu_seqlens = options.get("initial_state"), options.get("cu_seqlens")
-    o, final = run_delta((q, k, v, g, beta), state, cu_seqlens, Delta(default_scale(None, k.shape[3]), *flags))
+    normalise, keep_final = options.get("use_qk_l2norm_in_kernel", False), options.get("output_final_state", False)
+    delta = Delta(default_scale(None, k.shape[3]), normalise, keep_final, options.get("segment"))
+    o, final = run_delta(DeltaInputs(q, k, v, g, beta), options.get("initial_state"), options.get("cu_seqlens"), delta)
     return o, *unless_empty(final)
 
 
@@ -89,8 +90,8 @@ def repeated_keys_stay_bounded(beta: float, tolerance: float) -> None:
     lab.assert_close(o.flatten(), exact.flatten(), dtype=BF16, tolerance=tolerance)
 
 
-def delta_speed_inputs(T: int, packed: bool, gated: bool) -> dict[str, Any]:
-    inputs = speed_inputs(T, packed, gated)
+def delta_speed_inputs(T: int, packed: bool, gated: bool, **sizes: int) -> dict[str, Any]:
+    inputs = speed_inputs(T, packed, gated, **sizes)
     return inputs | {"beta": torch.randn_like(inputs["v"][..., 0]).sigmoid()}
 
 
@@ -103,3 +104,9 @@ def delta_speed_inputs(T: int, packed: bool, gated: bool) -> dict[str, Any]:
 def gated_delta_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
     inputs, peers = delta_speed_inputs(T, packed, True), lab.installed_peer("fla.ops", "chunk_gated_delta_rule")
     return lab.Workload(delta_forward, delta_by_matrices, inputs, 4 * inputs["v"].nbytes, peers=peers)
+
+
+@lab.benchmark("The gated delta rule, forward, B × 32,768 × 2 × 128", sizes=BATCHES[:6])
+def delta_segments_speed(B: int = 4) -> lab.Workload:
+    inputs, alternatives = delta_speed_inputs(32768, False, True, B=B, H=2), whole_or_cut(delta_forward)
+    return lab.Workload(delta_forward, delta_by_matrices, inputs, 4 * inputs["v"].nbytes, alternatives=alternatives)

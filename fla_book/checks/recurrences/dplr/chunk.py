@@ -108,7 +108,7 @@ def a_false_hint_is_never_plausible(decay: float) -> None:
 @lab.example(chunk_dplr_delta_rule, chunk_dplr_delta_rule_ref, roundings=4, chunkwise=True)
 def chunk_dplr_example(sample: lab.Sample) -> dict[str, Any]:
     arguments = {name: value for name, value in attention_example(sample).items() if name != "g"}
-    if sample.H >= 32 and sample.device.type == "cuda":  # or a test of 2³¹ elements would not fit on the card
+    if sample.H >= 32 and sample.device.type == "cuda":  # or a test of 2³¹ elements would not fit on the GPU
         narrowed = [name for name in ("v", "initial_state") if arguments[name] is not None]
         arguments |= {name: arguments[name][..., :16].contiguous() for name in narrowed}
     a, b, w = (sample.tokens(*arguments["k"].shape[2:]) for _ in range(3))

@@ -12,12 +12,13 @@ from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.checks.recurrences.dplr.recurrent import rwkv7_inputs
 from fla_book.checks.recurrences.linear.forward import DECAYS, assert_outputs_match, with_decays
-from fla_book.ops.recurrences.dplr.forward import Dplr, carry_dplr, limit_and_hint
+from fla_book.checks.recurrences.segments import BATCHES, run_forward, whole_or_cut
+from fla_book.ops.recurrences.dplr.forward import Dplr, DplrInputs, dplr_chain, limit_and_hint
 from fla_book.ops.recurrences.dplr.recurrent_backward import fused_recurrent_rwkv7
 from fla_book.ops.recurrences.dplr.reference import chunk_rwkv7_ref
 from fla_book.ops.recurrences.dplr.weights import dplr_chunk, weights_by_one_split
-from fla_book.ops.recurrences.states import allocate_outputs
-from fla_book.runtime import unless_empty
+from fla_book.ops.recurrences.driver import Outputs, run_chunks
+from fla_book.ops.recurrences.segments import Plan
 
 
 def dplr_inputs(
@@ -33,16 +34,12 @@ def dplr_inputs(
     return inputs | {"a": -kk, "b": kk * rate} | changes
 
 
-def dplr_forward(
-    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, carry: Any = carry_dplr, **others: Any
-) -> Any:
-    """`chunk_rwkv7`, so far without a backward pass."""
-    cu_seqlens, limits = others.get("cu_seqlens"), limit_and_hint(others.get("lower_bound"))
-    options = Dplr(others.get("scale", 1.0), *limits, segment=others.get("segment"))
-    o, final = allocate_outputs(k, v, cu_seqlens, others.get("output_final_state", False))
-    outputs = o, *unless_empty(final), None, None
-    carry((r, k, v, a, b, w), None, others.get("initial_state"), outputs, cu_seqlens, options)
-    return o, *unless_empty(final)
+def dplr_forward(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, **others: Any) -> Any:
+    """`chunk_rwkv7`, so far without a backward pass. `constants` replaces any of the kernel's, for experiments."""
+    options = Dplr(others.get("scale", 1.0), *limit_and_hint(others.get("lower_bound")))
+    chain = dplr_chain(DplrInputs(r, k, v, a, b, w), options)
+    chain.constants.update(others.get("constants", {}))
+    return run_forward(chain, **others)
 
 
 @lab.check(
@@ -50,10 +47,14 @@ def dplr_forward(
     lab.case(shape=(1, 70, 1, 64, 128), dtype=BF16, lower_bound=-0.61),
     lab.case(shape=(1, 40, 1, 64, 64), dtype=FP16),
     lab.case(shape=(1, 50, 2, 8, 12), lengths=[0, 16, 1, 33, 0]),
+    lab.case(shape=(2, 40, 1, 8, 5), segment=16),
+    lab.case(shape=(1, 70, 1, 12, 4), segment=32, lengths=[0, 3, 65, 0, 2], initial_state=None),
     lab.full_size(shape=(8, 4096, 64, 64, 64), dtype=BF16, lower_bound=-0.61),
+    lab.full_size(shape=(1, 32768, 16, 64, 64), dtype=BF16, lower_bound=-0.61),
+    lab.full_size(shape=(1, 20000, 2, 64, 64), lengths=[15000, 0, 5000]),
 )
-def dplr_forward_matches_reference(**options: Any) -> None:
-    assert_outputs_match(dplr_forward, chunk_rwkv7_ref, dplr_inputs(**options))
+def dplr_forward_matches_reference(segment: int | None = None, **options: Any) -> None:
+    assert_outputs_match(functools.partial(dplr_forward, segment=segment), chunk_rwkv7_ref, dplr_inputs(**options))
 
 
 DPLR_DECAYS = [*DECAYS, (-1.24, -1.25), (*[-0.1] * 200, -math.inf)]
@@ -75,9 +76,9 @@ def a_short_chunk_is_judged_by_its_own_length() -> None:
 @lab.check()
 def every_boundary_is_written() -> None:
     inputs = dplr_inputs((1, 20, 1, 8, 5), lengths=[17, 0, 3])
-    tensors = tuple(inputs[name] for name in ("r", "k", "v", "a", "b", "w"))
+    chain = dplr_chain(DplrInputs(*(inputs[name] for name in "rkvabw")), Dplr(1.0, -1.25, hinted=False))
     states = torch.full((20 // 16 + 2 * 3, 1, 5, 8), torch.nan, device=lab.DEVICE)
-    carry_dplr(tensors, None, None, (None, None, None, states), inputs["cu_seqlens"], Dplr(1.0, -1.25, False))
+    run_chunks(chain, Plan(inputs["v"], inputs["cu_seqlens"]), initial=None, into=Outputs(states=states))
     assert not states.isnan().any()
 
 
@@ -120,6 +121,10 @@ def dplr_speed(T: int = 4096) -> lab.Workload:
         "+ no hoisting": {"HINTED": False, "STAGES": 1},
         "+ three stages": {"HINTED": False},
     }
-    carries = {name: functools.partial(carry_dplr, **changes) for name, changes in rungs.items()}
-    ladder = {name: functools.partial(dplr_forward, carry=carry) for name, carry in carries.items()}
+    ladder = {name: functools.partial(dplr_forward, constants=constants) for name, constants in rungs.items()}
     return dplr_workload(dplr_forward, rwkv7_speed_inputs(8, T), alternatives={"token by token": by_steps, **ladder})
+
+
+@lab.benchmark("The DPLR rule, forward, B × 32,768 × 4 × 64", sizes=BATCHES)
+def stretch_speed(B: int = 4) -> lab.Workload:
+    return dplr_workload(dplr_forward, rwkv7_speed_inputs(B, 32768, H=4), alternatives=whole_or_cut(dplr_forward))

@@ -17,7 +17,7 @@ from fla_book.checks.recurrences.linear.forward import (
     speed_inputs,
     with_decays,
 )
-from fla_book.ops.recurrences.linear.backward import chunk_simple_gla
+from fla_book.ops.recurrences.linear.backward import Linear, chunk_simple_gla, linear
 from fla_book.ops.recurrences.linear.reference import chunk_simple_gla_ref
 
 
@@ -28,6 +28,7 @@ def assert_gradients_match(function: Any, reference: Any, inputs: dict[str, Any]
 
 HEAD_SIZES = [(64, 64), (64, 128), (128, 64), (128, 128), (64, 256), (128, 256), (256, 64), (256, 128), (256, 256)]
 HEAD_SIZES += [(16, 16), (32, 48), (96, 192), (100, 201)]
+CUT_HEADS = [(K, V, dtype) for K in (64, 128) for V in (64, 128) for dtype in (BF16, FP16)]  # for long sequences
 
 
 @lab.check(
@@ -38,6 +39,8 @@ HEAD_SIZES += [(16, 16), (32, 48), (96, 192), (100, 201)]
     lab.case(shape=(1, 20, 1, 256, 20), dtype=FP16, g=None, initial_state=None, output_final_state=False),
     lab.full_size(shape=(1, 4096, 4, 128, 128), dtype=BF16),
     lab.full_size(shape=(1, 4096, 16, 64, 64), dtype=BF16, g=None),
+    *(lab.full_size(shape=(1, 8200, 1, K, V), dtype=dtype) for K, V, dtype in CUT_HEADS),
+    lab.full_size(shape=(1, 8200, 1, 128, 128), dtype=BF16, g=None),
     *(lab.full_size(shape=(1, 200, 16, K, V), dtype=BF16) for K, V in HEAD_SIZES),
     *(lab.full_size(shape=(1, 400, 16, K, V), dtype=dtype, g=None) for K, V in HEAD_SIZES for dtype in (BF16, FP16)),
     *(lab.full_size(shape=(1, 200, 16, K, K), dtype=dtype) for K in (64, 128, 256) for dtype in (FP16, FP32)),
@@ -64,6 +67,14 @@ def linear_passes_gradcheck(lengths: list[int] | None) -> None:
 def linear_streams() -> None:
     streamed = in_pieces(chunk_simple_gla, [35, 1, 0, 6], ["q", "k", "v", "g"], "initial_state")
     assert_gradients_match(streamed, chunk_simple_gla_ref, attention_inputs((1, 42, 1, 8, 5)))
+
+
+@lab.check(lab.case(shape=(2, 40, 1, 8, 5)), lab.case(shape=(1, 70, 2, 4, 6), lengths=[0, 3, 65, 2]))
+def linear_runs_in_segments(**options: Any) -> None:
+    def in_segments(q: Tensor, k: Tensor, v: Tensor, g: Tensor, initial_state: Tensor, **others: Any) -> Any:
+        return linear(q, k, v, g, initial_state, others["cu_seqlens"], Linear(k.shape[3] ** -0.5, True, segment=32))
+
+    assert_gradients_match(in_segments, chunk_simple_gla_ref, attention_inputs(**options))
 
 
 def attention_example(sample: lab.Sample, group: int = 1) -> dict[str, Any]:

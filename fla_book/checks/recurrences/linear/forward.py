@@ -14,11 +14,12 @@ from fla_book.ops.common.l2norm import l2norm_ref
 from fla_book.ops.common.numerics import round_to_tf32
 from fla_book.ops.common.varlen import count_sequences
 from fla_book.ops.recurrences.arguments import default_scale
-from fla_book.ops.recurrences.linear.forward import attend
+from fla_book.ops.recurrences.driver import Outputs
+from fla_book.ops.recurrences.linear.forward import LinearInputs, linear_attn_chunk_kernel, linear_tiles
 from fla_book.ops.recurrences.linear.reference import chunk_simple_gla_ref
-from fla_book.ops.recurrences.states import allocate_outputs
+from fla_book.ops.recurrences.states import allocate_outputs, states_or_none
 from fla_book.ops.recurrences.tiles import Tiles
-from fla_book.runtime import accumulator_dtype, jit, unless_empty
+from fla_book.runtime import accumulator_dtype, cdiv, jit, unless_empty
 from fla_book.runtime.stand_ins import tl
 
 
@@ -45,6 +46,21 @@ def by_chunks(step: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = Non
     return torch.cat(outputs, dim=2).transpose(1, 2)
 
 
+def linear_forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, **options: Any) -> Any:
+    """`chunk_simple_gla`, so far without a backward pass."""
+    inputs, cu_seqlens = LinearInputs(q, k, v, g), options.get("cu_seqlens")
+    tiles = options.get("tiles") or linear_tiles(inputs)
+    o, final = allocate_outputs(k, v, cu_seqlens, options.get("output_final_state", False))
+    outputs = Outputs(*unless_empty(o, final))
+    initial, given = states_or_none(options.get("initial_state"), v)
+    _, T, H, V = v.shape
+    scale = default_scale(None, k.shape[3])
+    linear_attn_chunk_kernel[(count_sequences(v, cu_seqlens) * H * cdiv(V, tiles.BV),)](
+        inputs, initial, outputs, cu_seqlens, scale, given, T, COLUMNS=V, REVERSE=False, **tiles.constants(k, v)
+    )
+    return o, outputs.final
+
+
 def attention_inputs(
     shape: tuple[int, ...], dtype: torch.dtype = FP32, lengths: list[int] | None = None
 ) -> dict[str, Any]:
@@ -55,15 +71,6 @@ def attention_inputs(
     g = -lab.randn(B, T, H, dtype=wide).sigmoid() / torch.logspace(1.5, 3, H, device=lab.DEVICE)
     S = lab.randn(count_sequences(v, cu_seqlens), H, K, V, dtype=wide)
     return {"q": q, "k": k, "v": v, "g": g, "initial_state": S, "output_final_state": True, "cu_seqlens": cu_seqlens}
-
-
-def linear_forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, **options: Any) -> Any:
-    """`chunk_simple_gla`, so far without a backward pass."""
-    cu_seqlens, scale = options.get("cu_seqlens"), default_scale(None, k.shape[3])
-    o, final = allocate_outputs(k, v, cu_seqlens, options.get("output_final_state", False))
-    outputs = o, *unless_empty(final), None
-    attend((q, k, v, g), options.get("initial_state"), outputs, cu_seqlens, scale, tiles=options.get("tiles"))
-    return o, *unless_empty(final)
 
 
 def assert_outputs_match(function: Any, reference: Any, inputs: dict[str, Any]) -> None:
@@ -122,8 +129,8 @@ VARIANTS: Any = {
 }
 
 
-def speed_inputs(T: int, packed: bool, gated: bool) -> dict[str, Any]:
-    v, cu_seqlens = lab.batch((8, T, 16, 128), BF16, packed)
+def speed_inputs(T: int, packed: bool, gated: bool, B: int = 8, H: int = 16) -> dict[str, Any]:
+    v, cu_seqlens = lab.batch((B, T, H, 128), BF16, packed)
     q, k = (l2norm_ref(torch.randn_like(v)) for _ in range(2))
     g = {"g": torch.nn.functional.logsigmoid(lab.randn(*v.shape[:3])) / 16} if gated else {}
     return {"q": q, "k": k, "v": v} | g | ({"cu_seqlens": cu_seqlens} if packed else {})

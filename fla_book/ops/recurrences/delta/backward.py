@@ -2,7 +2,7 @@
 """The delta rules' backward pass, and their chunked operators."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +10,10 @@ from torch import Tensor
 from fla_book.ops.common.l2norm import launch_l2norm
 from fla_book.ops.common.memory import load, load_operand, slot_and_channels, store_if_wanted
 from fla_book.ops.common.numerics import as_operand, matmul, operand_dtype
-from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, sequence_bounds
+from fla_book.ops.common.varlen import clear_tail, sequence_bounds
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence, require_scalars
 from fla_book.ops.recurrences.chunks import (
+    Rows,
     chunk_rows,
     load_rows,
     load_scalars,
@@ -25,22 +26,23 @@ from fla_book.ops.recurrences.decay import chunk_factors, crossing_ends, crossin
 from fla_book.ops.recurrences.delta.forward import (
     NORM_EPS,
     Delta,
-    carry,
-    delta_rule_fwd_states_kernel,
+    DeltaInputs,
+    delta_chain,
+    for_kernels,
     group_size,
     key_rows,
     load_wy,
     prepare,
-    queries_and_keys,
     run_delta,
 )
-from fla_book.ops.recurrences.states import state_dot, state_tile, upstream_of
-from fla_book.ops.recurrences.tiles import Tiles, allocate_states, block_tiles, carrying_tiles, is_tuned
+from fla_book.ops.recurrences.driver import Chain, Outputs, plan_chunks, run_chunks
+from fla_book.ops.recurrences.segments import Plan
+from fla_book.ops.recurrences.states import allocate_states, boundary, keep_state, state_dot, state_tile, upstream_of
+from fla_book.ops.recurrences.tiles import block_tiles, is_tuned
 from fla_book.runtime import (
     Call,
     allocate_gradients,
     by_narrow_heads,
-    contiguous,
     is_traced,
     jit,
     operator,
@@ -53,15 +55,14 @@ from fla_book.runtime.stand_ins import tl
 
 @jit(do_not_specialize=["given", "T"])
 def delta_rule_bwd_states_kernel(
-    input_ptrs: tl.tuple,
-    prepared_ptrs: tl.tuple,
+    prepared: tl.tuple,
     dfinal_ptr: tl.tensor,
-    output_ptrs: tl.tuple,
+    outputs: tl.tuple,
     cu_seqlens: tl.tensor,
     scale: tl.float64,
     given: tl.int64,
     T: tl.int64,
-    GROUP: tl.constexpr,
+    COLUMNS: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
@@ -70,39 +71,44 @@ def delta_rule_bwd_states_kernel(
     BV: tl.constexpr,
     STAGES: tl.constexpr,
     ACC: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
-    q_ptr, k_ptr, do_ptr = input_ptrs
-    dv_ptr, dinitial_ptr, dy_ptr, dstates_ptr = output_ptrs
-    DOT: tl.constexpr = do_ptr.dtype.element_ty
-    head, j = slot_and_channels(V, BV)
+    DOT: tl.constexpr = prepared.v.dtype.element_ty
+    head, j = slot_and_channels(COLUMNS, BV)
     n, h, i = head // H, head % H, tl.arange(0, BK)
     first, stop = sequence_bounds(cu_seqlens, n, T)
-    state, inside = state_tile(head, i, j, K, V)
+    state, inside = state_tile(head, i, j, K, COLUMNS)
     dSt = load(dfinal_ptr, state, inside & (n < given), ACC).T
     chunks = tl.cdiv(stop - first, C)
     for back in tl.range(0, chunks, num_stages=STAGES):
         start = first + C * (chunks - 1 - back)
         rows = chunk_rows(start, stop, h, H, C)
         keys = key_rows(rows, GROUP)
-        q, k = load_rows(q_ptr, keys, i, K), load_rows(k_ptr, keys, i, K)
-        do = load_rows(do_ptr, rows, j, V)
-        X, W, beta, f, z, tau = load_wy(prepared_ptrs, rows, C)
-        kept, in_kept = state_tile(head + start // C * H, j, i, V, K)
-        store_if_wanted(dstates_ptr, kept, dSt, in_kept)
+        q, k = load_rows(prepared.q, keys, i, K), load_rows(prepared.k, keys, i, K)
+        do = load_rows(prepared.v, rows, j, V)
+        X, W, beta, f, z, tau = load_wy(prepared, rows, C)
+        keep_state(outputs.states, boundary(start, n, h, H, C) + H, dSt, j, K, V)
 
         dut = z * matmul(dSt, k.T, DOT) + matmul(do.T, W, DOT)
         dyt = matmul(dut, X, DOT)
         dSt = tau * dSt + matmul(scale.to(ACC) * f * do.T, q, DOT) + matmul(-f * beta * dyt, k, DOT)
-        store_rows(dv_ptr, rows, j, V, (beta * dyt).T)
-        store_rows(dy_ptr, rows, j, V, dyt.T)
-    store_if_wanted(dinitial_ptr, state, dSt.T, inside)
+        store_rows(outputs.o, rows, j, V, (beta * dyt).T)
+        store_rows(outputs.u, rows, j, V, dyt.T)
+    store_if_wanted(outputs.final, state, dSt.T, inside)
+
+
+class Kept(NamedTuple):
+    do: Tensor
+    u: Tensor
+    dy: Tensor
+    states: Tensor
+    dnext: Tensor  # each chunk's dS′, under the number of its S
 
 
 @jit
 def through_states(
-    value_ptrs: tl.tuple,
-    state_ptrs: tl.tuple,
-    rows: tl.tuple,
+    kept: tl.tuple,
+    rows: Rows,
     number: tl.tensor,
     i: tl.tensor,
     zeros: tl.tensor,
@@ -112,25 +118,23 @@ def through_states(
     STAGES: tl.constexpr,
 ) -> Any:
     """For the features i of the keys: `do @ S.T`, `dy @ S.T` and `u @ dS.T`."""
-    do_ptr, dy_ptr, u_ptr = value_ptrs
-    DOT: tl.constexpr = do_ptr.dtype.element_ty
+    DOT: tl.constexpr = kept.do.dtype.element_ty
     do_S, dy_S, u_dS = zeros, zeros, zeros
     for block in tl.range(0, V, BV, num_stages=STAGES):
         j = block + tl.arange(0, BV)
         state, inside = state_tile(number, j, i, V, K)
-        St, dSt = load_operand(state_ptrs[0], state, inside), load_operand(state_ptrs[1], state, inside)
-        do_S += matmul(load_rows(do_ptr, rows, j, V), St, DOT)
-        dy_S += matmul(load_rows(dy_ptr, rows, j, V), St, DOT)
-        u_dS += matmul(load_rows(u_ptr, rows, j, V), dSt, DOT)
+        St, dSt = load_operand(kept.states, state, inside), load_operand(kept.dnext, state, inside)
+        do_S += matmul(load_rows(kept.do, rows, j, V), St, DOT)
+        dy_S += matmul(load_rows(kept.dy, rows, j, V), St, DOT)
+        u_dS += matmul(load_rows(kept.u, rows, j, V), dSt, DOT)
     return do_S, dy_S, u_dS
 
 
 @jit(do_not_specialize=["N", "T"])
 def delta_rule_bwd_inputs_kernel(
-    input_ptrs: tl.tuple,
-    value_ptrs: tl.tuple,
-    state_ptrs: tl.tuple,
-    gradient_ptrs: tl.tuple,
+    inputs: tl.tuple,
+    kept: tl.tuple,
+    gradients: tl.tuple,
     cu_seqlens: tl.tensor,
     scale: tl.float64,
     N: tl.int64,
@@ -145,51 +149,78 @@ def delta_rule_bwd_inputs_kernel(
     STAGES: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
-    q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr = input_ptrs
-    do_ptr, dy_ptr, u_ptr = value_ptrs
-    dq_ptr, dk_ptr, dg_ptr, dbeta_ptr = gradient_ptrs
-    DOT: tl.constexpr = v_ptr.dtype.element_ty
+    DOT: tl.constexpr = inputs.v.dtype.element_ty
     rows, number, is_empty = own_chunk(cu_seqlens, N, T, H, C)
     if is_empty:
         return
     keys, t = key_rows(rows, GROUP), tl.arange(0, C)
-    beta = load_scalars(beta_ptr, rows, ACC)
-    f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
+    beta = load_scalars(inputs.beta, rows, ACC)
+    f, E, z, tau = chunk_factors(inputs.g, rows, C, ACC)
 
-    Z = scale.to(ACC) * E * pairwise_dots(do_ptr, u_ptr, rows, V, BV, DOT, ACC)
-    faded = tl.where(t[:, None] > t[None, :], -E * pairwise_dots(dy_ptr, u_ptr, rows, V, BV, DOT, ACC), 0)
-    by_rate = faded * pairwise_dots(k_ptr, k_ptr, keys, K, BK, DOT, ACC)
+    Z = scale.to(ACC) * E * pairwise_dots(kept.do, kept.u, rows, V, BV, DOT, ACC)
+    faded = tl.where(t[:, None] > t[None, :], -E * pairwise_dots(kept.dy, kept.u, rows, V, BV, DOT, ACC), 0)
+    by_rate = faded * pairwise_dots(inputs.k, inputs.k, keys, K, BK, DOT, ACC)
     dbeta = tl.sum(by_rate, axis=1)
-    pairs = beta[:, None] * by_rate + Z * pairwise_dots(q_ptr, k_ptr, keys, K, BK, DOT, ACC)
+    pairs = beta[:, None] * by_rate + Z * pairwise_dots(inputs.q, inputs.k, keys, K, BK, DOT, ACC)
     dg = crossing_pairs(pairs, DOT)
     Z, Y = as_operand(Z, DOT), as_operand(beta[:, None] * faded, DOT)
     for block in tl.static_range((V + BV - 1) // BV):
         j = block * BV + tl.arange(0, BV)
-        dbeta += tl.sum(load_rows(dy_ptr, rows, j, V).to(ACC) * load_rows(v_ptr, rows, j, V), axis=1)
+        dbeta += tl.sum(load_rows(kept.dy, rows, j, V).to(ACC) * load_rows(inputs.v, rows, j, V), axis=1)
 
     reads, writes = tl.zeros([C], ACC), tl.zeros([C], ACC)
     zeros = tl.zeros([C, BK], ACC) + 0 * scale.to(ACC)  # see "When the compiler is wrong"
     for block in tl.range(0, K, BK, num_stages=1):
         i = block + tl.arange(0, BK)
-        q, k = load_rows(q_ptr, keys, i, K), load_rows(k_ptr, keys, i, K)
-        do_S, dy_S, u_dS = through_states(value_ptrs, state_ptrs, rows, number, i, zeros, K, V, BV, STAGES)
+        q, k = load_rows(inputs.q, keys, i, K), load_rows(inputs.k, keys, i, K)
+        do_S, dy_S, u_dS = through_states(kept, rows, number, i, zeros, K, V, BV, STAGES)
         dq, erased, dk = scale.to(ACC) * f[:, None] * do_S, f[:, None] * dy_S, z[:, None] * u_dS
         p = tl.sum(erased * k, axis=1)
         dbeta -= p
         reads += tl.sum(dq * q, axis=1) - beta * p
         writes += tl.sum(dk * k, axis=1)
         dk -= beta[:, None] * erased
-        store_rows(dq_ptr, rows, i, K, dq + matmul(Z, k, DOT))
+        store_rows(gradients.q, rows, i, K, dq + matmul(Z, k, DOT))
         dk = dk + matmul(Z.T, q, DOT) + matmul(Y, k, DOT) + matmul(Y.T, k, DOT)
-        store_rows(dk_ptr, rows, i, K, dk)
-    dg += crossing_ends(reads, writes) + tau * state_dot(state_ptrs, number, K * V, ACC)
-    store_scalars(dg_ptr, rows, dg)
-    store_scalars(dbeta_ptr, rows, dbeta)
+        store_rows(gradients.k, rows, i, K, dk)
+    dg += crossing_ends(reads, writes) + tau * state_dot(kept.states, kept.dnext, number, K * V, ACC)
+    store_scalars(gradients.g, rows, dg)
+    store_scalars(gradients.beta, rows, dbeta)
 
 
-def reverse_tiles(k: Tensor, v: Tensor) -> Tiles:
-    tiles = carrying_tiles(k, v)
-    return tiles._replace(BV=128, warps=8) if is_tuned(k, v) and k.shape[3] == 128 <= v.shape[3] else tiles
+def reversed_chain(forward: Chain, do: Tensor, alone: bool) -> Chain:
+    k, tiles = forward.inputs.k, forward.tiles
+    if alone and is_tuned(k, do) and k.shape[3] == 128 <= do.shape[3]:
+        tiles = tiles._replace(BV=128, warps=8)
+    inputs = forward.inputs._replace(v=do)
+    return forward._replace(kernel=delta_rule_bwd_states_kernel, inputs=inputs, tiles=tiles, reverse=True)
+
+
+def run_both_chains(
+    forward: Chain, plan: Plan, initial: Tensor | None, do: Tensor, dfinal: Tensor | None, into: Outputs
+) -> Kept:
+    """`into` has the places for dv and for the initial state's gradient."""
+    k, v = forward.inputs.k, forward.inputs.v
+    u, dy = (torch.empty_like(v, dtype=operand_dtype(v)) for _ in range(2))
+    states, dstates = (allocate_states(k, v, plan.N, forward.tiles.C) for _ in range(2))
+    overlap = plan.cu_seqlens is not None and plan.cut_from is None
+    backward = reversed_chain(forward, do, alone=not overlap)
+    go_back = functools.partial(run_chunks, backward, plan, initial=dfinal, into=into._replace(u=dy, states=dstates))
+    go_forth = functools.partial(run_chunks, forward, plan, initial=initial, into=Outputs(u=u, states=states))
+    if overlap:
+        side_by_side(v, go_back, go_forth)
+    else:
+        go_back()
+        go_forth()
+    return Kept(do, u, dy, states, dnext=dstates[1:])
+
+
+def launch_delta_gradients(inputs: DeltaInputs, kept: Kept, gradients: DeltaInputs, plan: Plan, scale: float) -> None:
+    k, v = inputs.k, inputs.v
+    tiles = block_tiles(k, v)
+    delta_rule_bwd_inputs_kernel[(plan.slots(tiles.C) * v.shape[2],)](
+        inputs, kept, gradients, plan.cu_seqlens, scale, plan.N, plan.T, group_size(k, v), **tiles.constants(k, v)
+    )
 
 
 def key_gradient(x: Tensor, by_value_head: Tensor, options: Delta) -> Tensor:
@@ -214,33 +245,22 @@ def delta_backward(
     wanted: list[bool],
     options: Delta,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    (wants_q, wants_k, _, wants_g, wants_beta, _), scale = wanted, options.scale
+    wants_q, wants_k, wants_v, wants_g, wants_beta, wants_initial = wanted
     needs_states = wants_q or wants_k or wants_g or wants_beta
-    dv, dg, dbeta, dinitial = allocate_gradients([v, g, beta, initial], [wanted[2], wants_g, needs_states, wanted[5]])
-    dq, dk = (v.new_empty((*v.shape[:3], k.shape[3]) if needs_states else 0, dtype=operand_dtype(v)) for _ in range(2))
+    dv, dg, dbeta, dinitial = allocate_gradients([v, g, beta, initial], [wants_v, wants_g, needs_states, wants_initial])
+    by_value_head = (*v.shape[:3], k.shape[3]) if needs_states else 0
+    dq, dk = (v.new_empty(by_value_head, dtype=operand_dtype(v)) for _ in range(2))
     if not is_traced(v):
-        keys, bounds = queries_and_keys(q, k, options), contiguous(cu_seqlens)
-        v, g, beta, do = v.contiguous(), contiguous(g), beta.contiguous(), do.contiguous()
-        N, prepared = count_sequences(v, bounds), prepare(*keys, v, g, beta, bounds, scale)
-        u, dy = (torch.empty_like(v, dtype=operand_dtype(v)) if needs_states else None for _ in range(2))
-        states, dstates = (allocate_states(k, v, N) if needs_states else None for _ in range(2))
-        back = delta_rule_bwd_states_kernel, (*keys, do), prepared, dfinal, (*unless_empty(dv, dinitial), dy, dstates)
-        forth = delta_rule_fwd_states_kernel, (*keys, v), prepared, initial, (None, None, u, states)
-        overlap, tiles = needs_states and bounds is not None, carrying_tiles(k, v)
-        go_back = functools.partial(carry, *back, bounds, scale, tiles if overlap else reverse_tiles(k, v))
-        go_forth = functools.partial(carry, *forth, bounds, scale, tiles)
-        if overlap:
-            side_by_side(v, go_back, go_forth)
-        else:
-            go_back()
-            if needs_states:
-                go_forth()
+        inputs = for_kernels(DeltaInputs(q, k, v, g, beta), options)
+        forward = delta_chain(prepare(inputs, cu_seqlens, options.scale), options.scale)
+        plan = plan_chunks(forward, cu_seqlens, options.segment)
+        into = Outputs(*unless_empty(dv, dinitial))
         if needs_states:
-            tiles, gradients = block_tiles(k, v), (dq, dk, *unless_empty(dg), dbeta)
-            pointers = (*keys, v, g, beta), (do, dy, u), (states, dstates), gradients, bounds
-            delta_rule_bwd_inputs_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
-                *pointers, scale, N, v.shape[1], group_size(k, v), **tiles.constants(k, v)
-            )
+            kept = run_both_chains(forward, plan, initial, do.contiguous(), dfinal, into)
+            gradients = DeltaInputs(dq, dk, dv, dg if wants_g else None, dbeta)
+            launch_delta_gradients(inputs, kept, gradients, plan, options.scale)
+        else:
+            run_chunks(reversed_chain(forward, do.contiguous(), alone=True), plan, initial=dfinal, into=into)
     if needs_states:
         dq, dk = key_gradient(q, dq, options), key_gradient(k, dk, options)
     clear_tail(cu_seqlens, dq, dk, dv, dg, dbeta)
@@ -258,7 +278,7 @@ def delta_by_chunks(
     cu_seqlens: Tensor | None,
     options: Delta,
 ) -> tuple[Tensor, Tensor]:
-    return run_delta((q, k, v, g, beta), initial, cu_seqlens, options)
+    return run_delta(DeltaInputs(q, k, v, g, beta), initial, cu_seqlens, options)
 
 
 DELTA_INPUTS = "q", "k", "v", "g", "beta", "initial"
@@ -273,9 +293,15 @@ def delta_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dic
 
 
 def checked_delta(
-    forward: Any, inputs: tuple[Any, ...], initial: Tensor | None, cu_seqlens: Tensor | None, *asked: Any
+    forward: Any,
+    inputs: DeltaInputs,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float | None,
+    normalise: bool,
+    keep_final: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    (q, k, v, g, beta), (scale, normalise, keep_final) = inputs, asked
+    q, k, v, g, beta = inputs
     require_recurrence({"q": q, "k": k}, v, initial, cu_seqlens, grouped=True)
     require_scalars(v, beta=beta, **({} if g is None else {"g": g}))
     require_flag("use_qk_l2norm_in_kernel", normalise)
@@ -320,7 +346,7 @@ def chunk_gated_delta_rule(
         The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
     """
     asked = scale, use_qk_l2norm_in_kernel, output_final_state
-    return checked_delta(delta_by_chunks, (q, k, v, g, beta), initial_state, cu_seqlens, *asked)
+    return checked_delta(delta_by_chunks, DeltaInputs(q, k, v, g, beta), initial_state, cu_seqlens, *asked)
 
 
 def chunk_delta_rule(
@@ -337,4 +363,4 @@ def chunk_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_gated_delta_rule` with no decay."""
     asked = scale, use_qk_l2norm_in_kernel, output_final_state
-    return checked_delta(delta_by_chunks, (q, k, v, None, beta), initial_state, cu_seqlens, *asked)
+    return checked_delta(delta_by_chunks, DeltaInputs(q, k, v, None, beta), initial_state, cu_seqlens, *asked)

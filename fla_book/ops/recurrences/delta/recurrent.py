@@ -8,7 +8,7 @@ from torch import Tensor
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.varlen import clear_tail, count_sequences, sequence_bounds
 from fla_book.ops.recurrences.delta.backward import DELTA_INPUTS, checked_delta, delta_gradients
-from fla_book.ops.recurrences.delta.forward import NORM_EPS, Delta, group_size
+from fla_book.ops.recurrences.delta.forward import NORM_EPS, Delta, DeltaInputs, group_size
 from fla_book.ops.recurrences.delta.reference import chunk_delta_rule_ref, chunk_gated_delta_rule_ref
 from fla_book.ops.recurrences.states import allocate_outputs, state_tile, states_or_none
 from fla_book.runtime import (
@@ -112,7 +112,7 @@ def fused_recurrent_gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_gated_delta_rule` one token at a time, for decoding. Its backward pass is the chunked one."""
     asked = scale, use_qk_l2norm_in_kernel, output_final_state
-    return checked_delta(delta_by_steps, (q, k, v, g, beta), initial_state, cu_seqlens, *asked)
+    return checked_delta(delta_by_steps, DeltaInputs(q, k, v, g, beta), initial_state, cu_seqlens, *asked)
 
 
 def fused_recurrent_delta_rule(
@@ -129,7 +129,7 @@ def fused_recurrent_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_recurrent_gated_delta_rule` with no decay."""
     asked = scale, use_qk_l2norm_in_kernel, output_final_state
-    return checked_delta(delta_by_steps, (q, k, v, None, beta), initial_state, cu_seqlens, *asked)
+    return checked_delta(delta_by_steps, DeltaInputs(q, k, v, None, beta), initial_state, cu_seqlens, *asked)
 
 
 def fused_recurrent_gated_delta_rule_ref(

@@ -1,17 +1,25 @@
 # Extracted from chapters/4_dplr/05_dplr_backward.py. Edit there, and run `fla-book extract`.
 """The DPLR rule's chunked backward pass."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fla_book.ops.common.memory import load_operand, slot_and_channels
 from fla_book.ops.common.numerics import as_operand, matmul, operand_dtype, quick_exp
-from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, find_chunk
+from fla_book.ops.common.varlen import clear_tail, count_sequences, find_chunk
 from fla_book.ops.recurrences.chunks import chunk_rows, load_rows
 from fla_book.ops.recurrences.decay import clamp_decay
-from fla_book.ops.recurrences.dplr.forward import Dplr, dplr_tiles, is_bounded, root_if_bounded, scale_queries
+from fla_book.ops.recurrences.dplr.forward import (
+    Dplr,
+    DplrInputs,
+    dplr_chain,
+    dplr_tiles,
+    is_bounded,
+    root_if_bounded,
+    scale_queries,
+)
 from fla_book.ops.recurrences.dplr.weights import (
     load_stack,
     pairs,
@@ -23,35 +31,29 @@ from fla_book.ops.recurrences.dplr.weights import (
     store_stack,
     total_decay,
 )
-from fla_book.ops.recurrences.segments import PROGRAMS, SHORTEST, carry_in_stretches, in_one_row
-from fla_book.ops.recurrences.states import allocate_outputs, boundary, state_tile, upstream_of
-from fla_book.ops.recurrences.tiles import Tiles, tile_side
-from fla_book.runtime import (
-    Call,
-    allocate,
-    allocate_gradients,
-    cdiv,
-    check_bounds,
-    contiguous,
-    is_traced,
-    jit,
-    operator,
-    unless_empty,
+from fla_book.ops.recurrences.driver import Outputs, plan_chunks, run_chunks
+from fla_book.ops.recurrences.segments import Plan, most_cuts
+from fla_book.ops.recurrences.states import (
+    allocate_outputs,
+    allocate_states,
+    boundary,
+    count_boundaries,
+    state_tile,
+    upstream_of,
 )
+from fla_book.ops.recurrences.tiles import Tiles, tile_side
+from fla_book.runtime import Call, allocate_gradients, cdiv, check_bounds, is_traced, jit, operator, unless_empty
 from fla_book.runtime.stand_ins import tl
-
-
-def count_boundaries(k: Tensor, v: Tensor, N: Any) -> int:
-    return v.shape[0] * v.shape[1] // dplr_tiles(k, v).C + 2 * N
 
 
 def allocate_saved(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, options: Dplr) -> tuple[Tensor, Tensor, Tensor]:
     """X, u and the transposed states, which are empty unless a backward pass will follow."""
-    (B, T, H, V), C = v.shape, dplr_tiles(k, v).C
-    narrow, wide = (v.dtype, operand_dtype(v)) if options.saving else (None, None)
-    cuts = B * T // options.segment if options.segment else torch.sym_min(PROGRAMS // max(H, 1), B * T // SHORTEST)
-    states = count_boundaries(k, v, count_sequences(v, cu_seqlens) + cuts), H, V, k.shape[3]
-    return allocate(v, (B, T, H, C), narrow), allocate(v, v.shape, wide), allocate(v, states, wide)
+    if not options.saving:
+        return v.new_empty(0), v.new_empty(0), v.new_empty(0)
+    C, most_segments = dplr_tiles(k, v).C, count_sequences(v, cu_seqlens) + most_cuts(v, options.segment)
+    X = v.new_empty(*v.shape[:3], C)
+    u = v.new_empty(v.shape, dtype=operand_dtype(v))
+    return X, u, allocate_states(k, v, most_segments, C)
 
 
 @jit
@@ -117,11 +119,19 @@ def strong_gradients(chunk: tl.tuple, tau: tl.tensor, DOT: tl.constexpr) -> Any:
     return dq_hat, dk_hat, dw
 
 
+class Chained(NamedTuple):
+    do: Tensor
+    u: Tensor
+    du: Tensor
+    states: Tensor
+    dstates: Tensor
+
+
 @jit(do_not_specialize=["N", "T"])
 def dplr_chunk_bwd_inputs_kernel(
-    input_ptrs: tl.tuple,
-    chain_ptrs: tl.tuple,
-    gradient_ptrs: tl.tuple,
+    inputs: tl.tuple,
+    chained: tl.tuple,
+    gradients: tl.tuple,
     cu_seqlens: tl.tensor,
     scale: tl.float64,
     N: tl.int64,
@@ -137,22 +147,19 @@ def dplr_chunk_bwd_inputs_kernel(
     STAGES: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
-    q_ptr, k_ptr, v_ptr, a_ptr, b_ptr, w_ptr = input_ptrs
-    u_ptr, do_ptr, du_ptr, states_ptr, dstates_ptr = chain_ptrs
-    dq_ptr, dk_ptr, da_ptr, db_ptr, dw_ptr = gradient_ptrs
-    DOT: tl.constexpr = v_ptr.dtype.element_ty
+    DOT: tl.constexpr = inputs.v.dtype.element_ty
     program, i = slot_and_channels(K, BK)
     n, _, start, end = find_chunk(program // H, cu_seqlens, N, T, C)
     if start == end:
         return
     h, j = program % H, tl.arange(0, BV)
     rows, before = stack_rows(start, end, h, H, C), boundary(start, n, h, H, C) * K * V
-    q_hat, k_hat = load_stack(a_ptr, q_ptr, rows, i, K), load_stack(b_ptr, k_ptr, rows, i, K)
-    w = load_rows(w_ptr, chunk_rows(start, end, h, H, C), i, K)
+    q_hat, k_hat = load_stack(inputs.a, inputs.q, rows, i, K), load_stack(inputs.b, inputs.k, rows, i, K)
+    w = load_rows(inputs.w, chunk_rows(start, end, h, H, C), i, K)
     at, inside = state_tile(0, j, i, V, K)
-    St, dSt = load_operand(states_ptr + before, at, inside), load_operand(dstates_ptr + before, at, inside)
-    dSt_next = load_operand(dstates_ptr + before + H * K * V, at, inside)
-    v_hat, do_hat = load_stack(u_ptr, v_ptr, rows, j, V), load_stack(du_ptr, do_ptr, rows, j, V)
+    St, dSt = load_operand(chained.states + before, at, inside), load_operand(chained.dstates + before, at, inside)
+    dSt_next = load_operand(chained.dstates + before + H * K * V, at, inside)
+    v_hat, do_hat = load_stack(chained.u, inputs.v, rows, j, V), load_stack(chained.du, chained.do, rows, j, V)
 
     total = total_decay(w if HINTED else clamp_decay(w), DOT, ACC)
     bounded, dW = is_bounded(total, start, end, C, LIMIT), as_operand(pairs(do_hat, v_hat, False, DOT), DOT)
@@ -161,45 +168,22 @@ def dplr_chunk_bwd_inputs_kernel(
         dq_hat, dk_hat, dw = bounded_gradients(chunk, root_if_bounded(total, bounded), DOT)
     else:
         dq_hat, dk_hat, dw = strong_gradients(chunk, quick_exp(total), DOT)
-    store_stack(da_ptr, dq_ptr, rows, i, K, scale_queries(dq_hat, scale, ACC))
-    store_stack(db_ptr, dk_ptr, rows, i, K, dk_hat)
-    store_stack(dw_ptr, None, rows, i, K, dw)
+    store_stack(gradients.a, gradients.q, rows, i, K, scale_queries(dq_hat, scale, ACC))
+    store_stack(gradients.b, gradients.k, rows, i, K, dk_hat)
+    store_stack(gradients.w, None, rows, i, K, dw)
 
 
-def launch_gradients(
-    inputs: tuple[Tensor, ...],
-    chain: tuple[Tensor | None, ...],
-    gradients: tuple[Tensor | None, ...],
-    cu_seqlens: Tensor | None,
-    options: Dplr,
+def launch_dplr_gradients(
+    inputs: DplrInputs, chained: Chained, gradients: DplrInputs, plan: Plan, options: Dplr
 ) -> None:
-    k, v = inputs[1:3]
-    (_, T, H, K), C = k.shape, dplr_tiles(k, v).C
+    k, v = inputs.k, inputs.v
+    _, _, H, K = k.shape
+    C = dplr_tiles(k, v).C
     tiles = Tiles(C, tile_side(K, 64 if C == 32 else 32), tile_side(v.shape[3]), stages=1, warps=4)
     constants = tiles.constants(k, v) | {"LIMIT": options.limit, "HINTED": options.hinted}
-    dplr_chunk_bwd_inputs_kernel[(count_slots(v, cu_seqlens, tiles.C) * H * cdiv(K, tiles.BK),)](
-        inputs, chain, gradients, cu_seqlens, options.scale, count_sequences(v, cu_seqlens), T, **constants
+    dplr_chunk_bwd_inputs_kernel[(plan.slots(C) * H * cdiv(K, tiles.BK),)](
+        inputs, chained, gradients, plan.cu_seqlens, options.scale, plan.N, plan.T, **constants
     )
-
-
-def run_dplr_backward(
-    inputs: tuple[Tensor, ...],
-    saved: tuple[Tensor, ...],
-    upstream: tuple[Any, ...],
-    gradients: tuple[Any, ...],
-    cu_seqlens: Tensor | None,
-    options: Dplr,
-) -> None:
-    """From X, u and the states, and from do and dfinal, fill the gradients of the inputs and the initial state."""
-    (q, k, _, a, b, w), (X, u, states), (do, dfinal) = inputs, saved, upstream
-    dq, dk, dv, da, db, dw, dinitial = gradients
-    of_keys = dq, dk, da, db, dw
-    du, dstates = (torch.empty_like(each) if any(x is not None for x in of_keys) else None for each in (u, states))
-    outputs = dv, dinitial, du, dstates
-    bounds = carry_in_stretches((q, k, do, a, b, w), X, dfinal, outputs, cu_seqlens, options, reverse=True)
-    if du is not None:
-        inputs = inputs if bounds is None else in_one_row(inputs)
-        launch_gradients(inputs, (u, do, du, states, dstates), of_keys, bounds, options)
 
 
 @operator
@@ -218,13 +202,12 @@ def dplr(
     o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
     X, u, states = allocate_saved(k, v, cu_seqlens, options)
     if not is_traced(v):
-        inputs, outputs = tuple(each.contiguous() for each in (q, k, v, a, b, w)), unless_empty(o, final, u, states)
-        bounds = carry_in_stretches(
-            inputs, unless_empty(X)[0], initial, tuple(outputs), contiguous(cu_seqlens), options
-        )
+        chain = dplr_chain(DplrInputs(*(each.contiguous() for each in (q, k, v, a, b, w))), options)
+        plan = plan_chunks(chain, cu_seqlens, options.segment)
+        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final, states, u, X)))
         clear_tail(cu_seqlens, o)
         if options.saving:
-            states[count_boundaries(k, v, count_sequences(v, bounds)) :].zero_()
+            states[count_boundaries(v, plan.N, chain.tiles.C) :].zero_()
     return o, final, X, u, states
 
 
@@ -246,13 +229,23 @@ def dplr_backward(
     wanted: list[bool],
     options: Dplr,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    gradients: Any = tuple(allocate_gradients([q, k, v, a, b, w, initial], wanted))
-    if not is_traced(v):
-        inputs, upstream = tuple(each.contiguous() for each in (q, k, v, a, b, w)), (do.contiguous(), dfinal)
-        results = tuple(unless_empty(*gradients))
-        run_dplr_backward(inputs, (X, u, states), upstream, results, contiguous(cu_seqlens), options)
-        clear_tail(cu_seqlens, *gradients[:6])
-    return gradients
+    results: Any = tuple(allocate_gradients([q, k, v, a, b, w, initial], wanted))
+    if is_traced(v):
+        return results
+    *of_tokens, dinitial = unless_empty(*results)
+    gradients = DplrInputs._make([*of_tokens, None])
+    inputs, do = DplrInputs(*(each.contiguous() for each in (q, k, v, a, b, w))), do.contiguous()
+    chain = dplr_chain(inputs._replace(v=do, X=X), options, reverse=True)
+    plan = plan_chunks(chain, cu_seqlens, options.segment)
+    into = Outputs(o=gradients.v, final=dinitial)
+    if all(each is None for each in (gradients.q, gradients.k, gradients.a, gradients.b, gradients.w)):
+        run_chunks(chain, plan, initial=dfinal, into=into)
+    else:
+        du, dstates = torch.empty_like(u), torch.empty_like(states)
+        run_chunks(chain, plan, initial=dfinal, into=into._replace(u=du, states=dstates))
+        launch_dplr_gradients(inputs, Chained(do, u, du, states, dstates), gradients, plan, options)
+    clear_tail(cu_seqlens, *results[:6])
+    return results
 
 
 DPLR_INPUTS = "q", "k", "v", "a", "b", "w", "initial"

@@ -1,13 +1,13 @@
 # Extracted from chapters/4_dplr/04_dplr_rule.py. Edit there, and run `fla-book extract`.
 """The DPLR rule's chunked forward pass."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.numerics import as_operand, dither_to_bfloat16, matmul, quick_exp
-from fla_book.ops.common.varlen import count_sequences, sequence_bounds
+from fla_book.ops.common.varlen import sequence_bounds
 from fla_book.ops.recurrences.chunks import chunk_rows, load_rows
 from fla_book.ops.recurrences.decay import clamp_decay
 from fla_book.ops.recurrences.dplr.weights import (
@@ -19,10 +19,11 @@ from fla_book.ops.recurrences.dplr.weights import (
     strong_weights,
     total_decay,
 )
-from fla_book.ops.recurrences.states import boundary, keep_state, state_tile, states_or_none
+from fla_book.ops.recurrences.driver import Chain
+from fla_book.ops.recurrences.states import boundary, keep_state, state_tile
 from fla_book.ops.recurrences.tiles import Tiles, is_tuned, tile_side
 from fla_book.ops.recurrences.triangular.inverse import invert
-from fla_book.runtime import cdiv, jit
+from fla_book.runtime import jit
 from fla_book.runtime.stand_ins import tl
 
 
@@ -42,7 +43,7 @@ def limit_and_hint(lower_bound: float | None) -> tuple[float, bool]:
 
 @jit
 def is_bounded(total: tl.tensor, start: tl.tensor, stop: tl.tensor, C: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
-    """For each feature. A NaN is not mild."""
+    """For each feature. A NaN is not bounded."""
     return total >= LIMIT * tl.minimum(stop - start, C).to(tl.float32)
 
 
@@ -64,6 +65,16 @@ def invert_corner(W: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
     return tl.join(tl.join(X, zeros), tl.join(zeros, zeros)).permute(2, 0, 3, 1).reshape(2 * C, 2 * C)
 
 
+class DplrInputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    a: Tensor
+    b: Tensor
+    w: Tensor
+    X: Tensor | None = None
+
+
 @jit
 def scale_queries(stack: tl.tensor, scale: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
     _, top = stack_index(stack.shape[0] // 2)
@@ -72,18 +83,14 @@ def scale_queries(stack: tl.tensor, scale: tl.tensor, ACC: tl.constexpr) -> tl.t
 
 @jit(do_not_specialize=["given", "T"])
 def dplr_chunk_kernel(
-    input_ptrs: tl.tuple,
-    X_ptr: tl.tensor,
+    inputs: tl.tuple,
     initial_ptr: tl.tensor,
-    output_ptrs: tl.tuple,
+    outputs: tl.tuple,
     cu_seqlens: tl.tensor,
     scale: tl.float64,
     given: tl.int64,
     T: tl.int64,
     COLUMNS: tl.constexpr,
-    REVERSE: tl.constexpr,
-    LIMIT: tl.constexpr,
-    HINTED: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
@@ -92,11 +99,12 @@ def dplr_chunk_kernel(
     BV: tl.constexpr,
     STAGES: tl.constexpr,
     ACC: tl.constexpr,
+    REVERSE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    HINTED: tl.constexpr,
     HOIST: tl.constexpr = False,
 ) -> None:
-    q_ptr, k_ptr, v_ptr, a_ptr, b_ptr, w_ptr = input_ptrs
-    o_ptr, final_ptr, u_ptr, states_ptr = output_ptrs
-    DOT: tl.constexpr = v_ptr.dtype.element_ty
+    DOT: tl.constexpr = inputs.v.dtype.element_ty
     head, j = slot_and_channels(COLUMNS, BV)
     n, h, i = head // H, head % H, tl.arange(0, BK)
     first, stop = sequence_bounds(cu_seqlens, n, T)
@@ -105,13 +113,13 @@ def dplr_chunk_kernel(
     chunks, top = tl.cdiv(stop - first, C), stack_index(C)[1]
     if not REVERSE:
         for spare in range(first // C + chunks, stop // C + 2):
-            keep_state(states_ptr, boundary(spare * C, n, h, H, C), St, j, K, V)
+            keep_state(outputs.states, boundary(spare * C, n, h, H, C), St, j, K, V)
     for c in tl.range(0, chunks, num_stages=STAGES, disable_licm=not HOIST):
         start = first + (chunks - 1 - c if REVERSE else c) * C
         rows = stack_rows(start, stop, h, H, C)
-        q_hat, k_hat = load_stack(a_ptr, q_ptr, rows, i, K), load_stack(b_ptr, k_ptr, rows, i, K)
-        v, w = load_stack(None, v_ptr, rows, j, V), load_rows(w_ptr, chunk_rows(start, stop, h, H, C), i, K)
-        keep_state(states_ptr, boundary(start, n, h, H, C) + REVERSE * H, St, j, K, V)
+        q_hat, k_hat = load_stack(inputs.a, inputs.q, rows, i, K), load_stack(inputs.b, inputs.k, rows, i, K)
+        v, w = load_stack(None, inputs.v, rows, j, V), load_rows(inputs.w, chunk_rows(start, stop, h, H, C), i, K)
+        keep_state(outputs.states, boundary(start, n, h, H, C) + REVERSE * H, St, j, K, V)
 
         total = total_decay(w if HINTED else clamp_decay(w), DOT, ACC)
         bounded, q_hat = is_bounded(total, start, stop, C, LIMIT), scale_queries(q_hat, scale, ACC)
@@ -122,20 +130,20 @@ def dplr_chunk_kernel(
             W, fq, zk = strong_weights(q_hat, k_hat, w, REVERSE, DOT)
             root = tl.full([BK], 1, ACC)
         if REVERSE:
-            fq, zk, X = zk, fq, load_stack(X_ptr, None, rows, tl.arange(0, 2 * C), C).T
+            fq, zk, X = zk, fq, load_stack(inputs.X, None, rows, tl.arange(0, 2 * C), C).T
         else:
             X = invert_corner(W, DOT)
-            store_stack(X_ptr, None, rows, tl.arange(0, 2 * C), C, X)
+            store_stack(outputs.X, None, rows, tl.arange(0, 2 * C), C, X)
 
         Wt = as_operand(W, DOT).T
         ot = matmul(root[None, :] * St, fq.T, DOT) + matmul(v.T, Wt, DOT)
         ut = as_operand(matmul(ot, X.T, DOT), DOT)
         ot += matmul(ut, Wt, DOT)
-        store_stack(u_ptr, o_ptr, rows, j, V, tl.where(top[None, :], ut, as_operand(ot, DOT)).T)
+        store_stack(outputs.u, outputs.o, rows, j, V, tl.where(top[None, :], ut, as_operand(ot, DOT)).T)
         St = quick_exp(total)[None, :] * St + root[None, :] * matmul(ut + v.T, zk, DOT)
     if REVERSE:
-        keep_state(states_ptr, boundary(first, n, h, H, C), St, j, K, V)
-    store_if_wanted(final_ptr, state, St.T, inside)
+        keep_state(outputs.states, boundary(first, n, h, H, C), St, j, K, V)
+    store_if_wanted(outputs.final, state, St.T, inside)
 
 
 def dplr_tiles(k: Tensor, v: Tensor, reverse: bool = False) -> Tiles:
@@ -147,22 +155,6 @@ def dplr_tiles(k: Tensor, v: Tensor, reverse: bool = False) -> Tiles:
     return Tiles(16, BK, tile_side(v.shape[3], 32), stages, warps)
 
 
-def carry_dplr(
-    inputs: tuple[Tensor, ...],
-    X: Tensor | None,
-    initial: Tensor | None,
-    outputs: tuple[Tensor | None, ...],
-    cu_seqlens: Tensor | None,
-    options: Dplr,
-    reverse: bool = False,
-    **changes: Any,
-) -> None:
-    """From contiguous q, k, v, a, b and w, fill o, the final state, u and the chunks' states. Any may be None."""
-    k, v = inputs[1:3]
-    N, (_, T, H, V) = count_sequences(v, cu_seqlens), v.shape
-    columns, (initial, given) = V if initial is None else initial.shape[3], states_or_none(initial, v)
-    constants = dplr_tiles(k, v, reverse).constants(k, v)
-    constants |= {"LIMIT": options.limit, "HINTED": options.hinted} | changes
-    dplr_chunk_kernel[(N * H * cdiv(columns, constants["BV"]),)](
-        inputs, X, initial, outputs, cu_seqlens, options.scale, given, T, columns, reverse, **constants
-    )
+def dplr_chain(inputs: DplrInputs, options: Dplr, reverse: bool = False) -> Chain:
+    constants = {"REVERSE": reverse, "LIMIT": options.limit, "HINTED": options.hinted}
+    return Chain(dplr_chunk_kernel, inputs, options.scale, dplr_tiles(inputs.k, inputs.v, reverse), constants, reverse)

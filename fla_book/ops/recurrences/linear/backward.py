@@ -1,22 +1,22 @@
 # Extracted from chapters/2_linear_attention/04_linear_attention_backward.py. Edit there, and run `fla-book extract`.
 """Linear attention's backward pass, and its operator."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fla_book.ops.common.memory import load_operand
 from fla_book.ops.common.numerics import matmul
-from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots
+from fla_book.ops.common.varlen import clear_tail
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence, require_scalars
 from fla_book.ops.recurrences.chunks import load_rows, own_chunk, pairwise_dots, store_scalars
 from fla_book.ops.recurrences.decay import chunk_factors, crossing_ends, crossing_pairs
-from fla_book.ops.recurrences.linear.forward import attend
-from fla_book.ops.recurrences.states import allocate_outputs, state_dot, state_tile, upstream_of
-from fla_book.ops.recurrences.tiles import allocate_states, block_tiles
+from fla_book.ops.recurrences.driver import Outputs, plan_chunks, run_chunks
+from fla_book.ops.recurrences.linear.forward import LinearInputs, linear_chain
+from fla_book.ops.recurrences.states import allocate_outputs, allocate_states, state_dot, state_tile, upstream_of
+from fla_book.ops.recurrences.tiles import block_tiles
 from fla_book.runtime import (
     Call,
-    all_contiguous,
     allocate_gradients,
     by_narrow_heads,
     check_bounds,
@@ -32,7 +32,10 @@ from fla_book.runtime.stand_ins import tl
 
 @jit(do_not_specialize=["N", "T"])
 def linear_attn_bwd_decay_kernel(
-    input_ptrs: tl.tuple,
+    inputs: tl.tuple,
+    do_ptr: tl.tensor,
+    states_ptr: tl.tensor,
+    dstates_ptr: tl.tensor,
     dg_ptr: tl.tensor,
     cu_seqlens: tl.tensor,
     scale: tl.float64,
@@ -47,25 +50,31 @@ def linear_attn_bwd_decay_kernel(
     STAGES: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
-    q_ptr, k_ptr, v_ptr, g_ptr, do_ptr, states_ptr, dstates_ptr = input_ptrs
-    DOT: tl.constexpr = v_ptr.dtype.element_ty
+    DOT: tl.constexpr = inputs.v.dtype.element_ty
     rows, number, is_empty = own_chunk(cu_seqlens, N, T, H, C)
     if is_empty:
         return
-    through = state_dot((states_ptr, dstates_ptr), number, K * V, ACC)
-    f, E, z, tau = chunk_factors(g_ptr, rows, C, ACC)
-    W = scale.to(ACC) * E * pairwise_dots(q_ptr, k_ptr, rows, K, BK, DOT, ACC)
-    dg = tau * through + crossing_pairs(W * pairwise_dots(do_ptr, v_ptr, rows, V, BV, DOT, ACC), DOT)
+    dnext_ptr = dstates_ptr + H * K * V
+    through = state_dot(states_ptr, dnext_ptr, number, K * V, ACC)
+    f, E, z, tau = chunk_factors(inputs.g, rows, C, ACC)
+    W = scale.to(ACC) * E * pairwise_dots(inputs.q, inputs.k, rows, K, BK, DOT, ACC)
+    dg = tau * through + crossing_pairs(W * pairwise_dots(do_ptr, inputs.v, rows, V, BV, DOT, ACC), DOT)
     reads, writes = tl.zeros([C], ACC), tl.zeros([C], ACC)
     for block in tl.range(0, tl.cdiv(K, BK) * tl.cdiv(V, BV), num_stages=STAGES):
         i = block // tl.cdiv(V, BV) * BK + tl.arange(0, BK)
         j = block % tl.cdiv(V, BV) * BV + tl.arange(0, BV)
         state, inside = state_tile(number, j, i, V, K)
-        S, dS = load_operand(states_ptr, state, inside), load_operand(dstates_ptr, state, inside)
-        do, v = load_rows(do_ptr, rows, j, V), load_rows(v_ptr, rows, j, V)
-        reads += tl.sum(matmul(do, S, DOT) * load_rows(q_ptr, rows, i, K), axis=1)
-        writes += tl.sum(matmul(v, dS, DOT) * load_rows(k_ptr, rows, i, K), axis=1)
+        S, dS = load_operand(states_ptr, state, inside), load_operand(dnext_ptr, state, inside)
+        do, v = load_rows(do_ptr, rows, j, V), load_rows(inputs.v, rows, j, V)
+        reads += tl.sum(matmul(do, S, DOT) * load_rows(inputs.q, rows, i, K), axis=1)
+        writes += tl.sum(matmul(v, dS, DOT) * load_rows(inputs.k, rows, i, K), axis=1)
     store_scalars(dg_ptr, rows, dg + crossing_ends(scale.to(ACC) * f * reads, z * writes))
+
+
+class Linear(NamedTuple):
+    scale: float
+    keep_final: bool
+    segment: int | None = None
 
 
 @operator
@@ -76,15 +85,20 @@ def linear(
     g: Tensor | None,
     initial: Tensor | None,
     cu_seqlens: Tensor | None,
-    scale: float,
-    keep_final: bool,
+    options: Linear,
 ) -> tuple[Tensor, Tensor]:
     check_bounds(cu_seqlens, total=v.shape[1])
-    o, final = allocate_outputs(k, v, cu_seqlens, keep_final)
+    o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
     if not is_traced(v):
-        attend(all_contiguous((q, k, v, g)), initial, (*unless_empty(o, final), None), cu_seqlens, scale)
+        chain = linear_chain(LinearInputs(q.contiguous(), k.contiguous(), v.contiguous(), contiguous(g)), options.scale)
+        plan = plan_chunks(chain, cu_seqlens, options.segment)
+        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)))
         clear_tail(cu_seqlens, o)
     return o, final
+
+
+def transposed(states: Tensor | None) -> Tensor | None:
+    return None if states is None else states.mT
 
 
 @operator
@@ -98,28 +112,32 @@ def linear_backward(
     do: Tensor,
     dfinal: Tensor | None,
     wanted: list[bool],
-    scale: float,
+    options: Linear,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     gradients: Any = tuple(allocate_gradients([q, k, v, g, initial], wanted))
     if is_traced(v):
         return gradients
     dq, dk, dv, dg, dinitial = unless_empty(*gradients)
-    q, k, v, do = (each.contiguous() for each in (q, k, v, do))
-    g, bounds = contiguous(g), contiguous(cu_seqlens)
-    N, initial_t, dfinal_t = count_sequences(v, bounds), *(S if S is None else S.mT for S in (initial, dfinal))
-    states, dstates = (None if dg is None else allocate_states(k, v, N) for _ in range(2))
+    q, k, v, g, do = q.contiguous(), k.contiguous(), v.contiguous(), contiguous(g), do.contiguous()
+    for_dq = linear_chain(LinearInputs(q=do, k=v, v=k, g=g), options.scale)
+    for_dk = linear_chain(LinearInputs(q=v, k=do, v=q, g=g), options.scale, reverse=True)
+    for_dv = linear_chain(LinearInputs(q=k, k=q, v=do, g=g), options.scale, reverse=True)
+    plan = plan_chunks(for_dk if v.shape[3] > k.shape[3] else for_dv, cu_seqlens, options.segment)
+    tiles = block_tiles(k, v)
+    states, dstates = (None if dg is None else allocate_states(k, v, plan.N, tiles.C) for _ in range(2))
+
     if dv is not None or dinitial is not None:
-        attend((k, q, do, g), dfinal, (dv, dinitial, None), bounds, scale, reverse=True)
+        run_chunks(for_dv, plan, initial=dfinal, into=Outputs(o=dv, final=dinitial))
     if dk is not None or dg is not None:
-        attend((v, do, q, g), dfinal_t, (dk, None, dstates), bounds, scale, reverse=True)
+        run_chunks(for_dk, plan, initial=transposed(dfinal), into=Outputs(o=dk, states=dstates))
     if dq is not None or dg is not None:
-        attend((do, v, k, g), initial_t, (dq, None, states), bounds, scale)
+        run_chunks(for_dq, plan, initial=transposed(initial), into=Outputs(o=dq, states=states))
     if dg is not None:
-        tiles = block_tiles(k, v)
-        linear_attn_bwd_decay_kernel[(count_slots(v, bounds, tiles.C) * v.shape[2],)](
-            (q, k, v, g, do, states, dstates), dg, bounds, scale, N, v.shape[1], **tiles.constants(k, v)
+        inputs, constants = LinearInputs(q, k, v, g), tiles.constants(k, v)
+        linear_attn_bwd_decay_kernel[(plan.slots(tiles.C) * v.shape[2],)](
+            inputs, do, states, dstates, dg, plan.cu_seqlens, options.scale, plan.N, plan.T, **constants
         )
-    clear_tail(bounds, *gradients[:4])
+    clear_tail(cu_seqlens, *gradients[:4])
     return gradients
 
 
@@ -128,9 +146,9 @@ LINEAR_INPUTS = "q", "k", "v", "g", "initial"
 
 @linear.backward(saving=[*LINEAR_INPUTS, "cu_seqlens"], outputs=["o", "final"])
 def linear_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
-    upstream = upstream_of(call.v, do, dfinal, call.keep_final)
+    upstream = upstream_of(call.v, do, dfinal, call.options.keep_final)
     inputs = call.q, call.k, call.v, call.g, call.initial, call.cu_seqlens
-    gradients = linear_backward(*inputs, *upstream, call.wants(*LINEAR_INPUTS), call.scale)
+    gradients = linear_backward(*inputs, *upstream, call.wants(*LINEAR_INPUTS), call.options)
     return dict(zip(LINEAR_INPUTS, gradients, strict=True))
 
 
@@ -163,10 +181,10 @@ def chunk_simple_gla(
     if g is not None:
         require_scalars(v, g=g)
     require_flag("output_final_state", output_final_state)
-    options = default_scale(scale, q.shape[3]), output_final_state
+    options = Linear(default_scale(scale, q.shape[3]), output_final_state)
 
     def recurrence(q: Tensor, k: Tensor, g: Tensor | None, v: Tensor, initial: Tensor | None) -> Any:
-        return linear(q.to(v.dtype), k.to(v.dtype), v, g, initial, cu_seqlens, *options)
+        return linear(q.to(v.dtype), k.to(v.dtype), v, g, initial, cu_seqlens, options)
 
     o, final = by_narrow_heads(recurrence, (q, k, g), v, initial_state)
     return o, final if output_final_state else None

@@ -1,0 +1,452 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # One driver, and long sequences
+#
+# [Our kernel](02_linear_attention.py) gives each head of each sequence a program or two, which take the chunks in turn.
+# An H100 can run 264 of those at once, two on each SM. So one sequence with four heads of 128 uses a thirtieth of the
+# GPU, however long it is, and that is just the shape of training on long texts.
+#
+# This chapter cuts a sequence into *segments* that run side by side. The method asks almost nothing of the rule. So we
+# write it once, as a *driver* that launches the chain of every chunked rule in the book.
+
+# %%
+import functools
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.ops.recurrences.linear.forward import LinearInputs
+from typing import NamedTuple
+from fla_book.ops.recurrences.driver import Outputs
+from fla_book.ops.recurrences.tiles import Tiles
+from fla_book.ops.recurrences.states import allocate_outputs
+from fla_book.checks.recurrences.linear.forward import attention_inputs
+from fla_book.checks.recurrences.linear.forward import by_chunks
+from fla_book.ops.recurrences.linear.reference import chunk_simple_gla_ref
+from fla_book.runtime import contiguous
+from fla_book.ops.recurrences.arguments import default_scale
+from fla_book.ops.recurrences.linear.forward import linear_attn_chunk_kernel
+from fla_book.checks.recurrences.linear.forward import linear_chunk
+from fla_book.ops.recurrences.linear.forward import linear_tiles
+from fla_book.checks.recurrences.linear.forward import speed_inputs
+from fla_book.runtime import unless_empty
+from fla_book.checks.recurrences.linear.forward import assert_outputs_match
+from fla_book.ops.common.memory import load, store_if_wanted
+from fla_book.ops.common.varlen import count_sequences, count_slots, find_chunk, sequence_bounds
+from fla_book.ops.recurrences.states import states_or_none
+from fla_book.runtime import accumulator, accumulator_dtype, cdiv, jit, next_power_of_2
+
+
+# %% [markdown]
+# ## A segment is an affine map
+#
+# We did this for [cumulative sums](../1_triton/05_global_cumsum.py): sum each segment alone, add up the totals to learn
+# where each one starts, and run them all again from there. It worked because one number says all that a segment does to
+# the running sum. What is the like of that number for a state? Look at one token:
+#
+# $$
+# S_t = (e^{g_t} I)\, S_{t-1} + k_t\, v_t^\top .
+# $$
+#
+# The state is multiplied by one matrix, and another is added. That is an *affine* map, and one affine map after another
+# is affine too:
+#
+# $$
+# \begin{aligned}
+# &\Phi_2\, (\Phi_1 S + \Psi_1) + \Psi_2 \\
+# &\quad = (\Phi_2\, \Phi_1)\, S + (\Phi_2\, \Psi_1 + \Psi_2) .
+# \end{aligned}
+# $$
+#
+# So a segment of any length turns $S$ into $\Phi\, S + \Psi$, where $\Phi$ is $K \times K$ and $\Psi$ is $K \times V$.
+# Neither depends on $S$. Here $\Phi$ is only the total decay times $I$. Later rules also erase, and their $\Phi$ is a
+# full matrix, so we make no use of that.
+#
+# We need no new formula for them, since we can find them by experiment. Start from $S = 0$, and the segment ends at
+# $\Psi$. Start from $S = I$ with all the values zero, and it ends at $\Phi$. And since the columns of a state never
+# meet, the two experiments can be one, on a state with $V + K$ columns:
+#
+# $$
+# \begin{bmatrix} 0 & I \end{bmatrix} \quad \longmapsto \quad \begin{bmatrix} \Psi & \Phi \end{bmatrix},
+# $$
+#
+# where the values are padded with zeros to the same width.
+
+# %%
+q, k = lab.randn(2, 12, 4, dtype=torch.float64)
+v, S = lab.randn(12, 3, dtype=torch.float64), lab.randn(4, 3, dtype=torch.float64)
+g = -lab.randn(12, 1, dtype=torch.float64).sigmoid() / 8
+
+probe = torch.cat([0 * S, torch.eye(4).to(S)], dim=1)
+padded_v = torch.cat([v, v.new_zeros(12, 4)], dim=1)
+Psi, Phi = linear_chunk(probe, q, k, padded_v, g)[1].split([3, 4], dim=1)
+lab.assert_close(Phi @ S + Psi, linear_chunk(S, q, k, v, g)[1])
+
+# %% [markdown]
+# That gives three phases. Only the second goes through the sequence in order, and it takes a whole segment at a time.
+
+# %% jupyter={"source_hidden": true} tags=["figure"]
+lab.draw_boxes(
+    "Find each segment's map, join the maps to get the state at each start, and run every segment from its start",
+    {
+        "1. Find the maps, side by side": [lab.Boxes(["Φ, Ψ"] * 4, 0, width=3)],
+        "2. Join them, in turn": [box for i in "₀₁₂₃" for box in (lab.Boxes([f"S{i}"], 3), lab.Boxes(["→"], width=2))],
+        "3. Make the outputs, side by side": [lab.Boxes([f"o, from S{i}" for i in "₀₁₂₃"], 1, width=3)],
+    },
+)
+
+# %% [markdown]
+# ## The cost
+#
+# With $K = V$, the first phase has twice the columns of an ordinary run, so it costs up to two runs. The third phase is
+# one more. So segments can triple the work, and a sequence in twelve segments takes about 3/12 of the time. They pay
+# only if the GPU has room for more than three segments of every sequence at once. The second phase hardly counts, as it
+# is one small matmul for each segment.
+#
+# ## What the driver needs to know
+#
+# It needs to know *what* to run, and over *which tokens*. A `Chain` says what. Its `kernel` has the parameters of the
+# last chapter's, as far as `ACC`, and `constants` gives any others. Its `inputs` are a named tuple of contiguous
+# tensors, with a `k` and a `v` among them. `reverse` says that the kernel goes from the last chunk to the first, as it
+# will in [the backward pass](04_linear_attention_backward.py).
+
+
+# %% tags=["ops"] module="recurrences.driver"
+class Chain(NamedTuple):
+    """A kernel that carries a state through the chunks, with its inputs and its tiles."""
+
+    kernel: Any
+    inputs: Any
+    scale: float
+    tiles: Tiles
+    constants: dict[str, Any]
+    reverse: bool = False
+
+
+# %% [markdown]
+# That is all that a rule has to say about itself. Here is linear attention.
+
+
+# %% tags=["ops"] module="recurrences.linear.forward"
+def linear_chain(inputs: LinearInputs, scale: float, reverse: bool = False) -> Chain:
+    return Chain(linear_attn_chunk_kernel, inputs, scale, linear_tiles(inputs), {"REVERSE": reverse}, reverse)
+
+
+# %% [markdown]
+# A `Plan` says which tokens. At its simplest it is the sequences of `v`, whole. If it is made of segments, `cut_from`
+# is the plan of the whole sequences, and $L$ is the segments' length.
+
+
+# %% tags=["ops"] module="recurrences.segments"
+class Plan(NamedTuple):
+    """The runs of tokens that get programs of their own: whole sequences, or segments of at most L tokens."""
+
+    v: Tensor
+    cu_seqlens: Tensor | None
+    cut_from: "Plan | None" = None
+    L: int = 0
+
+    @property
+    def N(self) -> int:
+        return count_sequences(self.v, self.cu_seqlens)
+
+    @property
+    def T(self) -> int:
+        return self.v.shape[1]
+
+    def slots(self, C: int) -> int:
+        return count_slots(self.v, self.cu_seqlens, C)
+
+
+# %% [markdown]
+# One launch is then what we wrote by hand in the last chapter. `COLUMNS` follows the initial state, so that the first
+# phase can pass one of $V + K$ columns. The values need no padding, since a load beyond their width gives zeros.
+
+
+# %% tags=["ops"] module="recurrences.driver"
+def launch_chain(chain: Chain, plan: Plan, initial: Tensor | None, into: Outputs) -> None:
+    k, v = chain.inputs.k, chain.inputs.v
+    columns = v.shape[3] if initial is None else initial.shape[3]
+    initial, given = states_or_none(initial, v)
+    constants = chain.tiles.constants(k, v) | chain.constants
+    grid = (plan.N * v.shape[2] * cdiv(columns, constants["BV"]),)
+    chain.kernel[grid](chain.inputs, initial, into, plan.cu_seqlens, chain.scale, given, plan.T, columns, **constants)
+
+
+# %% [markdown]
+# ## The three phases
+#
+# ### Cutting
+#
+# Our kernel already runs pieces of a row side by side, each from its own state: it calls them packed sequences. So all
+# that it needs is finer bounds. A segment is a long chunk, whose length we call $L$, since $C$ is taken. So
+# [`find_chunk`](../1_triton/03_finding_chunks.py) says where each one starts, without the host seeing `cu_seqlens`. A
+# slot that holds no segment becomes an empty sequence, and one slot more gives the last bound.
+
+
+# %% tags=["ops"] module="recurrences.segments"
+@jit(do_not_specialize=["N", "T", "L"])
+def segment_bounds_kernel(bounds_ptr: tl.tensor, cu_seqlens: tl.tensor, N: tl.int64, T: tl.int64, L: tl.int64) -> None:
+    slot = tl.program_id(0).to(tl.int64)
+    _, _, start, _ = find_chunk(slot, cu_seqlens, N, T, L)
+    tl.store(bounds_ptr + slot, start)
+
+
+def cut(plan: Plan, L: int) -> Plan:
+    """The segments, as the packed sequences of one long row. Some may be empty."""
+    bounds = plan.v.new_empty(plan.slots(L) + 1, dtype=torch.int64)
+    segment_bounds_kernel[(len(bounds),)](bounds, plan.cu_seqlens, plan.N, plan.T, L)
+    return Plan(plan.v.flatten(0, 1)[None], bounds, cut_from=plan, L=L)
+
+
+# %% [markdown]
+# ### Joining
+#
+# A program takes one column of one state through the segments of its sequence, and writes it down before each. This is
+# so little work that we do it in `float32`, and multiply by $\Phi$ with `tl.sum` in place of the tensor cores. With
+# `reverse` it begins at the last segment.
+
+
+# %% tags=["ops"] module="recurrences.segments"
+@jit(do_not_specialize=["given", "T", "L", "reverse"])
+def join_segments_kernel(
+    maps_ptr: tl.tensor,
+    initial_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    final_ptr: tl.tensor,
+    cu_seqlens: tl.tensor,
+    given: tl.int64,
+    T: tl.int64,
+    L: tl.int64,
+    reverse: tl.int64,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BK: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    program, i = tl.program_id(0).to(tl.int64), tl.arange(0, BK)
+    head, j = program // V, program % V
+    n, h = head // H, head % H
+    first, stop = sequence_bounds(cu_seqlens, n, T)
+    count = tl.cdiv(stop - first, L)
+    first_slot = n * count if cu_seqlens is None else first // L + n
+    column = load(initial_ptr, (head * K + i) * V + j, (i < K) & (n < given), ACC)
+    for step in range(count):
+        rows = ((first_slot + tl.where(reverse == 1, count - 1 - step, step)) * H + h) * K + i
+        tl.store(starts_ptr + rows * V + j, column, mask=i < K)
+        Psi = load(maps_ptr, rows * (V + K) + j, i < K, ACC)
+        Phi = load(maps_ptr + V, rows[:, None] * (V + K) + i[None, :], (i[:, None] < K) & (i[None, :] < K), ACC)
+        column = tl.sum(Phi * column[None, :], axis=1) + Psi
+    store_if_wanted(final_ptr, (head * K + i) * V + j, column, i < K)
+
+
+def join_segments(
+    maps: Tensor, plan: Plan, L: int, initial: Tensor | None, final: Tensor | None, reverse: bool
+) -> Tensor:
+    """The state with which each segment starts. `plan` is that of the whole sequences."""
+    segments, H, K, columns = maps.shape
+    V = columns - K
+    starts = maps.new_zeros(segments, H, K, V)
+    initial, given = states_or_none(initial, plan.v)
+    constants = {"H": H, "K": K, "V": V, "BK": next_power_of_2(max(K, 1)), "ACC": accumulator(maps.dtype)}
+    join_segments_kernel[(plan.N * H * V,)](
+        maps, initial, starts, final, plan.cu_seqlens, given, plan.T, L, int(reverse), **constants
+    )
+    return starts
+
+
+# %% [markdown]
+# ### Running
+#
+# `run_chunks` is the driver, through which every chunked rule runs, forwards and backwards. In the first phase, `maps`
+# starts as $[\,0 \;\; I\,]$, and the kernel's only output is to write the final state over it. The compiler drops all
+# the work that leads to $o$.
+
+
+# %% tags=["ops"] module="recurrences.driver"
+def run_chunks(chain: Chain, plan: Plan, *, initial: Tensor | None, into: Outputs) -> None:
+    """Carry `initial` through each sequence. The kept states are numbered by the plan's boundaries."""
+    if plan.cut_from is None:
+        launch_chain(chain, plan, initial, into)
+        return
+    k, v = chain.inputs.k, chain.inputs.v
+    H, K, V = v.shape[2], k.shape[3], v.shape[3]
+    maps = v.new_zeros(plan.N, H, K, V + K, dtype=accumulator_dtype(v.dtype))
+    maps.diagonal(V, -2, -1).fill_(1)
+    launch_chain(chain, plan, maps, Outputs(final=maps))
+    starts = join_segments(maps, plan.cut_from, plan.L, initial, into.final, chain.reverse)
+    launch_chain(chain, plan, starts, into._replace(final=None))
+
+
+# %% [markdown]
+# ### Choosing
+#
+# The host chooses from the shapes alone. It aims at about 256 programs, and leaves the sequences whole unless each can
+# have at least five segments. The sequences must also be long, with an average of 4,096 tokens and 128 chunks, or the
+# extra launches would take longer than they save. And keys above 128 are left out, because $\Phi$ would not fit in a
+# program's registers. A segment is a whole number of chunks, so cutting moves no chunk.
+
+# %% tags=["ops"] module="recurrences.segments"
+PROGRAMS = 256  # about what an H100 runs at once
+SHORTEST = 256  # or joining would take longer than the segments do
+
+
+def segment_length(plan: Plan, K: int, tiles: Tiles) -> int:
+    """Zero if the sequences are better left whole."""
+    B, T, H, V = plan.v.shape
+    programs = plan.N * H * cdiv(V, tiles.BV)
+    has_room = 0 < programs <= PROGRAMS // 5
+    is_long = B * T >= plan.N * max(4096, 128 * tiles.C)
+    if not (has_room and is_long and K <= 128):
+        return 0
+    segments = PROGRAMS // programs * plan.N
+    return max(cdiv(B * T, segments * tiles.C) * tiles.C, SHORTEST)
+
+
+# %% tags=["ops"] module="recurrences.driver"
+def plan_chunks(chain: Chain, cu_seqlens: Tensor | None, segment: int | None) -> Plan:
+    """`segment` is the segments' length, or 0 for whole sequences. None chooses."""
+    whole = Plan(chain.inputs.v, contiguous(cu_seqlens))
+    L = segment_length(whole, chain.inputs.k.shape[3], chain.tiles) if segment is None else segment
+    return cut(whole, L) if L and whole.N else whole
+
+
+# %% [markdown]
+# ## Checks
+#
+# Here is the forward pass again, through the driver. We force the segments' length, so that short inputs are cut too.
+# The decays are slow, or $\Phi$ would be nearly zero, and an error in it would go unseen. In the packed case, some
+# sequences are shorter than a segment, and some slots are empty.
+
+
+# %% tags=["checks"] module="recurrences.segments"
+def run_forward(chain: Chain, segment: int | None = None, **options: Any) -> tuple[Tensor, Tensor | None]:
+    """The output and the final state of any chain. The options are those of `chunk_simple_gla`."""
+    cu_seqlens = options.get("cu_seqlens")
+    o, final = allocate_outputs(chain.inputs.k, chain.inputs.v, cu_seqlens, options.get("output_final_state", False))
+    into = Outputs(*unless_empty(o, final))
+    run_chunks(chain, plan_chunks(chain, cu_seqlens, segment), initial=options.get("initial_state"), into=into)
+    return o, into.final
+
+
+def segmented_forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, **options: Any) -> Any:
+    return run_forward(linear_chain(LinearInputs(q, k, v, g), default_scale(None, k.shape[3])), **options)
+
+
+@lab.check(
+    lab.case(shape=(2, 70, 1, 8, 5), segment=32),
+    lab.case(shape=(1, 64, 2, 6, 4), segment=32),
+    lab.case(shape=(1, 135, 1, 12, 4), segment=64, lengths=[0, 3, 130, 0, 2]),
+    lab.full_size(shape=(1, 20000, 2, 64, 64), lengths=[15000, 0, 5000], segment=None),
+)
+def segments_match_reference(segment: int | None, **options: Any) -> None:
+    function = functools.partial(segmented_forward, segment=segment)
+    assert_outputs_match(function, chunk_simple_gla_ref, attention_inputs(**options))
+
+
+# %%
+lab.run(segments_match_reference)
+
+# %% [markdown]
+# The segments must end where the sequences do, or the last of them would run on through the tail.
+
+
+# %% tags=["checks"] module="recurrences.segments"
+@lab.check()
+def segments_leave_the_tail_out() -> None:
+    bounds: Any = cut(Plan(lab.randn(1, 40, 1, 1), lab.bounds_of([20])), 16).cu_seqlens
+    assert bounds.tolist() == [0, 16, 20, 20]
+
+
+# %%
+lab.run(segments_leave_the_tail_out)
+
+# %% [markdown]
+# It is tempting to add up the segments' $\Psi$, as we added up totals for the cumulative sum. But that forgets that
+# each segment fades what came before it.
+
+# %%
+with lab.rejected():
+    lab.assert_close(S + Psi, linear_chunk(S, q, k, v, g)[1])
+
+# %% [markdown]
+# ## Performance
+#
+# We keep the length at 32,768 and the heads at two, and let the batch grow, so that whole sequences would give from 4
+# to 256 programs. The alternatives never cut, and always cut.
+
+# %% tags=["checks"] module="recurrences.segments"
+BATCHES = [1, 2, 4, 8, 12, 16, 32, 64]
+
+
+def whole_or_cut(function: Any) -> dict[str, Any]:
+    return {"whole": functools.partial(function, segment=0), "always cut": functools.partial(function, segment=2048)}
+
+
+@lab.benchmark("Linear attention with a decay, forward, B × 32,768 × 2 × 128", sizes=BATCHES)
+def linear_segments_speed(B: int = 4) -> lab.Workload:
+    inputs = speed_inputs(32768, packed=False, gated=True, B=B, H=2)
+    reference, alternatives = functools.partial(by_chunks, linear_chunk), whole_or_cut(segmented_forward)
+    return lab.Workload(segmented_forward, reference, inputs, 4 * inputs["v"].nbytes, alternatives=alternatives)
+
+
+# %%
+lab.show(linear_segments_speed)
+
+# %% [markdown]
+# Whole sequences take the same time for 4 programs as for 128, so their curve is a ramp. Segments fill the GPU even at
+# a small batch, but with extra work, so their curve levels off below the ramp's top. Our rule changes sides between
+# $B = 12$ and 16.
+#
+# ## Takeaways
+#
+# - A recurrence that is linear in its state acts on it as an affine map, over any segment.
+# - To find the map, run the recurrence on the identity. The kernel that you have can do that.
+# - Parallelism that costs extra work pays only on a GPU that would otherwise be idle.
+# - A new rule brings a kernel and a `Chain`. The driver gives it packed sequences and segments.
+#
+# ## Exercises
+#
+# **1.** Suppose that one token's decay is $-\infty$. What is the $\Phi$ of its segment, and what does that mean for the
+# second phase?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# It is zero, since it is the product of all the tokens' factors. The next segment then starts from this one's $\Psi$,
+# whatever came before. So where a model forgets quickly, a segment needs only its near neighbours.
+#
+# </details>
+
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# The solution to exercise 1, in code
+reset = g.clone()
+reset[5] = -800
+assert not linear_chunk(probe, q, k, padded_v, reset)[1][:, 3:].any()
+
+# %% [markdown]
+# **2.** Suppose that each segment is on another GPU. What must they send each other?
+#
+# <details markdown="1">
+# <summary>Solution</summary>
+#
+# Only the maps, which are $K\, (K + V)$ numbers for each head, however long the segment. Each GPU then joins the maps
+# of those before it. This is called *context parallelism*.
+#
+# </details>
+#
+# ## Sources
+#
+# - [fla](https://github.com/fla-org/flash-linear-attention) uses the same maps to share a sequence between GPUs, in
+#   `fla/ops/cp`.
