@@ -368,18 +368,6 @@ def linear_recurrent(
 
 
 # %% [markdown]
-# This kernel has no backward pass, but the later recurrences do, and they share one more helper. They have two results,
-# and so two upstream gradients: `do` for the output, and `dfinal` for the final state. A loss may use only one of the
-# two, and `upstream_of` deals with the other.
-
-
-# %% tags=["ops"] module="recurrences.states"
-def upstream_of(v: Tensor, do: Tensor | None, dfinal: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor | None]:
-    """Autograd gives None for a result that was not used. The kernels can do without `dfinal`, but not without `do`."""
-    return torch.zeros_like(v) if do is None else do, dfinal if keep_final else None
-
-
-# %% [markdown]
 # ## Checks
 #
 # An operator with a state has one more thing to prove: that a stream fed in pieces equals the whole. `in_pieces` cuts

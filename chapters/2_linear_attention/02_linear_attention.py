@@ -500,7 +500,8 @@ def linear_tiles(inputs: LinearInputs) -> Tiles:
 
 
 # %% [markdown]
-# The grid has a program for each sequence, head and block of columns.
+# The grid has a program for each sequence, head and block of columns. A result that is not wanted was allocated with no
+# elements, and `unless_empty` turns that into `None`.
 
 
 # %% tags=["checks"] module="recurrences.linear.forward"

@@ -48,7 +48,7 @@ from fla_book.ops.recurrences.arguments import default_scale, require_recurrence
 from fla_book.ops.recurrences.chunks import chunk_rows, load_rows, store_scalars
 from fla_book.ops.recurrences.decay import chunk_factors
 from fla_book.ops.recurrences.linear.reference import chunk_simple_gla_ref
-from fla_book.ops.recurrences.states import allocate_outputs, state_tile, upstream_of
+from fla_book.ops.recurrences.states import allocate_outputs, state_tile
 from fla_book.ops.recurrences.tiles import Tiles, chunk_length, is_tuned, tile_side
 from fla_book.runtime import (
     Call,
@@ -360,9 +360,9 @@ def linear(
 
 
 # %% [markdown]
-# It saves only its inputs. The backward makes the three chains of our table, and runs those that are wanted. They share
-# one plan, so that they number their states alike. The chain with the widest keys chooses it, since that is the hardest
-# to cut.
+# It saves only its inputs. The backward makes the three chains of our table, and runs those that are `wanted`.
+# `allocate_gradients` makes room for just those. The chains share one plan, so that they number their states alike. The
+# chain with the widest keys chooses it, since that is the hardest to cut.
 
 
 # %% tags=["ops"] module="recurrences.linear.backward"
@@ -410,6 +410,19 @@ def linear_backward(
     return gradients
 
 
+# %% [markdown]
+# The forward has two results, which `outputs` names, and so two upstream gradients: `do` for the output, and `dfinal`
+# for the final state. A loss may use only one of the two, and `upstream_of` deals with the other. `call.wants` says
+# which inputs need a gradient.
+
+
+# %% tags=["ops"] module="recurrences.states"
+def upstream_of(v: Tensor, do: Tensor | None, dfinal: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor | None]:
+    """Autograd gives None for a result that was not used. The kernels can do without `dfinal`, but not without `do`."""
+    return torch.zeros_like(v) if do is None else do, dfinal if keep_final else None
+
+
+# %% tags=["ops"] module="recurrences.linear.backward"
 LINEAR_INPUTS = "q", "k", "v", "g", "initial"
 
 

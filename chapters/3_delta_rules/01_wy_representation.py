@@ -25,6 +25,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.ops.recurrences.chunks import Rows
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.checks.recurrences.linear.backward import assert_gradients_match
 from fla_book.checks.recurrences.linear.forward import LENGTHS, VARIANTS, factors
@@ -230,9 +231,9 @@ print(f"{8 * 4096 * 32 * 512 / lab.recorded('squared_relu_speed').machine.bytes_
 
 # %% tags=["ops"] module="recurrences.triangular.system"
 @jit
-def pair_weights(G_ptr: tl.tensor, beta_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.constexpr) -> Any:
+def pair_weights(G_ptr: tl.tensor, beta_ptr: tl.tensor, rows: Rows, C: tl.constexpr, ACC: tl.constexpr) -> Any:
     """β as a column, E, and where A can be other than zero."""
-    below = (tl.arange(0, C)[:, None] > tl.arange(0, C)[None, :]) & rows[2][:, None]
+    below = (tl.arange(0, C)[:, None] > tl.arange(0, C)[None, :]) & rows.live[:, None]
     beta = tl.full([C], 1, ACC) if beta_ptr is None else load_scalars(beta_ptr, rows, ACC)
     if G_ptr is None:
         E = tl.full([C, C], 1, ACC)

@@ -171,7 +171,7 @@ assert torch.equal(X, differences)
 # For 8 × 4,096 tokens and 32 heads there are 16,384 matrices. Each must be written whole, but of its sixteen blocks of
 # 16 × 16 only ten need to be read. That sets the floor, although our kernel will read them all. Level 0 needs no
 # matmul, since $X$ is still the identity. The other five need two each, which makes ten, as with squaring. In
-# `float32`, each of those is [three matmuls in tf32](../2_linear_attention/02_linear_attention.py#a-product-of-tiles),
+# `float32`, each of those is [three matmuls in tf32](../2_linear_attention/02_linear_attention.py#a-matmul-of-tiles),
 # which the tensor cores take at half their full rate.
 
 # %%

@@ -505,7 +505,7 @@ with lab.rejected():
 # ## Performance
 #
 # We time both cases, with decays like a real model's. The alternatives are the steps on the way to our kernel: four
-# warps with no pipelining, then one warp, then one warp with pipelining, which the plots call "asking early". That last
+# warps with no pipelining, then one warp, then one warp with pipelining. That last
 # one lacks only the narrower tiles.
 
 
@@ -513,7 +513,7 @@ with lab.rejected():
 SIMPLER = {
     "four warps": Tuning(elements=4096, warps=4, stages=1),
     "one warp": Tuning(elements=2048, warps=1, stages=1),
-    "asking early": Tuning(elements=2048, warps=1, stages=4),
+    "pipelined": Tuning(elements=2048, warps=1, stages=4),
 }
 
 

@@ -23,6 +23,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
+from fla_book.ops.recurrences.chunks import Rows
 from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.ops.common.numerics import as_operand, matmul
 from fla_book.ops.recurrences.chunks import chunk_rows, load_rows, store_rows
@@ -373,14 +374,14 @@ def stack_index(C: tl.constexpr) -> Any:
 
 
 @jit
-def stack_rows(start: tl.tensor, stop: tl.tensor, h: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+def stack_rows(start: tl.tensor, stop: tl.tensor, h: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> Rows:
     """`chunk_rows`, twice over."""
     t, _ = stack_index(C)
-    return start * H + h, t.to(tl.int64) * H, t < tl.minimum(stop - start, C).to(tl.int32)
+    return Rows(start * H + h, t.to(tl.int64) * H, t < tl.minimum(stop - start, C).to(tl.int32))
 
 
 @jit
-def choose_halves(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple) -> Any:
+def choose_halves(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: Rows) -> Any:
     place, apart, live = rows
     _, top = stack_index(apart.shape[0] // 2)
     if top_ptr is None:
@@ -393,7 +394,7 @@ def choose_halves(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple) -> 
 
 
 @jit
-def load_stack(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple, i: tl.tensor, WIDTH: tl.constexpr) -> Any:
+def load_stack(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: Rows, i: tl.tensor, WIDTH: tl.constexpr) -> Any:
     if top_ptr is not None and bottom_ptr is not None and top_ptr.dtype != bottom_ptr.dtype:
         tile = load_stack(top_ptr, None, rows, i, WIDTH) + load_stack(None, bottom_ptr, rows, i, WIDTH)
     else:
@@ -404,7 +405,7 @@ def load_stack(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple, i: tl.
 
 @jit
 def store_stack(
-    top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple, i: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor
+    top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: Rows, i: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor
 ) -> None:
     if top_ptr is not None and bottom_ptr is not None and top_ptr.dtype != bottom_ptr.dtype:
         store_stack(top_ptr, None, rows, i, WIDTH, tile)

@@ -181,7 +181,7 @@ print(f"Exponentials: {2 * chunks * 64**2 / (132 * 16 * 1.98e6):.2f} ms")
 # One split works if no feature decays too far within the chunk. We call a chunk *bounded* if, for every feature, the
 # mean of its decays is at least −1.25. Over 32 tokens the factors then stay within $e^{\pm 20}$, which leaves plenty of
 # range for the inputs. `float16` itself ends at $e^{11}$, but
-# [its operands](../2_linear_attention/02_linear_attention.py#a-product-of-tiles) are tf32.
+# [its operands](../2_linear_attention/02_linear_attention.py#a-matmul-of-tiles) are tf32.
 #
 # The host cannot know whether a chunk is bounded without waiting for the GPU. So the kernel decides, for each chunk,
 # with an `if`. A model may *reset* its state at the start of each document, with a decay of $-\infty$ and $a = 0$. It

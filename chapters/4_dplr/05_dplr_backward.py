@@ -471,8 +471,9 @@ def launch_dplr_gradients(
 # %% [markdown]
 # ### Joining PyTorch
 #
-# The forward returns what it saves, as by-products. Any states that were not needed are cleared, so that the same call
-# always returns the same bits. In inference, `options.saving` is false, and nothing is saved.
+# The forward returns what it saves. `by_products` names those results, and says that they have no gradient. Any states
+# that were not needed are cleared, so that the same call always returns the same bits. In inference, `options.saving`
+# is false, and nothing is saved.
 #
 # The backward's plan is the forward's again, since the same shapes choose it. If only $dv$ or the initial state's
 # gradient is wanted, the chain is all that runs.

@@ -1,5 +1,5 @@
 # Extracted from chapters/2_linear_attention/03_segments.py. Edit there, and run `fla-book extract`.
-"""For checks and benchmarks. Cutting long sequences into segments that run side by side, for any rule."""
+"""For checks and benchmarks. Plans: cutting long sequences into segments that run side by side, and joining them."""
 
 import functools
 from typing import Any

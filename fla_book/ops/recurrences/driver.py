@@ -1,6 +1,6 @@
 # Extracted from chapters/2_linear_attention/02_linear_attention.py, chapters/2_linear_attention/03_segments.py. Edit
 # there, and run `fla-book extract`.
-"""Launching a rule's kernel over the chunks of each sequence."""
+"""The one driver of the chunked rules: it runs a rule's chain over whole sequences or segments."""
 
 from typing import Any, NamedTuple
 

@@ -1,6 +1,6 @@
 # Extracted from chapters/2_linear_attention/03_segments.py, chapters/4_dplr/05_dplr_backward.py. Edit there, and run
 # `fla-book extract`.
-"""Cutting long sequences into segments that run side by side, for any rule."""
+"""Plans: cutting long sequences into segments that run side by side, and joining them."""
 
 from typing import Any, NamedTuple
 

@@ -38,11 +38,6 @@ def states_or_none(states: Tensor | None, v: Tensor) -> tuple[Tensor, int]:
     )
 
 
-def upstream_of(v: Tensor, do: Tensor | None, dfinal: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor | None]:
-    """Autograd gives None for a result that was not used. The kernels can do without `dfinal`, but not without `do`."""
-    return torch.zeros_like(v) if do is None else do, dfinal if keep_final else None
-
-
 @jit
 def boundary(start: tl.tensor, n: tl.tensor, h: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """The number of the state before a chunk. The one after it is H further on."""
@@ -70,6 +65,11 @@ def count_boundaries(v: Tensor, N: Any, C: int) -> int:
 def allocate_states(k: Tensor, v: Tensor, N: Any, C: int) -> Tensor:
     """A transposed state for each boundary and head. They only enter matmuls, so they can be rounded."""
     return v.new_empty(count_boundaries(v, N, C), *v.shape[2:], k.shape[3], dtype=operand_dtype(v))
+
+
+def upstream_of(v: Tensor, do: Tensor | None, dfinal: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor | None]:
+    """Autograd gives None for a result that was not used. The kernels can do without `dfinal`, but not without `do`."""
+    return torch.zeros_like(v) if do is None else do, dfinal if keep_final else None
 
 
 @jit

@@ -69,7 +69,7 @@ def recurrent_matches_reference(
 SIMPLER = {
     "four warps": Tuning(elements=4096, warps=4, stages=1),
     "one warp": Tuning(elements=2048, warps=1, stages=1),
-    "asking early": Tuning(elements=2048, warps=1, stages=4),
+    "pipelined": Tuning(elements=2048, warps=1, stages=4),
 }
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fla_book.ops.common.numerics import as_operand, matmul, quick_exp
-from fla_book.ops.recurrences.chunks import load_rows, store_rows
+from fla_book.ops.recurrences.chunks import Rows, load_rows, store_rows
 from fla_book.ops.recurrences.decay import clamp_decay
 from fla_book.runtime import jit
 from fla_book.runtime.stand_ins import tl
@@ -56,14 +56,14 @@ def stack_index(C: tl.constexpr) -> Any:
 
 
 @jit
-def stack_rows(start: tl.tensor, stop: tl.tensor, h: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+def stack_rows(start: tl.tensor, stop: tl.tensor, h: tl.tensor, H: tl.constexpr, C: tl.constexpr) -> Rows:
     """`chunk_rows`, twice over."""
     t, _ = stack_index(C)
-    return start * H + h, t.to(tl.int64) * H, t < tl.minimum(stop - start, C).to(tl.int32)
+    return Rows(start * H + h, t.to(tl.int64) * H, t < tl.minimum(stop - start, C).to(tl.int32))
 
 
 @jit
-def choose_halves(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple) -> Any:
+def choose_halves(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: Rows) -> Any:
     place, apart, live = rows
     _, top = stack_index(apart.shape[0] // 2)
     if top_ptr is None:
@@ -76,7 +76,7 @@ def choose_halves(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple) -> 
 
 
 @jit
-def load_stack(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple, i: tl.tensor, WIDTH: tl.constexpr) -> Any:
+def load_stack(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: Rows, i: tl.tensor, WIDTH: tl.constexpr) -> Any:
     if top_ptr is not None and bottom_ptr is not None and top_ptr.dtype != bottom_ptr.dtype:
         tile = load_stack(top_ptr, None, rows, i, WIDTH) + load_stack(None, bottom_ptr, rows, i, WIDTH)
     else:
@@ -87,7 +87,7 @@ def load_stack(top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple, i: tl.
 
 @jit
 def store_stack(
-    top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: tl.tuple, i: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor
+    top_ptr: tl.tensor, bottom_ptr: tl.tensor, rows: Rows, i: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor
 ) -> None:
     if top_ptr is not None and bottom_ptr is not None and top_ptr.dtype != bottom_ptr.dtype:
         store_stack(top_ptr, None, rows, i, WIDTH, tile)

@@ -9,7 +9,15 @@ from torch import Tensor
 from fla_book.ops.common.arguments import require_heads
 from fla_book.ops.common.numerics import matmul
 from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, join_pieces, split_chunks
-from fla_book.ops.recurrences.chunks import load_rows, load_scalars, own_chunk, pairwise_dots, store_rows, store_scalars
+from fla_book.ops.recurrences.chunks import (
+    Rows,
+    load_rows,
+    load_scalars,
+    own_chunk,
+    pairwise_dots,
+    store_rows,
+    store_scalars,
+)
 from fla_book.ops.recurrences.tiles import tile_side
 from fla_book.runtime import (
     FLOATS,
@@ -51,9 +59,9 @@ def chunk_scaled_dot_kkt_fwd_ref(
 
 
 @jit
-def pair_weights(G_ptr: tl.tensor, beta_ptr: tl.tensor, rows: tl.tuple, C: tl.constexpr, ACC: tl.constexpr) -> Any:
+def pair_weights(G_ptr: tl.tensor, beta_ptr: tl.tensor, rows: Rows, C: tl.constexpr, ACC: tl.constexpr) -> Any:
     """β as a column, E, and where A can be other than zero."""
-    below = (tl.arange(0, C)[:, None] > tl.arange(0, C)[None, :]) & rows[2][:, None]
+    below = (tl.arange(0, C)[:, None] > tl.arange(0, C)[None, :]) & rows.live[:, None]
     beta = tl.full([C], 1, ACC) if beta_ptr is None else load_scalars(beta_ptr, rows, ACC)
     if G_ptr is None:
         E = tl.full([C, C], 1, ACC)
