@@ -340,7 +340,15 @@ def require_labels(target: Tensor, rows: Tensor) -> None:
 
 
 # %% [markdown]
-# Here is the public function, and a module that remembers its options.
+# Here is the public function, and a module that remembers its options. The module reads them at each call, so they can
+# be changed. The next chapter's module has most of the same ones.
+
+
+# %% tags=["ops"] module="losses.cross_entropy"
+def shared_options(module: nn.Module) -> dict[str, Any]:
+    """The attributes of a loss's module that both losses take as arguments."""
+    names = "ignore_index reduction label_smoothing logit_scale logit_softcapping lse_square_scale process_group"
+    return {name: getattr(module, name) for name in names.split()}
 
 
 # %% tags=["api"] module="losses.cross_entropy"
@@ -417,19 +425,8 @@ class FusedCrossEntropyLoss(nn.Module):
         self.inplace_backward, self.return_z_loss = inplace_backward, return_z_loss
 
     def forward(self, input: Tensor, target: Tensor) -> Any:
-        return cross_entropy(
-            input,
-            target,
-            self.ignore_index,
-            self.reduction,
-            self.label_smoothing,
-            self.logit_scale,
-            lse_square_scale=self.lse_square_scale,
-            logit_softcapping=self.logit_softcapping,
-            inplace_backward=self.inplace_backward,
-            process_group=self.process_group,
-            return_z_loss=self.return_z_loss,
-        )
+        flags: dict[str, Any] = {"inplace_backward": self.inplace_backward, "return_z_loss": self.return_z_loss}
+        return cross_entropy(input, target, **shared_options(self), **flags)
 
 
 # %% [markdown]
@@ -487,9 +484,8 @@ lab.assert_matches_reference(without_softmax, cross_entropy_ref, input=x, target
 
 # %% tags=["checks"] module="losses.cross_entropy"
 def assert_right_off_the_label(function: Any, x: Tensor, target: Tensor) -> None:
-    dx = lab.evaluate(function, {"input": x, "target": target}, [x.new_ones((), dtype=torch.float32)])[
-        "gradient of input"
-    ]
+    upstream = [x.new_ones((), dtype=torch.float32)]
+    dx = lab.evaluate(function, {"input": x, "target": target}, upstream)["gradient of input"]
     off_label = nn.functional.one_hot(target, x.shape[1]) == 0
     lab.assert_close(dx * off_label, x.double().softmax(1) * off_label / len(x), dtype=x.dtype, name="the softmax term")
 

@@ -38,6 +38,7 @@ from fla_book.ops.losses.cross_entropy import (
     losses_from,
     reduce_losses,
     require_labels,
+    shared_options,
     write_gradient,
 )
 from fla_book.ops.losses.log_sum_exp import LossOptions, summarise
@@ -383,10 +384,8 @@ def linear_cross_entropy(
     adjustments = label_smoothing, logit_scale, logit_softcapping, lse_square_scale
     options = loss_options(ignore_index, reduction, *adjustments, process_group)
     tensors = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight, bias, target.flatten()
-    wanted, settings = (
-        [wants_gradient(each) for each in tensors[:3]],
-        (matmul_dtype(x), chunk_count(num_chunks), options),
-    )
+    wanted = [wants_gradient(each) for each in tensors[:3]]
+    settings = matmul_dtype(x), chunk_count(num_chunks), options
     if reduction != "none" and any(wanted):
         losses = summed_loss(*tensors, wanted, *settings)[0]  # already summed, so a mean has only to divide
     else:
@@ -420,20 +419,7 @@ class FusedLinearCrossEntropyLoss(nn.Module):
         self.num_chunks = chunk_count(num_chunks)
 
     def forward(self, x: Tensor, target: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear_cross_entropy(
-            x,
-            target,
-            weight,
-            bias,
-            self.ignore_index,
-            self.label_smoothing,
-            self.logit_scale,
-            logit_softcapping=self.logit_softcapping,
-            lse_square_scale=self.lse_square_scale,
-            num_chunks=self.num_chunks,
-            reduction=self.reduction,
-            process_group=self.process_group,
-        )
+        return linear_cross_entropy(x, target, weight, bias, num_chunks=self.num_chunks, **shared_options(self))
 
 
 # %% [markdown]

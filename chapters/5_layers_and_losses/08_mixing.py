@@ -363,7 +363,8 @@ def mix_backward(
     mu, dy = (xr, xw, xk, xv, xa, xg)[:J], (dr, dw, dk, dv, da, dg)[:J]
     read = [each for each in (*dy, delta) if each is not None]
     shape = read[0].shape
-    dx, ddelta, dmu = map(allocate, [xr] * 3, [shape, shape, (J, D)], dtypes)
+    dx, ddelta = allocate(xr, shape, dtypes.dx), allocate(xr, shape, dtypes.ddelta)
+    dmu = allocate(xr, (J, D), dtypes.dmu)
     if not is_traced(dx):
         T, (BT, BD) = math.prod(shape[:-1]), strip_tile(D)
         grid = strip_grid(dx, cdiv(T, BT), cdiv(D, BD))
@@ -383,11 +384,13 @@ def needed_for_mixes(call: Call) -> list[str]:
 def mix_gradients(call: Call, *dy: Tensor | None) -> dict[str, Tensor]:
     mu = call.values(*MIXES)
     trained = [dtype for dtype in call.gradient_dtypes(*MIXES) if dtype is not None]
-    delta, widest = (call.delta, functools.reduce(torch.promote_types, trained)) if trained else (None, None)
+    delta = call.delta if trained else None
+    widest = functools.reduce(torch.promote_types, trained) if trained else None
     dx_dtype, ddelta_dtype = call.gradient_dtypes("x", "delta")
     arguments: Any = delta, *mu, *dy, MixDtypes(dx_dtype, ddelta_dtype, widest)
     dx, ddelta, dmu = mix_backward(*arguments)
-    return {"x": dx, "delta": ddelta} | dict(zip(MIXES, map(Tensor.view_as, dmu.unbind(), mu), strict=False))
+    dmixes = {name: row.view_as(each) for name, row, each in zip(MIXES, dmu.unbind(), mu, strict=False)}
+    return {"x": dx, "delta": ddelta} | dmixes
 
 
 # %% [markdown]
@@ -526,25 +529,33 @@ class GradientsApart(torch.autograd.Function):
         return dx, ddelta, *dmu[:, None, None]
 
 
+# %% [markdown]
+# The coming chapters time their elementwise operators in the same way. The floor is a number of passes over a tensor
+# like the first input.
+
+
+# %% tags=["checks"] module="rwkv7.mixing"
+SIZES, VARIANTS = [256, 1024, 4096, 16384], {"an odd length": {"T": 4099}, "ten times the length": {"T": 40960}}
+
+
+def workload_of(function: Any, reference: Any, inputs: Any, passes: int, peers: Any, **more: Any) -> lab.Workload:
+    least_bytes = passes * next(iter(inputs.values())).nbytes
+    return lab.Workload(function, reference, inputs, least_bytes, backward=True, peers=peers, **more)
+
+
 @lab.benchmark(
     "Six mixes, forward and backward, 16 × T × 1024",
-    sizes=[256, 1024, 4096, 16384],
+    sizes=SIZES,
     target=lab.FasterThan(1.8),
-    variants={"an odd length": {"T": 4099}, "ten times the length": {"T": 40960}},
+    variants=VARIANTS,
     decodes=True,
 )
 def mix_speed(T: int = 4096) -> lab.Workload:
     inputs = mix_inputs((16, T, 1024), BF16, BF16)
-    return lab.Workload(
-        fused_addcmul_rwkv7,
-        torch_addcmul_rwkv7,
-        inputs,
-        least_bytes=17 * inputs["delta"].nbytes,
-        backward=True,
-        peers=lab.installed_peer("fla.ops.rwkv7.fused_addcmul", "fused_addcmul_rwkv7")
-        | lab.torch_peers(torch_addcmul_rwkv7),
-        alternatives={"gradients apart": lambda **arguments: GradientsApart.apply(*arguments.values())},
-    )
+    fla = lab.installed_peer("fla.ops.rwkv7.fused_addcmul", "fused_addcmul_rwkv7")
+    peers = fla | lab.torch_peers(torch_addcmul_rwkv7)
+    apart = {"gradients apart": lambda **arguments: GradientsApart.apply(*arguments.values())}
+    return workload_of(fused_addcmul_rwkv7, torch_addcmul_rwkv7, inputs, passes=17, peers=peers, alternatives=apart)
 
 
 # %%

@@ -34,6 +34,7 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP16, FP32
+from fla_book.checks.rwkv7.mixing import SIZES, VARIANTS, workload_of
 from fla_book.ops.common.arguments import require_heads, require_row
 from fla_book.ops.common.l2norm import l2norm_ref
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
@@ -516,15 +517,6 @@ def gate_example(sample: lab.Sample) -> dict[str, Any]:
 
 
 # %% tags=["checks"] module="rwkv7.output_gate"
-SIZES, VARIANTS = [256, 1024, 4096, 16384], {"an odd length": {"T": 4099}, "ten times the length": {"T": 40960}}
-
-
-def workload_of(function: Any, reference: Any, in_fla: str, inputs: dict[str, Any], passes: int) -> lab.Workload:
-    peers = lab.installed_peer(in_fla, function.__name__) | lab.torch_peers(reference)
-    least_bytes = passes * next(iter(inputs.values())).nbytes
-    return lab.Workload(function, reference, inputs, least_bytes, backward=True, peers=peers)
-
-
 @lab.benchmark(
     "Key update, forward and backward, 8 × T × 4096",
     sizes=SIZES,
@@ -533,7 +525,8 @@ def workload_of(function: Any, reference: Any, in_fla: str, inputs: dict[str, An
     decodes=True,
 )
 def key_update_speed(T: int = 4096) -> lab.Workload:
-    return workload_of(fused_k_rwkv7, k_update_ref, "fla.ops.rwkv7.fused_k_update", key_inputs((8, T, 4096), BF16), 8)
+    peers = lab.installed_peer("fla.ops.rwkv7.fused_k_update", "fused_k_rwkv7") | lab.torch_peers(k_update_ref)
+    return workload_of(fused_k_rwkv7, k_update_ref, key_inputs((8, T, 4096), BF16), passes=8, peers=peers)
 
 
 @lab.benchmark(
@@ -544,8 +537,10 @@ def key_update_speed(T: int = 4096) -> lab.Workload:
     decodes=True,
 )
 def gate_speed(T: int = 4096) -> lab.Workload:
-    inputs, in_fla = gate_inputs((8, T, 64, 64, 64), BF16), "fla.ops.rwkv7.gate_output_correction"
-    return workload_of(gate_output_correction, gate_output_correction_ref, in_fla, inputs, 17)
+    inputs = gate_inputs((8, T, 64, 64, 64), BF16)
+    fla = lab.installed_peer("fla.ops.rwkv7.gate_output_correction", "gate_output_correction")
+    peers = fla | lab.torch_peers(gate_output_correction_ref)
+    return workload_of(gate_output_correction, gate_output_correction_ref, inputs, passes=17, peers=peers)
 
 
 # %%

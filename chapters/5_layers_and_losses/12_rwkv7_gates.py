@@ -29,7 +29,7 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP16, FP32
-from fla_book.checks.rwkv7.output_gate import VARIANTS
+from fla_book.checks.rwkv7.mixing import VARIANTS, workload_of
 from fla_book.ops.common.arguments import require_heads
 from fla_book.ops.common.l2norm import l2norm, l2norm_ref
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
@@ -281,14 +281,15 @@ def rwkv7_gates_backward_kernel(
 
 # %% [markdown]
 # The next chapter's kernels have the same outline, so we write the host's side once for both. A backward gets tuples of
-# what was saved, of the rows, of the upstream gradients and of the gradients to fill in. It returns the rows'
-# gradients, stacked, in the widest of their dtypes.
+# the inputs, of the rows and of the upstream gradients. It returns the inputs' gradients, and then the rows', stacked,
+# in the widest of their dtypes. `gradients_by_heads` takes those apart, and gives each its name.
 
 
 # %% tags=["ops"] module="rwkv7.heads"
-def launch_by_heads(
-    kernel: Any, inputs: Sequence[Tensor], rows: Sequence[Tensor], outputs: Any, *numbers: float
-) -> None:
+Tensors = Sequence[Tensor]
+
+
+def launch_by_heads(kernel: Any, inputs: Tensors, rows: Tensors, outputs: Any, *numbers: float) -> None:
     if not is_traced(x := inputs[0]):
         T, H, K, _, BH, BK, _ = gate_sizes(x, x)
         pointers = all_contiguous(inputs), all_contiguous(rows), outputs
@@ -296,28 +297,27 @@ def launch_by_heads(
 
 
 def launch_back_by_heads(
-    kernel: Any,
-    saved: Sequence[Tensor],
-    rows: Sequence[Tensor],
-    upstream: Sequence[Tensor],
-    gradients: Sequence[Tensor],
-    wants_rows: bool,
-    *numbers: float,
-) -> Tensor:
-    x, widest = saved[0], functools.reduce(torch.promote_types, [each.dtype for each in rows])
-    drows = allocate(x, (len(rows), *rows[0].shape), widest if wants_rows else None)
+    kernel: Any, inputs: Tensors, rows: Tensors, upstream: Tensors, wanted: list[bool], *numbers: float
+) -> Any:
+    x, widest = inputs[0], functools.reduce(torch.promote_types, [each.dtype for each in rows])
+    wants_inputs, wants_rows = wanted[: len(inputs)], wanted[len(inputs) :]
+    dinputs = allocate_gradients(inputs, wants_inputs)
+    drows = allocate(x, (len(rows), *rows[0].shape), widest if any(wants_rows) else None)
     if not is_traced(x):
         T, H, K, _, BH, BK, _ = gate_sizes(x, x)
         grid = strip_grid(x, T, cdiv(H, BH), per_sm=2)
         partials = allocate_partials(drows, grid[0])
-        pointers = (
-            *map(all_contiguous, (saved, rows, upstream)),
-            tuple(unless_empty(*gradients)),
-            *unless_empty(partials),
-        )
-        kernel[grid](*pointers, *numbers, T, H, K, BH, BK, stages_for(*saved), accumulator(x.dtype))
+        read = all_contiguous(inputs), all_contiguous(rows), all_contiguous(upstream)
+        written = tuple(unless_empty(*dinputs)), *unless_empty(partials)
+        kernel[grid](*read, *written, *numbers, T, H, K, BH, BK, stages_for(*inputs), accumulator(x.dtype))
         sum_partials(partials, drows)
-    return drows
+    return *dinputs, drows
+
+
+def gradients_by_heads(backward: Any, call: Call, names: Sequence[str], *others: Any) -> dict[str, Tensor]:
+    """`backward` takes the tensors with these names, then `others`, and then which gradients are wanted."""
+    *dinputs, drows = backward(*call.values(*names), *others, call.wants(*names))
+    return dict(zip(names, [*dinputs, *drows.unbind()], strict=False))  # drows is empty if no row is trained
 
 
 def require_heads_and_rows(tensors: dict[str, Tensor], rows: dict[str, Tensor]) -> None:
@@ -360,14 +360,8 @@ def rwkv7_gates_backward(
     eps: float,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    dk, dzw, dza = gradients = allocate_gradients([k, zw, za], wanted[:3])
-    tensors = (k, zw, za), (w0, a0, k_k, k_a), (dw, dk_new, da, db), gradients
-    return (
-        dk,
-        dzw,
-        dza,
-        launch_back_by_heads(rwkv7_gates_backward_kernel, *tensors, any(wanted[3:]), eps, LARGEST_DECAY),
-    )
+    inputs, rows, upstream = (k, zw, za), (w0, a0, k_k, k_a), (dw, dk_new, da, db)
+    return launch_back_by_heads(rwkv7_gates_backward_kernel, inputs, rows, upstream, wanted, eps, LARGEST_DECAY)
 
 
 GATES_NAMES = ("k", "zw", "za"), ("w0", "a0", "k_k", "k_a")
@@ -377,9 +371,7 @@ GATES_INPUTS = GATES_NAMES[0] + GATES_NAMES[1]
 @rwkv7_gates.backward(saving=GATES_INPUTS, outputs=["w", "k_new", "a", "b"])
 def rwkv7_gates_gradients(call: Call, *upstream: Tensor | None) -> dict[str, Tensor]:
     filled = [torch.zeros_like(call.k) if each is None else each for each in upstream]
-    arguments: Any = *call.values(*GATES_INPUTS), *filled, call.eps, call.wants(*GATES_INPUTS)
-    *gradients, drows = rwkv7_gates_backward(*arguments)
-    return dict(zip(GATES_INPUTS, [*gradients, *drows.unbind()], strict=False))
+    return gradients_by_heads(rwkv7_gates_backward, call, GATES_INPUTS, *filled, call.eps)
 
 
 # %% tags=["api"] module="rwkv7.gates"
@@ -504,20 +496,12 @@ def blend(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tensor:
 def blend_backward(
     v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor, dy: Tensor, wanted: list[bool]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    dv, dv_first, dz = gradients = allocate_gradients([v, v_first, z], wanted[:3])
-    return (
-        dv,
-        dv_first,
-        dz,
-        launch_back_by_heads(blend_backward_kernel, (v, v_first, z), (v0,), (dy,), gradients, wanted[3]),
-    )
+    return launch_back_by_heads(blend_backward_kernel, (v, v_first, z), (v0,), (dy,), wanted)
 
 
 @blend.backward(saving=["v", "v_first", "z", "v0"])
 def blend_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
-    names = "v", "v_first", "z", "v0"
-    *gradients, drows = blend_backward(call.v, call.v_first, call.z, call.v0, dy, call.wants(*names))
-    return dict(zip(names, [*gradients, *drows.unbind()], strict=False))
+    return gradients_by_heads(blend_backward, call, ["v", "v_first", "z", "v0"], dy)
 
 
 # %% tags=["api"] module="rwkv7.value_residual"
@@ -557,8 +541,9 @@ HEAD_CASES = (
 def head_inputs(
     names: Any, shape: Sequence[int], dtype: torch.dtype, row_dtype: torch.dtype, spread: float = 1
 ) -> dict[str, Any]:
-    tensors = {name: spread * lab.randn(*shape, dtype=dtype) for name in names[0]}
-    return tensors | {name: lab.randn(*shape[-2:], dtype=row_dtype) for name in names[1]}
+    of_tokens, of_rows = names
+    tensors = {name: spread * lab.randn(*shape, dtype=dtype) for name in of_tokens}
+    return tensors | {name: lab.randn(*shape[-2:], dtype=row_dtype) for name in of_rows}
 
 
 @lab.check(*HEAD_CASES)
@@ -603,8 +588,9 @@ with lab.rejected():
 
 # %% tags=["checks"] module="rwkv7.gates"
 def head_sample(names: Any, sample: lab.Sample) -> dict[str, Any]:
-    tensors = {name: sample.tokens(sample.H, sample.D) for name in names[0]}
-    return tensors | {name: sample.parameter(sample.H, sample.D) for name in names[1]}
+    of_tokens, of_rows = names
+    tensors = {name: sample.tokens(sample.H, sample.D) for name in of_tokens}
+    return tensors | {name: sample.parameter(sample.H, sample.D) for name in of_rows}
 
 
 @lab.example(prepare_rwkv7, prepare_rwkv7_ref)
@@ -638,9 +624,9 @@ def blend_by_steps(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tensor:
 
 
 def head_workload(function: Any, reference: Any, by_steps: Any, names: Any, T: int, passes: int) -> lab.Workload:
-    inputs, others = head_inputs(names, (32, T, 12, 64), BF16, BF16), {"step by step": by_steps}
-    least_bytes, peers = passes * inputs[names[0][0]].nbytes, {"torch.compile": torch.compile(reference, dynamic=False)}
-    return lab.Workload(function, reference, inputs, least_bytes, backward=True, peers=peers, alternatives=others)
+    inputs = head_inputs(names, (32, T, 12, 64), BF16, BF16)
+    compiled = {"torch.compile": torch.compile(reference, dynamic=False)}
+    return workload_of(function, reference, inputs, passes, compiled, alternatives={"step by step": by_steps})
 
 
 @lab.benchmark("RWKV-7's gates, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)

@@ -27,11 +27,12 @@ from torch import Tensor, nn
 from fla_book import lab
 from fla_book.checks.common.inputs import FP32
 from fla_book.checks.rwkv7.gates import HEAD_CASES, SIZES, head_inputs, head_sample, head_workload
-from fla_book.checks.rwkv7.output_gate import VARIANTS
+from fla_book.checks.rwkv7.mixing import VARIANTS
 from fla_book.ops.common.memory import slot_and_channels
 from fla_book.ops.common.norms import normalise, normalise_backward
 from fla_book.ops.layers.add_norm import dropout_add_layer_norm
 from fla_book.ops.rwkv7.heads import (
+    gradients_by_heads,
     head_tile,
     launch_back_by_heads,
     launch_by_heads,
@@ -41,7 +42,7 @@ from fla_book.ops.rwkv7.heads import (
     store_partials,
 )
 from fla_book.ops.rwkv7.output_gate import gate_output_correction
-from fla_book.runtime import Call, accumulator_dtype, allocate_gradients, jit, operator, require_number
+from fla_book.runtime import Call, accumulator_dtype, jit, operator, require_number
 
 # %% [markdown]
 # ## The problem
@@ -235,16 +236,13 @@ def gated_group_norm_backward(
     eps: float,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    do, dr, dk, dv, dg = gradients = allocate_gradients([o, r, k, v, g], wanted[:5])
-    tensors = (o, r, k, v, g), (r_k, weight, bias), (dy,), gradients
-    return do, dr, dk, dv, dg, launch_back_by_heads(gated_group_norm_backward_kernel, *tensors, any(wanted[5:]), eps)
+    inputs, rows = (o, r, k, v, g), (r_k, weight, bias)
+    return launch_back_by_heads(gated_group_norm_backward_kernel, inputs, rows, (dy,), wanted, eps)
 
 
 @gated_group_norm.backward(saving=GROUP_NORM_INPUTS)
 def gated_group_norm_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
-    arguments: Any = *call.values(*GROUP_NORM_INPUTS), dy, call.eps, call.wants(*GROUP_NORM_INPUTS)
-    *gradients, drows = gated_group_norm_backward(*arguments)
-    return dict(zip(GROUP_NORM_INPUTS, [*gradients, *drows.unbind()], strict=False))
+    return gradients_by_heads(gated_group_norm_backward, call, GROUP_NORM_INPUTS, dy, call.eps)
 
 
 # %% tags=["api"] module="rwkv7.group_norm"

@@ -547,10 +547,8 @@ def with_weights(module: Any, weights: dict[str, Tensor]) -> Any:
 # %% tags=["checks"] module="rwkv7.block"
 def block_inputs(shape: tuple[int, ...], dtype: torch.dtype, lengths: list[int] | None) -> tuple[Block, dict[str, Any]]:
     B, T, H, K = shape
-    block, (x, cu_seqlens) = (
-        Block(H * K, K, InnerWidths(8, 12, 4, 16, 3 * H * K), False),
-        lab.sequences((B, T, H * K), dtype, lengths),
-    )
+    block = Block(H * K, K, InnerWidths(8, 12, 4, 16, 3 * H * K), is_first=False)
+    x, cu_seqlens = lab.sequences((B, T, H * K), dtype, lengths)
     initialise_block(block, 1, 2)
     N, weights = count_sequences(x, cu_seqlens), dict(randomised(block).to(lab.DEVICE, dtype).named_parameters())
     tensors = {

@@ -269,9 +269,8 @@ def spread_over_ranks(model: RWKV7, shard: bool) -> nn.Module:
 
     if not shard:
         return nn.parallel.DistributedDataParallel(model)
-    mesh = torch.distributed.device_mesh.init_device_mesh(
-        model.emb.weight.device.type, (torch.distributed.get_world_size(),)
-    )
+    ranks = torch.distributed.get_world_size()
+    mesh = torch.distributed.device_mesh.init_device_mesh(model.emb.weight.device.type, (ranks,))
     for unit in (*model.blocks, model):
         fully_shard(unit, mesh=mesh)
     return model

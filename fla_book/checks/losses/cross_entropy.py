@@ -42,9 +42,8 @@ def cross_entropy_passes_gradcheck() -> None:
 
 
 def assert_right_off_the_label(function: Any, x: Tensor, target: Tensor) -> None:
-    dx = lab.evaluate(function, {"input": x, "target": target}, [x.new_ones((), dtype=torch.float32)])[
-        "gradient of input"
-    ]
+    upstream = [x.new_ones((), dtype=torch.float32)]
+    dx = lab.evaluate(function, {"input": x, "target": target}, upstream)["gradient of input"]
     off_label = nn.functional.one_hot(target, x.shape[1]) == 0
     lab.assert_close(dx * off_label, x.double().softmax(1) * off_label / len(x), dtype=x.dtype, name="the softmax term")
 

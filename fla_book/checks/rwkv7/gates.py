@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP16, FP32
-from fla_book.checks.rwkv7.output_gate import VARIANTS
+from fla_book.checks.rwkv7.mixing import VARIANTS, workload_of
 from fla_book.ops.common.l2norm import l2norm
 from fla_book.ops.rwkv7.gates import GATES_NAMES, LARGEST_DECAY, prepare_rwkv7, prepare_rwkv7_ref
 from fla_book.ops.rwkv7.key_update import fused_k_rwkv7
@@ -29,8 +29,9 @@ HEAD_CASES = (
 def head_inputs(
     names: Any, shape: Sequence[int], dtype: torch.dtype, row_dtype: torch.dtype, spread: float = 1
 ) -> dict[str, Any]:
-    tensors = {name: spread * lab.randn(*shape, dtype=dtype) for name in names[0]}
-    return tensors | {name: lab.randn(*shape[-2:], dtype=row_dtype) for name in names[1]}
+    of_tokens, of_rows = names
+    tensors = {name: spread * lab.randn(*shape, dtype=dtype) for name in of_tokens}
+    return tensors | {name: lab.randn(*shape[-2:], dtype=row_dtype) for name in of_rows}
 
 
 @lab.check(*HEAD_CASES)
@@ -54,8 +55,9 @@ def short_keys_are_normalised(size: float, eps: float = 1e-24) -> None:
 
 
 def head_sample(names: Any, sample: lab.Sample) -> dict[str, Any]:
-    tensors = {name: sample.tokens(sample.H, sample.D) for name in names[0]}
-    return tensors | {name: sample.parameter(sample.H, sample.D) for name in names[1]}
+    of_tokens, of_rows = names
+    tensors = {name: sample.tokens(sample.H, sample.D) for name in of_tokens}
+    return tensors | {name: sample.parameter(sample.H, sample.D) for name in of_rows}
 
 
 @lab.example(prepare_rwkv7, prepare_rwkv7_ref)
@@ -81,9 +83,9 @@ def blend_by_steps(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tensor:
 
 
 def head_workload(function: Any, reference: Any, by_steps: Any, names: Any, T: int, passes: int) -> lab.Workload:
-    inputs, others = head_inputs(names, (32, T, 12, 64), BF16, BF16), {"step by step": by_steps}
-    least_bytes, peers = passes * inputs[names[0][0]].nbytes, {"torch.compile": torch.compile(reference, dynamic=False)}
-    return lab.Workload(function, reference, inputs, least_bytes, backward=True, peers=peers, alternatives=others)
+    inputs = head_inputs(names, (32, T, 12, 64), BF16, BF16)
+    compiled = {"torch.compile": torch.compile(reference, dynamic=False)}
+    return workload_of(function, reference, inputs, passes, compiled, alternatives={"step by step": by_steps})
 
 
 @lab.benchmark("RWKV-7's gates, forward and backward, 32 × T × 12 × 64", sizes=SIZES, variants=VARIANTS, decodes=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fla_book import lab
 from fla_book.checks.common.inputs import FP32
 from fla_book.checks.rwkv7.gates import HEAD_CASES, SIZES, head_inputs, head_sample, head_workload
-from fla_book.checks.rwkv7.output_gate import VARIANTS
+from fla_book.checks.rwkv7.mixing import VARIANTS
 from fla_book.ops.layers.add_norm import dropout_add_layer_norm
 from fla_book.ops.rwkv7.group_norm import GROUP_NORM_NAMES, finish_rwkv7, finish_rwkv7_ref
 from fla_book.ops.rwkv7.output_gate import gate_output_correction

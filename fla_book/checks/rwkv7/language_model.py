@@ -102,13 +102,15 @@ def in_flas_layout(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     words = {"emb": "embeddings", "blocks": "layers", "ln0": "pre_norm", "ln1": "attn_norm", "ln2": "ffn_norm"}
     words |= {"ln_x": "g_norm", "ln_out": "norm", "att": "attn"}
     maps = {"receptance": "r_proj", "key": "k_proj", "value": "v_proj", "output": "o_proj"}
-    maps |= {
-        f"{x}{n}": f"{x}_lora.lora.{end}" for x in "wavg" for n, end in enumerate(["2.bias", "0.weight", "2.weight"])
-    }
+    ends = {"0": "2.bias", "1": "0.weight", "2": "2.weight"}
+    maps |= {f"{x}{n}": f"{x}_lora.lora.{end}" for x in "wavg" for n, end in ends.items()}
     renamed = {"lm_head.weight": weights.pop("head.weight")}
     for name, weight in weights.items():
-        table, is_mix = words | (maps if ".att." in name else {}), ".att.x_" in name
-        weight = weight.T if name[-1] in "12" else weight.flatten() if weight.ndim == 3 and not is_mix else weight
+        table = words | maps if ".att." in name else words
+        if name[-1] in "12":  # a low-rank matrix
+            weight = weight.T
+        elif weight.ndim == 3 and ".att.x_" not in name:  # a row, but not a mix
+            weight = weight.flatten()
         renamed["model." + ".".join(table.get(word, word) for word in name.split("."))] = weight
     return renamed
 

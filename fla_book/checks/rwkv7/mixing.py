@@ -68,22 +68,24 @@ class GradientsApart(torch.autograd.Function):
         return dx, ddelta, *dmu[:, None, None]
 
 
+SIZES, VARIANTS = [256, 1024, 4096, 16384], {"an odd length": {"T": 4099}, "ten times the length": {"T": 40960}}
+
+
+def workload_of(function: Any, reference: Any, inputs: Any, passes: int, peers: Any, **more: Any) -> lab.Workload:
+    least_bytes = passes * next(iter(inputs.values())).nbytes
+    return lab.Workload(function, reference, inputs, least_bytes, backward=True, peers=peers, **more)
+
+
 @lab.benchmark(
     "Six mixes, forward and backward, 16 × T × 1024",
-    sizes=[256, 1024, 4096, 16384],
+    sizes=SIZES,
     target=lab.FasterThan(1.8),
-    variants={"an odd length": {"T": 4099}, "ten times the length": {"T": 40960}},
+    variants=VARIANTS,
     decodes=True,
 )
 def mix_speed(T: int = 4096) -> lab.Workload:
     inputs = mix_inputs((16, T, 1024), BF16, BF16)
-    return lab.Workload(
-        fused_addcmul_rwkv7,
-        torch_addcmul_rwkv7,
-        inputs,
-        least_bytes=17 * inputs["delta"].nbytes,
-        backward=True,
-        peers=lab.installed_peer("fla.ops.rwkv7.fused_addcmul", "fused_addcmul_rwkv7")
-        | lab.torch_peers(torch_addcmul_rwkv7),
-        alternatives={"gradients apart": lambda **arguments: GradientsApart.apply(*arguments.values())},
-    )
+    fla = lab.installed_peer("fla.ops.rwkv7.fused_addcmul", "fused_addcmul_rwkv7")
+    peers = fla | lab.torch_peers(torch_addcmul_rwkv7)
+    apart = {"gradients apart": lambda **arguments: GradientsApart.apply(*arguments.values())}
+    return workload_of(fused_addcmul_rwkv7, torch_addcmul_rwkv7, inputs, passes=17, peers=peers, alternatives=apart)

@@ -256,21 +256,18 @@ def add_norm_backward(
     dtypes: GradientDtypes,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     T, D = statistics.shape[0], held.shape[-1]
-    dx0, dx1, drho = map(allocate, [held] * 3, [held.shape, held.shape, held.shape[:-1]], dtypes[:3])
-    dw, db, dgamma = (allocate(held, (D,), dtype) for dtype in dtypes[3:])
+    dx0, dx1 = allocate(held, held.shape, dtypes.dx0), allocate(held, held.shape, dtypes.dx1)
+    drho = allocate(held, held.shape[:-1], dtypes.drho)
+    dw, db, dgamma = (allocate(held, (D,), dtype) for dtype in (dtypes.dw, dtypes.db, dtypes.dgamma))
     if not is_traced(held):
         tile = choose_tile(D, sum(each.itemsize for each in (dy, upstream_dr, held, x0) if each is not None))
         P = count_programs(held, cdiv(T, tile.BT), tile.per_sm)
         partials = [statistics.new_empty(P, total.numel()) for total in (dw, db, dgamma)]
-        inputs = map(contiguous, (dy, upstream_dr, held, x0, w, rho, gamma, seed, statistics))
+        read = map(contiguous, (dy, upstream_dr, held, x0, w, rho, gamma, seed, statistics))
+        written = unless_empty(dx0, dx1, drho, *partials)
         numbers = *threshold_and_gain(p), T, D, tile.BT, tile.BD, tile.stages, normalised, rms
-        add_norm_backward_kernel[(P,)](
-            *inputs,
-            *unless_empty(dx0, dx1, drho, *partials),
-            *numbers,
-            accumulator(statistics.dtype),
-            num_warps=tile.backward_warps,
-        )
+        ACC = accumulator(statistics.dtype)
+        add_norm_backward_kernel[(P,)](*read, *written, *numbers, ACC, num_warps=tile.backward_warps)
         for partial, total in zip(partials, (dw, db, dgamma), strict=True):
             sum_partials(partial, total)
     return dx0, dx1, drho, dw, db, dgamma
@@ -339,15 +336,8 @@ def dropout_add_norm(
         held_dtype = r_dtype
     else:
         held_dtype = None
-    options = NormOptions(
-        p,
-        eps,
-        rms,
-        r_dtype=r_dtype if prenorm else None,
-        mask_dtype=torch.uint8 if return_mask else None,
-        held_dtype=held_dtype,
-        normalised=hold_n,
-    )
+    mask_dtype = torch.uint8 if return_mask else None
+    options = NormOptions(p, eps, rms, r_dtype if prenorm else None, mask_dtype, held_dtype, normalised=hold_n)
     y, r, mask, _, _ = add_norm(x0, x1, w, b, rho, gamma, seed, options)
     return asked_for(y, r, mask, prenorm, return_mask)
 

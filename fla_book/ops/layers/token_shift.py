@@ -171,7 +171,8 @@ def shift_backward(
     dtypes: ShiftDtypes,
 ) -> tuple[Tensor, Tensor, Tensor]:
     N, (_, T, D) = count_sequences(dy, cu_seqlens), dy.shape
-    dx, dcache, dmu = map(allocate, [dy] * 3, [dy.shape, (N, D), (D,)], dtypes)
+    dx, dcache = allocate(dy, dy.shape, dtypes.dx), allocate(dy, (N, D), dtypes.dcache)
+    dmu = allocate(dy, (D,), dtypes.dmu)
     if not is_traced(dy):
         bounds, (BT, BD) = bounds_with_slots(dy, cu_seqlens), strip_tile(D, SHIFT_TILE)
         slots = count_slots(dy, bounds, BT)

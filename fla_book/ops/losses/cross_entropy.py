@@ -186,6 +186,12 @@ def require_labels(target: Tensor, rows: Tensor) -> None:
         raise ValueError(f"target has shape {list(target.shape)}; expected {list(shape)}, a label for each row")
 
 
+def shared_options(module: nn.Module) -> dict[str, Any]:
+    """The attributes of a loss's module that both losses take as arguments."""
+    names = "ignore_index reduction label_smoothing logit_scale logit_softcapping lse_square_scale process_group"
+    return {name: getattr(module, name) for name in names.split()}
+
+
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -259,16 +265,5 @@ class FusedCrossEntropyLoss(nn.Module):
         self.inplace_backward, self.return_z_loss = inplace_backward, return_z_loss
 
     def forward(self, input: Tensor, target: Tensor) -> Any:
-        return cross_entropy(
-            input,
-            target,
-            self.ignore_index,
-            self.reduction,
-            self.label_smoothing,
-            self.logit_scale,
-            lse_square_scale=self.lse_square_scale,
-            logit_softcapping=self.logit_softcapping,
-            inplace_backward=self.inplace_backward,
-            process_group=self.process_group,
-            return_z_loss=self.return_z_loss,
-        )
+        flags: dict[str, Any] = {"inplace_backward": self.inplace_backward, "return_z_loss": self.return_z_loss}
+        return cross_entropy(input, target, **shared_options(self), **flags)

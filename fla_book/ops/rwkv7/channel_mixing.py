@@ -90,7 +90,9 @@ def needed_for_matmuls(call: Call) -> list[str]:
 
 @feed_forward.backward(saving=needed_for_matmuls, outputs=["y"], by_products=["z", "h"])
 def feed_forward_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
-    names, m, h = ("m", "Wk", "Wv"), call.m if "Wk" in call.wanted else None, None if call.inplace else call.h
+    names = "m", "Wk", "Wv"
+    m = call.m if "Wk" in call.wanted else None
+    h = None if call.inplace else call.h
     if "Wv" in call.wanted:
         dy = with_zero_tail(dy[None], call.cu_seqlens)[0]
     gradients = feed_forward_backward(m, call.Wk, call.Wv, call.z, h, dy, call.wants(*names))

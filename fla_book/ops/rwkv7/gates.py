@@ -2,7 +2,6 @@
 """The decay, the keys and the rate, from their logits."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from fla_book.ops.common.l2norm import l2norm_ref
 from fla_book.ops.common.memory import slot_and_channels
 from fla_book.ops.common.norms import normalise, normalise_backward
 from fla_book.ops.rwkv7.heads import (
+    gradients_by_heads,
     head_tile,
     launch_back_by_heads,
     launch_by_heads,
@@ -19,7 +19,7 @@ from fla_book.ops.rwkv7.heads import (
     store_all,
     store_partials,
 )
-from fla_book.runtime import Call, accumulator_dtype, allocate_gradients, jit, operator, require_number
+from fla_book.runtime import Call, accumulator_dtype, jit, operator, require_number
 from fla_book.runtime.stand_ins import tl
 
 LARGEST_DECAY = math.exp(-0.5)
@@ -117,14 +117,8 @@ def rwkv7_gates_backward(
     eps: float,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    dk, dzw, dza = gradients = allocate_gradients([k, zw, za], wanted[:3])
-    tensors = (k, zw, za), (w0, a0, k_k, k_a), (dw, dk_new, da, db), gradients
-    return (
-        dk,
-        dzw,
-        dza,
-        launch_back_by_heads(rwkv7_gates_backward_kernel, *tensors, any(wanted[3:]), eps, LARGEST_DECAY),
-    )
+    inputs, rows, upstream = (k, zw, za), (w0, a0, k_k, k_a), (dw, dk_new, da, db)
+    return launch_back_by_heads(rwkv7_gates_backward_kernel, inputs, rows, upstream, wanted, eps, LARGEST_DECAY)
 
 
 GATES_NAMES = ("k", "zw", "za"), ("w0", "a0", "k_k", "k_a")
@@ -134,9 +128,7 @@ GATES_INPUTS = GATES_NAMES[0] + GATES_NAMES[1]
 @rwkv7_gates.backward(saving=GATES_INPUTS, outputs=["w", "k_new", "a", "b"])
 def rwkv7_gates_gradients(call: Call, *upstream: Tensor | None) -> dict[str, Tensor]:
     filled = [torch.zeros_like(call.k) if each is None else each for each in upstream]
-    arguments: Any = *call.values(*GATES_INPUTS), *filled, call.eps, call.wants(*GATES_INPUTS)
-    *gradients, drows = rwkv7_gates_backward(*arguments)
-    return dict(zip(GATES_INPUTS, [*gradients, *drows.unbind()], strict=False))
+    return gradients_by_heads(rwkv7_gates_backward, call, GATES_INPUTS, *filled, call.eps)
 
 
 def prepare_rwkv7(

@@ -252,13 +252,11 @@ class RWKV7(LanguageModel):
     ) -> Iterator[Tensor]:
         """As `generate`, but yields each new token as it is drawn: `[B, 1]`, or `[1]` for a prompt with no batch."""
         prompt, count = checked_prompt(prompt, self), require_integer("max_new_tokens", max_new_tokens, at_least=0)
-        draw = (
-            require_number("temperature", temperature, at_least=0),
-            require_number("top_p", top_p, at_least=0, at_most=1),
-        )
+        temperature = require_number("temperature", temperature, at_least=0)
+        top_p = require_number("top_p", top_p, at_least=0, at_most=1)
         if not isinstance(generator, torch.Generator | None):
             raise TypeError(f"generator is of type {type(generator).__name__}; expected a torch.Generator")
-        steps = decode(self, torch.atleast_2d(prompt), state, count, *draw, generator)
+        steps = decode(self, torch.atleast_2d(prompt), state, count, temperature, top_p, generator)
         return (tokens.view(*prompt.shape[:-1], 1) for tokens in steps)
 
     def generate(

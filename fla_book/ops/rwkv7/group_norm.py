@@ -1,13 +1,12 @@
 # Extracted from chapters/5_layers_and_losses/13_gated_group_norm.py. Edit there, and run `fla-book extract`.
 """The gated group norm."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from fla_book.ops.common.memory import slot_and_channels
 from fla_book.ops.common.norms import normalise, normalise_backward
 from fla_book.ops.rwkv7.heads import (
+    gradients_by_heads,
     head_tile,
     launch_back_by_heads,
     launch_by_heads,
@@ -16,7 +15,7 @@ from fla_book.ops.rwkv7.heads import (
     store_all,
     store_partials,
 )
-from fla_book.runtime import Call, accumulator_dtype, allocate_gradients, jit, operator, require_number
+from fla_book.runtime import Call, accumulator_dtype, jit, operator, require_number
 from fla_book.runtime.stand_ins import tl
 
 
@@ -110,16 +109,13 @@ def gated_group_norm_backward(
     eps: float,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    do, dr, dk, dv, dg = gradients = allocate_gradients([o, r, k, v, g], wanted[:5])
-    tensors = (o, r, k, v, g), (r_k, weight, bias), (dy,), gradients
-    return do, dr, dk, dv, dg, launch_back_by_heads(gated_group_norm_backward_kernel, *tensors, any(wanted[5:]), eps)
+    inputs, rows = (o, r, k, v, g), (r_k, weight, bias)
+    return launch_back_by_heads(gated_group_norm_backward_kernel, inputs, rows, (dy,), wanted, eps)
 
 
 @gated_group_norm.backward(saving=GROUP_NORM_INPUTS)
 def gated_group_norm_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
-    arguments: Any = *call.values(*GROUP_NORM_INPUTS), dy, call.eps, call.wants(*GROUP_NORM_INPUTS)
-    *gradients, drows = gated_group_norm_backward(*arguments)
-    return dict(zip(GROUP_NORM_INPUTS, [*gradients, *drows.unbind()], strict=False))
+    return gradients_by_heads(gated_group_norm_backward, call, GROUP_NORM_INPUTS, dy, call.eps)
 
 
 def finish_rwkv7(

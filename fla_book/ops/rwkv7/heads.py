@@ -15,9 +15,11 @@ from fla_book.ops.common.memory import load, store_if_wanted
 from fla_book.ops.common.reductions import store_partial, sum_partials
 from fla_book.ops.common.strips import TILE, allocate_partials, stages_for, strip_grid
 from fla_book.runtime import (
+    Call,
     accumulator,
     all_contiguous,
     allocate,
+    allocate_gradients,
     cdiv,
     is_traced,
     jit,
@@ -61,9 +63,10 @@ def store_partials(ptr: tl.tensor, at: tl.tensor, sums: tl.tuple, inside: tl.ten
         store_partial(ptr, sums[j][None, :, :], tl.where(inside, j * D + at, len(sums) * D)[None, :, :], len(sums) * D)
 
 
-def launch_by_heads(
-    kernel: Any, inputs: Sequence[Tensor], rows: Sequence[Tensor], outputs: Any, *numbers: float
-) -> None:
+Tensors = Sequence[Tensor]
+
+
+def launch_by_heads(kernel: Any, inputs: Tensors, rows: Tensors, outputs: Any, *numbers: float) -> None:
     if not is_traced(x := inputs[0]):
         T, H, K, _, BH, BK, _ = gate_sizes(x, x)
         pointers = all_contiguous(inputs), all_contiguous(rows), outputs
@@ -71,28 +74,27 @@ def launch_by_heads(
 
 
 def launch_back_by_heads(
-    kernel: Any,
-    saved: Sequence[Tensor],
-    rows: Sequence[Tensor],
-    upstream: Sequence[Tensor],
-    gradients: Sequence[Tensor],
-    wants_rows: bool,
-    *numbers: float,
-) -> Tensor:
-    x, widest = saved[0], functools.reduce(torch.promote_types, [each.dtype for each in rows])
-    drows = allocate(x, (len(rows), *rows[0].shape), widest if wants_rows else None)
+    kernel: Any, inputs: Tensors, rows: Tensors, upstream: Tensors, wanted: list[bool], *numbers: float
+) -> Any:
+    x, widest = inputs[0], functools.reduce(torch.promote_types, [each.dtype for each in rows])
+    wants_inputs, wants_rows = wanted[: len(inputs)], wanted[len(inputs) :]
+    dinputs = allocate_gradients(inputs, wants_inputs)
+    drows = allocate(x, (len(rows), *rows[0].shape), widest if any(wants_rows) else None)
     if not is_traced(x):
         T, H, K, _, BH, BK, _ = gate_sizes(x, x)
         grid = strip_grid(x, T, cdiv(H, BH), per_sm=2)
         partials = allocate_partials(drows, grid[0])
-        pointers = (
-            *map(all_contiguous, (saved, rows, upstream)),
-            tuple(unless_empty(*gradients)),
-            *unless_empty(partials),
-        )
-        kernel[grid](*pointers, *numbers, T, H, K, BH, BK, stages_for(*saved), accumulator(x.dtype))
+        read = all_contiguous(inputs), all_contiguous(rows), all_contiguous(upstream)
+        written = tuple(unless_empty(*dinputs)), *unless_empty(partials)
+        kernel[grid](*read, *written, *numbers, T, H, K, BH, BK, stages_for(*inputs), accumulator(x.dtype))
         sum_partials(partials, drows)
-    return drows
+    return *dinputs, drows
+
+
+def gradients_by_heads(backward: Any, call: Call, names: Sequence[str], *others: Any) -> dict[str, Tensor]:
+    """`backward` takes the tensors with these names, then `others`, and then which gradients are wanted."""
+    *dinputs, drows = backward(*call.values(*names), *others, call.wants(*names))
+    return dict(zip(names, [*dinputs, *drows.unbind()], strict=False))  # drows is empty if no row is trained
 
 
 def require_heads_and_rows(tensors: dict[str, Tensor], rows: dict[str, Tensor]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fla_book.ops.common.arguments import WIDEST
-from fla_book.ops.common.varlen import count_sequences
+from fla_book.ops.common.varlen import count_sequences, with_zero_tail
 from fla_book.ops.rwkv7.block import (
     KERNELS,
     PLAIN,
@@ -70,14 +70,6 @@ def check_tokens(name: str, tokens: Tensor, vocab_size: int, may_be_ignored: boo
 def checked_bounds(cu_seqlens: Tensor, T: int) -> Tensor:
     check_bounds(cu_seqlens, total=T)
     return cu_seqlens.clone(memory_format=torch.contiguous_format)
-
-
-def blank_padding(x: Tensor, cu_seqlens: Tensor | None, blank: int = 0) -> Tensor:
-    """`[1, T]` or `[1, T, D]`, with `blank` after the last sequence."""
-    if cu_seqlens is None:
-        return x
-    is_real = torch.arange(x.shape[1], device=x.device) < cu_seqlens[-1]
-    return torch.where(is_real if x.ndim == 2 else is_real[:, None], x, blank)
 
 
 def train_a_twin(sizes: tuple[int, int, int, InnerWidths], a_weight: Tensor, *batch: Any) -> None:
@@ -156,16 +148,16 @@ class LanguageModel(nn.Module):
 
         Only the full-rank matrices get weight decay, and `w0` learns twice as fast as the rest.
         """
-        lr, weight_decay = (
-            require_number("lr", lr, at_least=0),
-            require_number("weight_decay", weight_decay, at_least=0),
-        )
-        settings = (lr, 0.0), (lr, weight_decay), (2 * lr, 0.0)
-        groups: list[dict[str, Any]] = [{"params": [], "lr": rate, "weight_decay": decay} for rate, decay in settings]
+        lr = require_number("lr", lr, at_least=0)
+        weight_decay = require_number("weight_decay", weight_decay, at_least=0)
+        others: dict[str, Any] = {"params": [], "lr": lr, "weight_decay": 0.0}
+        matrices: dict[str, Any] = {"params": [], "lr": lr, "weight_decay": weight_decay}
+        faster: dict[str, Any] = {"params": [], "lr": 2 * lr, "weight_decay": 0.0}
         for name, weight in self.named_parameters():
             is_large = name.endswith(".weight") and weight.ndim == 2
-            groups[2 if name.endswith(".w0") else int(is_large)]["params"].append(weight)
-        return groups
+            group = faster if name.endswith(".w0") else matrices if is_large else others
+            group["params"].append(weight)
+        return [others, matrices, faster]
 
     def features(
         self, tokens: Tensor, state: State | None = None, cu_seqlens: Tensor | None = None
@@ -178,7 +170,7 @@ class LanguageModel(nn.Module):
             require_cu_seqlens(cu_seqlens, tokens.device)
             if not self.kernels:
                 cu_seqlens = checked_bounds(cu_seqlens, tokens.shape[1])
-        tokens = blank_padding(tokens, cu_seqlens)
+        tokens = with_zero_tail(tokens, cu_seqlens)
         check_tokens("tokens", tokens, self.vocab_size)
         x, residual, v_first, new_state = self.emb(tokens), None, None, []
         require_sequences("tokens", x, cu_seqlens)
@@ -191,7 +183,7 @@ class LanguageModel(nn.Module):
             results = run_checkpointed(block, *arguments) if self.checkpointing else block(*arguments)
             x, residual, v_first, block_state = results
             new_state.append(block_state)
-        return blank_padding(add_norm(self.parts, self.ln_out, x, residual), cu_seqlens), new_state
+        return with_zero_tail(add_norm(self.parts, self.ln_out, x, residual), cu_seqlens), new_state
 
     def forward(
         self,
@@ -223,12 +215,14 @@ class LanguageModel(nn.Module):
         is_plain = self.parts.may_fuse(head, nn.Linear)
         if targets is None:
             keeps_zeros = is_plain and head.bias is None
-            return head(x) if keeps_zeros else blank_padding(head(x), cu_seqlens), state
+            return head(x) if keeps_zeros else with_zero_tail(head(x), cu_seqlens), state
 
         require_tensor("targets", targets, dtypes=INDICES, device=tokens.device)
         if targets.shape != tokens.shape:
             raise ValueError(f"targets has shape {list(targets.shape)}; expected {list(tokens.shape)}, like tokens")
-        targets = blank_padding(targets, cu_seqlens, -100)
+        if cu_seqlens is not None:
+            is_padding = torch.arange(targets.shape[1], device=targets.device) >= cu_seqlens[-1]
+            targets = torch.where(is_padding, -100, targets)
         check_tokens("targets", targets, self.vocab_size, may_be_ignored=True)
         if is_plain:
             return self.parts.loss(x, targets, head.weight, head.bias), state

@@ -151,7 +151,8 @@ def mix_backward(
     mu, dy = (xr, xw, xk, xv, xa, xg)[:J], (dr, dw, dk, dv, da, dg)[:J]
     read = [each for each in (*dy, delta) if each is not None]
     shape = read[0].shape
-    dx, ddelta, dmu = map(allocate, [xr] * 3, [shape, shape, (J, D)], dtypes)
+    dx, ddelta = allocate(xr, shape, dtypes.dx), allocate(xr, shape, dtypes.ddelta)
+    dmu = allocate(xr, (J, D), dtypes.dmu)
     if not is_traced(dx):
         T, (BT, BD) = math.prod(shape[:-1]), strip_tile(D)
         grid = strip_grid(dx, cdiv(T, BT), cdiv(D, BD))
@@ -171,11 +172,13 @@ def needed_for_mixes(call: Call) -> list[str]:
 def mix_gradients(call: Call, *dy: Tensor | None) -> dict[str, Tensor]:
     mu = call.values(*MIXES)
     trained = [dtype for dtype in call.gradient_dtypes(*MIXES) if dtype is not None]
-    delta, widest = (call.delta, functools.reduce(torch.promote_types, trained)) if trained else (None, None)
+    delta = call.delta if trained else None
+    widest = functools.reduce(torch.promote_types, trained) if trained else None
     dx_dtype, ddelta_dtype = call.gradient_dtypes("x", "delta")
     arguments: Any = delta, *mu, *dy, MixDtypes(dx_dtype, ddelta_dtype, widest)
     dx, ddelta, dmu = mix_backward(*arguments)
-    return {"x": dx, "delta": ddelta} | dict(zip(MIXES, map(Tensor.view_as, dmu.unbind(), mu), strict=False))
+    dmixes = {name: row.view_as(each) for name, row, each in zip(MIXES, dmu.unbind(), mu, strict=False)}
+    return {"x": dx, "delta": ddelta} | dmixes
 
 
 def fused_addcmul_rwkv7(

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fla_book.ops.common.memory import load, slot_and_channels
 from fla_book.ops.rwkv7.heads import (
+    gradients_by_heads,
     head_tile,
     launch_back_by_heads,
     launch_by_heads,
@@ -13,7 +14,7 @@ from fla_book.ops.rwkv7.heads import (
     store_all,
     store_partials,
 )
-from fla_book.runtime import Call, accumulator_dtype, allocate_gradients, jit, operator
+from fla_book.runtime import Call, accumulator_dtype, jit, operator
 from fla_book.runtime.stand_ins import tl
 
 
@@ -78,20 +79,12 @@ def blend(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tensor:
 def blend_backward(
     v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor, dy: Tensor, wanted: list[bool]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    dv, dv_first, dz = gradients = allocate_gradients([v, v_first, z], wanted[:3])
-    return (
-        dv,
-        dv_first,
-        dz,
-        launch_back_by_heads(blend_backward_kernel, (v, v_first, z), (v0,), (dy,), gradients, wanted[3]),
-    )
+    return launch_back_by_heads(blend_backward_kernel, (v, v_first, z), (v0,), (dy,), wanted)
 
 
 @blend.backward(saving=["v", "v_first", "z", "v0"])
 def blend_gradients(call: Call, dy: Tensor) -> dict[str, Tensor]:
-    names = "v", "v_first", "z", "v0"
-    *gradients, drows = blend_backward(call.v, call.v_first, call.z, call.v0, dy, call.wants(*names))
-    return dict(zip(names, [*gradients, *drows.unbind()], strict=False))
+    return gradients_by_heads(blend_backward, call, ["v", "v_first", "z", "v0"], dy)
 
 
 def blend_values(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tensor:
