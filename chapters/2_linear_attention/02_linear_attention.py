@@ -30,15 +30,7 @@ from fla_book.ops.common.varlen import count_sequences, sequence_bounds
 from fla_book.ops.recurrences.arguments import default_scale
 from fla_book.ops.recurrences.linear.reference import chunk_simple_gla_ref
 from fla_book.ops.recurrences.states import allocate_outputs, state_tile, states_or_none
-from fla_book.runtime import (
-    accumulator,
-    accumulator_dtype,
-    architecture,
-    cdiv,
-    jit,
-    next_power_of_2,
-    unless_empty,
-)
+from fla_book.runtime import accumulator, accumulator_dtype, architecture, cdiv, jit, next_power_of_2, unless_empty
 
 # %% [markdown]
 # ## One computation, three forms
@@ -190,7 +182,8 @@ lab.assert_close(by_chunks(linear_chunk, q, k, v, g), chunk_simple_gla_ref(q, k,
 # %%
 machine, places, size = lab.recorded("squared_relu_speed").machine, 8 * 4096 * 16, 128
 print(f"Memory: {4 * places * size * 2 / machine.bytes_per_second * 1e3:.2f} ms")
-print(f"Token by token, without tensor cores: {places * 2 * size**2 / (132 * 128 * 1.98e6):.2f} ms at best")
+flops_per_ms = 2 * 132 * 128 * 1.98e6  # a multiply and an add, in 128 lanes of 132 SMs, at 1.98 GHz
+print(f"Token by token, without tensor cores: {places * 4 * size**2 / flops_per_ms:.2f} ms at best")
 for C in (16, 64, 256, 4096):
     flops = places * (4 * size**2 + 4 * C * size)
     print(f"Chunks of {C}: {flops / machine.flops_per_second * 1e3:.2f} ms on the tensor cores")
@@ -367,14 +360,14 @@ class Outputs(NamedTuple):
     o: Tensor | None = None
     final: Tensor | None = None
     states: Tensor | None = None  # the state at each boundary between chunks
-    u: Tensor | None = None  # what each token wrote, in the rules where that is not v
-    X: Tensor | None = None  # each chunk's inverse, in the rules that have one
+    u: Tensor | None = None  # for later rules: what each token wrote, where that is not v
+    X: Tensor | None = None  # for later rules: the inverse that each chunk needs
 
 
 # %% [markdown]
 # A backward pass will want the `states` too. We number the boundaries like [slots](../1_triton/03_finding_chunks.py).
 # But a sequence has one more boundary than it has chunks, so those of sequence $n$ begin at `first // C + 2 * n`, where
-# its slots begin at `first // C + n`.
+# its slots begin at `first // C + n`. Chunk $c$ starts at `first + c * C`, so the boundary before it is $c$ further on.
 
 
 # %% tags=["ops"] module="recurrences.states"
@@ -506,7 +499,7 @@ def linear_tiles(inputs: LinearInputs) -> Tiles:
 
 # %% tags=["checks"] module="recurrences.linear.forward"
 def linear_forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, **options: Any) -> Any:
-    """`chunk_simple_gla`, so far without a backward pass."""
+    """`chunk_simple_gla`, so far with no backward pass, no choice of scale, and no clearing of a tail."""
     inputs, cu_seqlens = LinearInputs(q, k, v, g), options.get("cu_seqlens")
     tiles = options.get("tiles") or linear_tiles(inputs)
     o, final = allocate_outputs(k, v, cu_seqlens, options.get("output_final_state", False))

@@ -18,33 +18,29 @@
 
 # %%
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.ops.recurrences.linear.forward import LinearInputs
-from typing import NamedTuple
-from fla_book.ops.recurrences.driver import Outputs
-from fla_book.ops.recurrences.tiles import Tiles
-from fla_book.ops.recurrences.states import allocate_outputs
-from fla_book.checks.recurrences.linear.forward import attention_inputs
-from fla_book.checks.recurrences.linear.forward import by_chunks
-from fla_book.ops.recurrences.linear.reference import chunk_simple_gla_ref
-from fla_book.runtime import contiguous
-from fla_book.ops.recurrences.arguments import default_scale
-from fla_book.ops.recurrences.linear.forward import linear_attn_chunk_kernel
-from fla_book.checks.recurrences.linear.forward import linear_chunk
-from fla_book.ops.recurrences.linear.forward import linear_tiles
-from fla_book.checks.recurrences.linear.forward import speed_inputs
-from fla_book.runtime import unless_empty
-from fla_book.checks.recurrences.linear.forward import assert_outputs_match
+from fla_book.checks.recurrences.linear.forward import (
+    assert_outputs_match,
+    attention_inputs,
+    by_chunks,
+    linear_chunk,
+    speed_inputs,
+)
 from fla_book.ops.common.memory import load, store_if_wanted
 from fla_book.ops.common.varlen import count_sequences, count_slots, find_chunk, sequence_bounds
-from fla_book.ops.recurrences.states import states_or_none
-from fla_book.runtime import accumulator, accumulator_dtype, cdiv, jit, next_power_of_2
+from fla_book.ops.recurrences.arguments import default_scale
+from fla_book.ops.recurrences.driver import Outputs
+from fla_book.ops.recurrences.linear.forward import LinearInputs, linear_attn_chunk_kernel, linear_tiles
+from fla_book.ops.recurrences.linear.reference import chunk_simple_gla_ref
+from fla_book.ops.recurrences.states import allocate_outputs, states_or_none
+from fla_book.ops.recurrences.tiles import Tiles
+from fla_book.runtime import accumulator, accumulator_dtype, cdiv, contiguous, jit, next_power_of_2, unless_empty
 
 
 # %% [markdown]
@@ -117,8 +113,9 @@ lab.draw_boxes(
 #
 # It needs to know *what* to run, and over *which tokens*. A `Chain` says what. Its `kernel` has the parameters of the
 # last chapter's, as far as `ACC`, and `constants` gives any others. Its `inputs` are a named tuple of contiguous
-# tensors, with a `k` and a `v` among them. `reverse` says that the kernel goes from the last chunk to the first, as it
-# will in [the backward pass](04_linear_attention_backward.py).
+# tensors, with a `k` and a `v` among them. `reverse` tells the driver that the kernel goes from the last chunk to the
+# first, as it will in [the backward pass](04_linear_attention_backward.py). The kernel is not told, unless by a
+# constant.
 
 
 # %% tags=["ops"] module="recurrences.driver"
@@ -144,7 +141,9 @@ def linear_chain(inputs: LinearInputs, scale: float, reverse: bool = False) -> C
 
 # %% [markdown]
 # A `Plan` says which tokens. At its simplest it is the sequences of `v`, whole. If it is made of segments, `cut_from`
-# is the plan of the whole sequences, and $L$ is the segments' length.
+# is the plan of the whole sequences, and $L$ is the segments' length. Only the shape of `v` matters. `N`, `T` and
+# `slots` are what a kernel needs to [find its tokens](../1_triton/03_finding_chunks.py). Once a batch is cut, it counts
+# as one row of $B\, T$ tokens, and `N` counts its segments, the empty ones too.
 
 
 # %% tags=["ops"] module="recurrences.segments"
@@ -169,8 +168,9 @@ class Plan(NamedTuple):
 
 
 # %% [markdown]
-# One launch is then what we wrote by hand in the last chapter. `COLUMNS` follows the initial state, so that the first
-# phase can pass one of $V + K$ columns. The values need no padding, since a load beyond their width gives zeros.
+# One launch is then what we wrote by hand in the last chapter, and `into` says where its outputs go. `COLUMNS` follows
+# the initial state, so that the first phase can pass one of $V + K$ columns. The values need no padding, since a load
+# beyond their width gives zeros.
 
 
 # %% tags=["ops"] module="recurrences.driver"
@@ -243,10 +243,10 @@ def join_segments_kernel(
     first_slot = n * count if cu_seqlens is None else first // L + n
     column = load(initial_ptr, (head * K + i) * V + j, (i < K) & (n < given), ACC)
     for step in range(count):
-        rows = ((first_slot + tl.where(reverse == 1, count - 1 - step, step)) * H + h) * K + i
-        tl.store(starts_ptr + rows * V + j, column, mask=i < K)
-        Psi = load(maps_ptr, rows * (V + K) + j, i < K, ACC)
-        Phi = load(maps_ptr + V, rows[:, None] * (V + K) + i[None, :], (i[:, None] < K) & (i[None, :] < K), ACC)
+        at = ((first_slot + tl.where(reverse == 1, count - 1 - step, step)) * H + h) * K + i
+        tl.store(starts_ptr + at * V + j, column, mask=i < K)
+        Psi = load(maps_ptr, at * (V + K) + j, i < K, ACC)
+        Phi = load(maps_ptr + V, at[:, None] * (V + K) + i[None, :], (i[:, None] < K) & (i[None, :] < K), ACC)
         column = tl.sum(Phi * column[None, :], axis=1) + Psi
     store_if_wanted(final_ptr, (head * K + i) * V + j, column, i < K)
 
@@ -283,7 +283,7 @@ def run_chunks(chain: Chain, plan: Plan, *, initial: Tensor | None, into: Output
     k, v = chain.inputs.k, chain.inputs.v
     H, K, V = v.shape[2], k.shape[3], v.shape[3]
     maps = v.new_zeros(plan.N, H, K, V + K, dtype=accumulator_dtype(v.dtype))
-    maps.diagonal(V, -2, -1).fill_(1)
+    maps.diagonal(V, -2, -1).fill_(1)  # [0 I]
     launch_chain(chain, plan, maps, Outputs(final=maps))
     starts = join_segments(maps, plan.cut_from, plan.L, initial, into.final, chain.reverse)
     launch_chain(chain, plan, starts, into._replace(final=None))
@@ -293,9 +293,10 @@ def run_chunks(chain: Chain, plan: Plan, *, initial: Tensor | None, into: Output
 # ### Choosing
 #
 # The host chooses from the shapes alone. It aims at about 256 programs, and leaves the sequences whole unless each can
-# have at least five segments. The sequences must also be long, with an average of 4,096 tokens and 128 chunks, or the
-# extra launches would take longer than they save. And keys above 128 are left out, because $\Phi$ would not fit in a
-# program's registers. A segment is a whole number of chunks, so cutting moves no chunk.
+# have five segments, which leaves a margin over the three at which they begin to pay. The sequences must also be long,
+# with an average of 4,096 tokens and 128 chunks, or the extra launches would take longer than they save. And keys above
+# 128 are left out, because $\Phi$ would not fit in a program's registers. A segment has at least 256 tokens, and is a
+# whole number of chunks, so that cutting moves no chunk.
 
 # %% tags=["ops"] module="recurrences.segments"
 PROGRAMS = 256  # about what an H100 runs at once
@@ -319,6 +320,8 @@ def plan_chunks(chain: Chain, cu_seqlens: Tensor | None, segment: int | None) ->
     """`segment` is the segments' length, or 0 for whole sequences. None chooses."""
     whole = Plan(chain.inputs.v, contiguous(cu_seqlens))
     L = segment_length(whole, chain.inputs.k.shape[3], chain.tiles) if segment is None else segment
+    if L % chain.tiles.C:
+        raise ValueError(f"segment is {L}; expected a multiple of the chunk length, {chain.tiles.C}")
     return cut(whole, L) if L and whole.N else whole
 
 
@@ -332,7 +335,7 @@ def plan_chunks(chain: Chain, cu_seqlens: Tensor | None, segment: int | None) ->
 
 # %% tags=["checks"] module="recurrences.segments"
 def run_forward(chain: Chain, segment: int | None = None, **options: Any) -> tuple[Tensor, Tensor | None]:
-    """The output and the final state of any chain. The options are those of `chunk_simple_gla`."""
+    """The output and the final state of any chain. It takes the states and bounds of `chunk_simple_gla`."""
     cu_seqlens = options.get("cu_seqlens")
     o, final = allocate_outputs(chain.inputs.k, chain.inputs.v, cu_seqlens, options.get("output_final_state", False))
     into = Outputs(*unless_empty(o, final))

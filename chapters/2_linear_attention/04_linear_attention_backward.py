@@ -14,21 +14,13 @@
 # of its gradients are the forward kernel again, with the arguments exchanged. Only the decay's takes some thought.
 
 # %%
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.ops.recurrences.chunks import Rows
-from fla_book.ops.recurrences.linear.forward import LinearInputs
-from typing import NamedTuple
-from fla_book.ops.recurrences.driver import Outputs
-from fla_book.ops.recurrences.states import boundary
-from fla_book.ops.recurrences.linear.forward import linear_chain
-from fla_book.ops.recurrences.driver import plan_chunks
-from fla_book.ops.recurrences.driver import run_chunks
 from fla_book.checks.common.inputs import BF16, FP16, FP32, in_pieces
 from fla_book.checks.recurrences.linear.forward import (
     DECAYS,
@@ -45,10 +37,12 @@ from fla_book.ops.common.memory import load
 from fla_book.ops.common.numerics import matmul, operand_dtype
 from fla_book.ops.common.varlen import clear_tail, find_chunk
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence
-from fla_book.ops.recurrences.chunks import chunk_rows, load_rows, store_scalars
+from fla_book.ops.recurrences.chunks import Rows, chunk_rows, load_rows, store_scalars
 from fla_book.ops.recurrences.decay import chunk_factors
+from fla_book.ops.recurrences.driver import Outputs, plan_chunks, run_chunks
+from fla_book.ops.recurrences.linear.forward import LinearInputs, linear_chain
 from fla_book.ops.recurrences.linear.reference import chunk_simple_gla_ref
-from fla_book.ops.recurrences.states import allocate_outputs, state_tile
+from fla_book.ops.recurrences.states import allocate_outputs, boundary, state_tile
 from fla_book.ops.recurrences.tiles import Tiles, chunk_length, is_tuned, tile_side
 from fla_book.runtime import (
     Call,
@@ -90,7 +84,8 @@ from fla_book.runtime import (
 #
 # Compare these with the forward. *They are the same two lines*, with $k$ as the query, $q$ as the key, $do$ as the
 # value, and $dS'$ as the state. Time runs backwards: the state goes from later chunks to earlier ones, $f$ and $z$
-# change places, and $E$ is transposed. That is all that `REVERSE` does in our kernel.
+# change places, and $E$ is transposed. That is what `REVERSE` does in our kernel. It also keeps each state one boundary
+# later, since $dS'$ belongs to the chunk's end.
 #
 # Now $q$ and $k$. The weights $W = E \odot q\, k^\top$ multiply $v$, so $dW = do\, v^\top$, and the gradient of
 # $q\, k^\top$ is $E \odot dW$. That gives the second term of each line below. The first terms come from $q\, S$ and
@@ -237,12 +232,6 @@ def pairwise_dots(
 # The share of $\tau$ pays no heed to rows and columns, so we read the two states as flat lists.
 
 
-# %% tags=["ops"] module="common.memory"
-@jit
-def load_operand(ptr: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.load(ptr + at, mask=inside, other=0)
-
-
 # %% tags=["ops"] module="recurrences.states"
 @jit
 def state_dot(
@@ -260,7 +249,14 @@ def state_dot(
 
 # %% [markdown]
 # The kernel adds up the four kinds of share. The states were stored transposed, so it takes the share of $f_t$ as
-# $f_t\, (do\, S^\top)_t \cdot q_t$, which is the same number, and that of $z_s$ likewise.
+# $f_t\, (do\, S^\top)_t \cdot q_t$, which is the same number, and that of $z_s$ likewise. `load_operand` loads a tile
+# without widening it, as a matmul wants.
+
+
+# %% tags=["ops"] module="common.memory"
+@jit
+def load_operand(ptr: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(ptr + at, mask=inside, other=0)
 
 
 # %% tags=["ops"] module="recurrences.linear.backward"
@@ -306,9 +302,10 @@ def linear_attn_bwd_decay_kernel(
 
 
 # %% [markdown]
-# ### Joining PyTorch
+# ## Joining PyTorch
 #
-# The kernel for $dg$ has its own tiles, and the two runs need room for their states.
+# The kernel for $dg$ has its own tiles, and the two runs need room for their states. Those runs carry $S^\top$ and
+# $dS^\top$, so what they keep is $V \times K$.
 
 
 # %% tags=["ops"] module="recurrences.tiles"
@@ -391,7 +388,8 @@ def linear_backward(
     for_dq = linear_chain(LinearInputs(q=do, k=v, v=k, g=g), options.scale)
     for_dk = linear_chain(LinearInputs(q=v, k=do, v=q, g=g), options.scale, reverse=True)
     for_dv = linear_chain(LinearInputs(q=k, k=q, v=do, g=g), options.scale, reverse=True)
-    plan = plan_chunks(for_dk if v.shape[3] > k.shape[3] else for_dv, cu_seqlens, options.segment)
+    widest = max(for_dv, for_dk, key=lambda chain: chain.inputs.k.shape[3])
+    plan = plan_chunks(widest, cu_seqlens, options.segment)
     tiles = block_tiles(k, v)
     states, dstates = (None if dg is None else allocate_states(k, v, plan.N, tiles.C) for _ in range(2))
 

@@ -25,7 +25,6 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.ops.recurrences.chunks import Rows
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.checks.recurrences.linear.backward import assert_gradients_match
 from fla_book.checks.recurrences.linear.forward import LENGTHS, VARIANTS, factors
@@ -33,7 +32,15 @@ from fla_book.ops.common.arguments import require_heads
 from fla_book.ops.common.l2norm import l2norm_ref
 from fla_book.ops.common.numerics import matmul
 from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, join_pieces, split_chunks
-from fla_book.ops.recurrences.chunks import load_rows, load_scalars, own_chunk, pairwise_dots, store_rows, store_scalars
+from fla_book.ops.recurrences.chunks import (
+    Rows,
+    load_rows,
+    load_scalars,
+    own_chunk,
+    pairwise_dots,
+    store_rows,
+    store_scalars,
+)
 from fla_book.ops.recurrences.tiles import tile_side
 from fla_book.ops.sequences.local_cumsum import chunk_local_cumsum_ref
 from fla_book.runtime import (

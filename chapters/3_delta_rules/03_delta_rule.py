@@ -22,15 +22,6 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.ops.recurrences.chunks import Rows
-from fla_book.checks.recurrences.segments import BATCHES
-from fla_book.ops.recurrences.driver import Chain
-from fla_book.ops.recurrences.driver import Outputs
-from fla_book.ops.recurrences.states import boundary
-from fla_book.ops.recurrences.tiles import chain_tiles
-from fla_book.ops.recurrences.driver import plan_chunks
-from fla_book.ops.recurrences.driver import run_chunks
-from fla_book.checks.recurrences.segments import whole_or_cut
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.checks.recurrences.linear.forward import (
     DECAYS,
@@ -44,6 +35,7 @@ from fla_book.checks.recurrences.linear.forward import (
     speed_inputs,
     with_decays,
 )
+from fla_book.checks.recurrences.segments import BATCHES, whole_or_cut
 from fla_book.ops.common.l2norm import l2norm_ref, launch_l2norm
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.numerics import matmul, operand_dtype
@@ -57,6 +49,7 @@ from fla_book.ops.common.varlen import (
 )
 from fla_book.ops.recurrences.arguments import default_scale
 from fla_book.ops.recurrences.chunks import (
+    Rows,
     chunk_rows,
     load_rows,
     load_scalars,
@@ -66,18 +59,11 @@ from fla_book.ops.recurrences.chunks import (
     store_scalars,
 )
 from fla_book.ops.recurrences.decay import chunk_factors
-from fla_book.ops.recurrences.states import allocate_outputs, starting_state, state_tile
-from fla_book.ops.recurrences.tiles import chunk_length, is_tuned, tile_side
+from fla_book.ops.recurrences.driver import Chain, Outputs, plan_chunks, run_chunks
+from fla_book.ops.recurrences.states import allocate_outputs, boundary, starting_state, state_tile
+from fla_book.ops.recurrences.tiles import chain_tiles, chunk_length, is_tuned, tile_side
 from fla_book.ops.recurrences.triangular.inverse import invert
-from fla_book.runtime import (
-    accumulator,
-    accumulator_dtype,
-    check_bounds,
-    contiguous,
-    is_traced,
-    jit,
-    unless_empty,
-)
+from fla_book.runtime import accumulator, accumulator_dtype, check_bounds, contiguous, is_traced, jit, unless_empty
 
 # %% [markdown]
 # ## The whole chunk
@@ -605,8 +591,8 @@ lab.show(delta_segments_speed)
 #
 # ## Exercises
 #
-# **1.** A chunk turns $S$ into $S'$ by an *affine* map: $S' = \Phi\, S + \Psi$, for two matrices that do not depend on
-# $S$. Find them.
+# **1.** Find the $\Phi$ and $\Psi$ of one chunk's [affine map](../2_linear_attention/03_segments.py),
+# $S' = \Phi\, S + \Psi$.
 #
 # <details markdown="1">
 # <summary>Solution</summary>

@@ -15,30 +15,16 @@
 
 # %%
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.ops.recurrences.chunks import Rows
-from fla_book.checks.recurrences.linear.backward import CUT_HEADS
-from fla_book.ops.recurrences.driver import Chain
-from fla_book.ops.recurrences.delta.forward import DeltaInputs
-from typing import NamedTuple
-from fla_book.ops.recurrences.driver import Outputs
-from fla_book.ops.recurrences.segments import Plan
-from fla_book.ops.recurrences.states import allocate_states
-from fla_book.ops.recurrences.states import boundary
-from fla_book.ops.recurrences.delta.forward import delta_chain
-from fla_book.ops.recurrences.delta.forward import for_kernels
-from fla_book.ops.recurrences.states import keep_state
-from fla_book.ops.recurrences.driver import plan_chunks
-from fla_book.ops.recurrences.driver import run_chunks
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.checks.recurrences.delta.forward import delta_by_matrices, delta_chunk, delta_inputs, delta_speed_inputs
-from fla_book.checks.recurrences.linear.backward import HEAD_SIZES, assert_gradients_match
+from fla_book.checks.recurrences.linear.backward import CUT_HEADS, HEAD_SIZES, assert_gradients_match
 from fla_book.checks.recurrences.linear.forward import DECAYS, LENGTHS, VARIANTS, factors, with_decays
 from fla_book.ops.common.l2norm import launch_l2norm
 from fla_book.ops.common.memory import load, load_operand, slot_and_channels, store_if_wanted
@@ -46,6 +32,7 @@ from fla_book.ops.common.numerics import as_operand, matmul, operand_dtype
 from fla_book.ops.common.varlen import clear_tail, sequence_bounds
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence, require_scalars
 from fla_book.ops.recurrences.chunks import (
+    Rows,
     chunk_rows,
     load_rows,
     load_scalars,
@@ -55,9 +42,22 @@ from fla_book.ops.recurrences.chunks import (
     store_scalars,
 )
 from fla_book.ops.recurrences.decay import chunk_factors, crossing_ends, crossing_pairs
-from fla_book.ops.recurrences.delta.forward import NORM_EPS, Delta, group_size, key_rows, load_wy, prepare, run_delta
+from fla_book.ops.recurrences.delta.forward import (
+    NORM_EPS,
+    Delta,
+    DeltaInputs,
+    delta_chain,
+    for_kernels,
+    group_size,
+    key_rows,
+    load_wy,
+    prepare,
+    run_delta,
+)
 from fla_book.ops.recurrences.delta.reference import chunk_gated_delta_rule_ref
-from fla_book.ops.recurrences.states import state_dot, state_tile, upstream_of
+from fla_book.ops.recurrences.driver import Chain, Outputs, plan_chunks, run_chunks
+from fla_book.ops.recurrences.segments import Plan
+from fla_book.ops.recurrences.states import allocate_states, boundary, keep_state, state_dot, state_tile, upstream_of
 from fla_book.ops.recurrences.tiles import block_tiles, is_tuned
 from fla_book.runtime import (
     Call,
@@ -349,27 +349,24 @@ def delta_rule_bwd_inputs_kernel(
 # %% [markdown]
 # ### Joining PyTorch
 #
-# The backward chain has more tiles in shared memory than the forward, too many for two programs on an SM. So at heads
-# of 128 it gets one program of twice the size, if it runs alone.
+# With packed sequences, each chain ends with a few programs finishing the longest one on a nearly idle GPU. But the two
+# chains do not depend on each other. The launches of one *stream* run in turn, and those of different streams may
+# overlap, so `side_by_side` can give each chain its own. Segments need no such help, since they fill the GPU.
+#
+# The backward chain has more tiles in shared memory than the forward, too many for two programs on an SM. So when it
+# runs alone, at keys of 128, it gets one program of twice the size. Beside the other chain it keeps the ordinary tiles,
+# since a smaller program gets through a long sequence sooner.
 
 
 # %% tags=["ops"] module="recurrences.delta.backward"
 def reversed_chain(forward: Chain, do: Tensor, alone: bool) -> Chain:
     k, tiles = forward.inputs.k, forward.tiles
-    if alone and is_tuned(k, do) and k.shape[3] == 128 <= do.shape[3]:
+    if alone and is_tuned(k, do) and k.shape[3] == 128 and do.shape[3] >= 128:
         tiles = tiles._replace(BV=128, warps=8)
     inputs = forward.inputs._replace(v=do)
     return forward._replace(kernel=delta_rule_bwd_states_kernel, inputs=inputs, tiles=tiles, reverse=True)
 
 
-# %% [markdown]
-# With packed sequences, each chain ends with a few programs finishing the longest one on a nearly idle GPU. But the two
-# chains do not depend on each other. The launches of one *stream* run in turn, and those of different streams may
-# overlap, so `side_by_side` gives each chain its own. The ordinary tiles suit that better, since a smaller program gets
-# through a long sequence sooner. Segments fill the GPU by themselves.
-
-
-# %% tags=["ops"] module="recurrences.delta.backward"
 def run_both_chains(
     forward: Chain, plan: Plan, initial: Tensor | None, do: Tensor, dfinal: Tensor | None, into: Outputs
 ) -> Kept:
@@ -399,7 +396,9 @@ def launch_delta_gradients(inputs: DeltaInputs, kept: Kept, gradients: DeltaInpu
 
 # %% [markdown]
 # The heads of a group each give a gradient for the key that they share, and the host adds those up. If only $v$ or the
-# initial state needs a gradient, the backward chain is enough.
+# initial state needs a gradient, the backward chain is enough. Otherwise the last kernel gives $dq$, $dk$ and $d\beta$
+# together, since they share most of their work. `key_gradient` changes their shapes, so it runs even when
+# `torch.compile` is only tracing.
 
 
 # %% tags=["ops"] module="recurrences.delta.backward"
@@ -428,8 +427,8 @@ def delta_backward(
     wants_q, wants_k, wants_v, wants_g, wants_beta, wants_initial = wanted
     needs_states = wants_q or wants_k or wants_g or wants_beta
     dv, dg, dbeta, dinitial = allocate_gradients([v, g, beta, initial], [wants_v, wants_g, needs_states, wants_initial])
-    by_value_head = (*v.shape[:3], k.shape[3]) if needs_states else 0
-    dq, dk = (v.new_empty(by_value_head, dtype=operand_dtype(v)) for _ in range(2))
+    key_shape = (*v.shape[:3], k.shape[3]) if needs_states else 0
+    dq, dk = (v.new_empty(key_shape, dtype=operand_dtype(v)) for _ in range(2))
     if not is_traced(v):
         inputs = for_kernels(DeltaInputs(q, k, v, g, beta), options)
         forward = delta_chain(prepare(inputs, cu_seqlens, options.scale), options.scale)

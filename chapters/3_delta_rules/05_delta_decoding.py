@@ -23,7 +23,6 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.ops.recurrences.delta.forward import DeltaInputs
 from fla_book.checks.common.inputs import BF16, in_pieces
 from fla_book.checks.recurrences.delta.forward import delta_inputs
 from fla_book.checks.recurrences.linear.backward import assert_gradients_match, attention_example
@@ -38,7 +37,7 @@ from fla_book.ops.recurrences.delta.backward import (
     chunk_gated_delta_rule,
     delta_gradients,
 )
-from fla_book.ops.recurrences.delta.forward import NORM_EPS, Delta, group_size
+from fla_book.ops.recurrences.delta.forward import NORM_EPS, Delta, DeltaInputs, group_size
 from fla_book.ops.recurrences.delta.reference import chunk_delta_rule_ref, chunk_gated_delta_rule_ref
 from fla_book.ops.recurrences.states import allocate_outputs, state_tile, states_or_none
 from fla_book.runtime import (
@@ -335,12 +334,17 @@ def delta_example(sample: lab.Sample) -> dict[str, Any]:
 
 
 BY_STEPS: Any = {"roundings": 4, "stepwise": True, "chunkwise": True}
-gated_steps_example = lab.example(fused_recurrent_gated_delta_rule, fused_recurrent_gated_delta_rule_ref, **BY_STEPS)(
-    gated_delta_example.arguments
-)
-steps_example = lab.example(fused_recurrent_delta_rule, fused_recurrent_delta_rule_ref, **BY_STEPS)(
-    delta_example.arguments
-)
+
+
+@lab.example(fused_recurrent_gated_delta_rule, fused_recurrent_gated_delta_rule_ref, **BY_STEPS)
+def gated_steps_example(sample: lab.Sample) -> dict[str, Any]:
+    return gated_delta_example.arguments(sample)
+
+
+@lab.example(fused_recurrent_delta_rule, fused_recurrent_delta_rule_ref, **BY_STEPS)
+def steps_example(sample: lab.Sample) -> dict[str, Any]:
+    return delta_example.arguments(sample)
+
 
 # %% [markdown]
 # ## Performance

@@ -23,10 +23,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.ops.recurrences.chunks import Rows
 from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.ops.common.numerics import as_operand, matmul
-from fla_book.ops.recurrences.chunks import chunk_rows, load_rows, store_rows
+from fla_book.ops.recurrences.chunks import Rows, chunk_rows, load_rows, store_rows
 from fla_book.ops.recurrences.decay import clamp_decay
 from fla_book.ops.recurrences.dplr.reference import fused_recurrent_dplr_delta_rule_ref
 from fla_book.runtime import jit

@@ -22,19 +22,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.checks.recurrences.segments import BATCHES
-from fla_book.ops.recurrences.driver import Chain
-from fla_book.ops.recurrences.driver import Outputs
-from fla_book.ops.recurrences.segments import Plan
-from fla_book.ops.recurrences.states import boundary
-from fla_book.ops.recurrences.states import keep_state
-from fla_book.ops.recurrences.driver import run_chunks
-from fla_book.checks.recurrences.segments import run_forward
-from fla_book.checks.recurrences.segments import whole_or_cut
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.checks.recurrences.dplr.recurrent import rwkv7_inputs
 from fla_book.checks.recurrences.dplr.weights import chunk_example
 from fla_book.checks.recurrences.linear.forward import DECAYS, assert_outputs_match, with_decays
+from fla_book.checks.recurrences.segments import BATCHES, run_forward, whole_or_cut
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.numerics import as_operand, dither_to_bfloat16, matmul, quick_exp
 from fla_book.ops.common.varlen import sequence_bounds
@@ -56,7 +48,9 @@ from fla_book.ops.recurrences.dplr.weights import (
     weights_by_definition,
     weights_by_one_split,
 )
-from fla_book.ops.recurrences.states import state_tile
+from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks
+from fla_book.ops.recurrences.segments import Plan
+from fla_book.ops.recurrences.states import boundary, keep_state, state_tile
 from fla_book.ops.recurrences.tiles import Tiles, is_tuned, tile_side
 from fla_book.ops.recurrences.triangular.inverse import invert
 from fla_book.runtime import jit
@@ -256,7 +250,7 @@ def invert_corner(W: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
 # are bounded. `REVERSE`, and the $X$ among the inputs, are for the next chapter.
 #
 # The backward pass will need the state *before* each chunk. Those states will be a result of our operator, so the
-# kernel fills the boundaries that are left over too, and no result holds stale memory.
+# kernel also fills the boundaries that are left over between the sequences.
 #
 # One option is new. A compiler likes to *hoist* whatever is the same in each round out of a loop, and to keep it in
 # registers. Here that is a crowd of masks and addresses, and there are no registers to spare, so some are
@@ -349,11 +343,11 @@ def dplr_chunk_kernel(
 # %% [markdown]
 # ### Launching
 #
-# Heads of 64 get three stages, so that a chunk is on its way from memory while the one before is worked on. Two such
-# programs still fit in an SM's shared memory, and each works while the other waits. With keys of 128, two
-# fit only with one stage. All other shapes, keys of 256 among them, take chunks of 16 and at most 32 columns. That
-# keeps them clear of `wgmma` and [its faults](../3_delta_rules/04_delta_rule_backward.py), however many warps they need
-# for their registers.
+# Heads of 64 get three stages, or two in reverse, so that a chunk is on its way from memory while the one before is
+# worked on. Two such programs still fit in an SM's shared memory, and each works while the other waits. With keys of
+# 128, two fit only with one stage. All other shapes, keys of 256 among them, take chunks of 16 and at most 32 columns.
+# That keeps them clear of `wgmma` and [its faults](../3_delta_rules/04_delta_rule_backward.py), however many warps they
+# need for their registers.
 #
 # The rule is [affine in the state](../2_linear_attention/03_segments.py), with the matrix
 # $\operatorname{diag}(e^{w_t}) + b_t\, a_t^\top$ for one token. So a `Chain` is again all that the driver needs.

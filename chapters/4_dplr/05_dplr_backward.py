@@ -15,22 +15,13 @@
 
 # %%
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from fla_book import lab
-from fla_book.ops.recurrences.dplr.forward import DplrInputs
-from typing import NamedTuple
-from fla_book.ops.recurrences.driver import Outputs
-from fla_book.ops.recurrences.segments import Plan
-from fla_book.ops.recurrences.states import allocate_states
-from fla_book.ops.recurrences.states import count_boundaries
-from fla_book.ops.recurrences.dplr.forward import dplr_chain
-from fla_book.ops.recurrences.driver import plan_chunks
-from fla_book.ops.recurrences.driver import run_chunks
 from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.checks.recurrences.dplr.forward import (
     DPLR_DECAYS,
@@ -49,6 +40,8 @@ from fla_book.ops.recurrences.chunks import chunk_rows, load_rows
 from fla_book.ops.recurrences.decay import clamp_decay
 from fla_book.ops.recurrences.dplr.forward import (
     Dplr,
+    DplrInputs,
+    dplr_chain,
     dplr_tiles,
     is_bounded,
     limit_and_hint,
@@ -71,19 +64,18 @@ from fla_book.ops.recurrences.dplr.weights import (
     total_decay,
     weights_by_definition,
 )
-from fla_book.ops.recurrences.segments import PROGRAMS, SHORTEST
-from fla_book.ops.recurrences.states import allocate_outputs, boundary, state_tile, upstream_of
-from fla_book.ops.recurrences.tiles import Tiles, tile_side
-from fla_book.runtime import (
-    Call,
-    allocate_gradients,
-    cdiv,
-    check_bounds,
-    is_traced,
-    jit,
-    operator,
-    unless_empty,
+from fla_book.ops.recurrences.driver import Outputs, plan_chunks, run_chunks
+from fla_book.ops.recurrences.segments import PROGRAMS, SHORTEST, Plan
+from fla_book.ops.recurrences.states import (
+    allocate_outputs,
+    allocate_states,
+    boundary,
+    count_boundaries,
+    state_tile,
+    upstream_of,
 )
+from fla_book.ops.recurrences.tiles import Tiles, tile_side
+from fla_book.runtime import Call, allocate_gradients, cdiv, check_bounds, is_traced, jit, operator, unless_empty
 
 
 # %% [markdown]
@@ -279,7 +271,8 @@ for name, count in (passes | {"in all": sum(passes.values()), "the floor": 20}).
 #
 # It remains to make room for what we keep. A segment's boundaries are numbered like a sequence's, so each cut needs two
 # more. How many cuts there are depends on the length, and `torch.compile` must know the shapes without branching on
-# that. So we allow for the most that `segment_length` can ask for.
+# that. So we allow for the most that `segment_length` can ask for: each segment takes at least $H$ of the `PROGRAMS`,
+# and has at least `SHORTEST` tokens. `sym_min` is a `min` that does not branch.
 
 
 # %% tags=["ops"] module="recurrences.segments"
@@ -451,7 +444,8 @@ def dplr_chunk_bwd_inputs_kernel(
 
 
 # %% [markdown]
-# If a gradient is not wanted, its pointer is `None`.
+# A program takes all of the values' features, and 64 of the keys', or 32 with the shorter chunks. If a gradient is not
+# wanted, its pointer is `None`.
 
 
 # %% tags=["ops"] module="recurrences.dplr.backward"
@@ -472,8 +466,12 @@ def launch_dplr_gradients(
 # ### Joining PyTorch
 #
 # The forward returns what it saves. `by_products` names those results, and says that they have no gradient. Any states
-# that were not needed are cleared, so that the same call always returns the same bits. In inference, `options.saving`
-# is false, and nothing is saved.
+# that were not needed are cleared, so that the same call returns the same bits. Only what belongs to a tail is left
+# unwritten, and nothing reads that.
+#
+# The caller sets `options.saving` if any input wants a gradient. In inference it is false, and nothing is saved. But
+# `torch.compile` may trace a call that wants no gradient and differentiate it later. Then the backward must first run
+# the forward again.
 #
 # The backward's plan is the forward's again, since the same shapes choose it. If only $dv$ or the initial state's
 # gradient is wanted, the chain is all that runs.

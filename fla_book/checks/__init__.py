@@ -44,8 +44,8 @@ CHAPTERS: dict[str, dict[str, list[str]]] = {
         "fla_book.checks.recurrences.segments": ["segments_match_reference", "segments_leave_the_tail_out",
         "linear_segments_speed"]},
     "linear_attention_backward": {"fla_book.ops.recurrences.decay": ["crossing_pairs", "crossing_ends"],
-        "fla_book.ops.recurrences.chunks": ["own_chunk", "pairwise_dots"], "fla_book.ops.common.memory":
-        ["load_operand"], "fla_book.ops.recurrences.states": ["state_dot"], "fla_book.ops.recurrences.linear.backward":
+        "fla_book.ops.recurrences.chunks": ["own_chunk", "pairwise_dots"], "fla_book.ops.recurrences.states":
+        ["state_dot"], "fla_book.ops.common.memory": ["load_operand"], "fla_book.ops.recurrences.linear.backward":
         ["linear_attn_bwd_decay_kernel", "linear", "linear_backward", "linear_gradients"],
         "fla_book.checks.recurrences.linear.backward": ["linear_matches_reference", "linear_takes_any_decay",
         "linear_passes_gradcheck", "linear_streams", "linear_runs_in_segments", "linear_example",
@@ -70,7 +70,7 @@ CHAPTERS: dict[str, dict[str, list[str]]] = {
     "delta_decoding": {"fla_book.ops.recurrences.delta.recurrent": ["delta_rule_recurrent_kernel", "delta_by_steps",
         "step_gradients"], "fla_book.checks.recurrences.delta.recurrent": ["steps_match_reference",
         "decoding_continues_a_prompt", "steps_pass_gradcheck", "steps_normalise_short_vectors", "gated_delta_example",
-        "delta_example", "delta_decoding_speed"]},
+        "delta_example", "gated_steps_example", "steps_example", "delta_decoding_speed"]},
     "dplr_recurrent": {"fla_book.ops.recurrences.dplr.recurrent": ["load_keys", "place_at", "dplr_recurrent_kernel"],
         "fla_book.checks.recurrences.dplr.recurrent": ["recurrent_matches_reference", "decoding_speed", "walk_speed"]},
     "dplr_recurrent_backward": {"fla_book.ops.recurrences.dplr.recurrent_backward":

@@ -24,7 +24,7 @@ from fla_book.runtime import unless_empty
 
 
 def run_forward(chain: Chain, segment: int | None = None, **options: Any) -> tuple[Tensor, Tensor | None]:
-    """The output and the final state of any chain. The options are those of `chunk_simple_gla`."""
+    """The output and the final state of any chain. It takes the states and bounds of `chunk_simple_gla`."""
     cu_seqlens = options.get("cu_seqlens")
     o, final = allocate_outputs(chain.inputs.k, chain.inputs.v, cu_seqlens, options.get("output_final_state", False))
     into = Outputs(*unless_empty(o, final))

@@ -16,8 +16,8 @@ class Outputs(NamedTuple):
     o: Tensor | None = None
     final: Tensor | None = None
     states: Tensor | None = None  # the state at each boundary between chunks
-    u: Tensor | None = None  # what each token wrote, in the rules where that is not v
-    X: Tensor | None = None  # each chunk's inverse, in the rules that have one
+    u: Tensor | None = None  # for later rules: what each token wrote, where that is not v
+    X: Tensor | None = None  # for later rules: the inverse that each chunk needs
 
 
 class Chain(NamedTuple):
@@ -48,7 +48,7 @@ def run_chunks(chain: Chain, plan: Plan, *, initial: Tensor | None, into: Output
     k, v = chain.inputs.k, chain.inputs.v
     H, K, V = v.shape[2], k.shape[3], v.shape[3]
     maps = v.new_zeros(plan.N, H, K, V + K, dtype=accumulator_dtype(v.dtype))
-    maps.diagonal(V, -2, -1).fill_(1)
+    maps.diagonal(V, -2, -1).fill_(1)  # [0 I]
     launch_chain(chain, plan, maps, Outputs(final=maps))
     starts = join_segments(maps, plan.cut_from, plan.L, initial, into.final, chain.reverse)
     launch_chain(chain, plan, starts, into._replace(final=None))
@@ -58,4 +58,6 @@ def plan_chunks(chain: Chain, cu_seqlens: Tensor | None, segment: int | None) ->
     """`segment` is the segments' length, or 0 for whole sequences. None chooses."""
     whole = Plan(chain.inputs.v, contiguous(cu_seqlens))
     L = segment_length(whole, chain.inputs.k.shape[3], chain.tiles) if segment is None else segment
+    if L % chain.tiles.C:
+        raise ValueError(f"segment is {L}; expected a multiple of the chunk length, {chain.tiles.C}")
     return cut(whole, L) if L and whole.N else whole

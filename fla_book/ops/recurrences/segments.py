@@ -74,10 +74,10 @@ def join_segments_kernel(
     first_slot = n * count if cu_seqlens is None else first // L + n
     column = load(initial_ptr, (head * K + i) * V + j, (i < K) & (n < given), ACC)
     for step in range(count):
-        rows = ((first_slot + tl.where(reverse == 1, count - 1 - step, step)) * H + h) * K + i
-        tl.store(starts_ptr + rows * V + j, column, mask=i < K)
-        Psi = load(maps_ptr, rows * (V + K) + j, i < K, ACC)
-        Phi = load(maps_ptr + V, rows[:, None] * (V + K) + i[None, :], (i[:, None] < K) & (i[None, :] < K), ACC)
+        at = ((first_slot + tl.where(reverse == 1, count - 1 - step, step)) * H + h) * K + i
+        tl.store(starts_ptr + at * V + j, column, mask=i < K)
+        Psi = load(maps_ptr, at * (V + K) + j, i < K, ACC)
+        Phi = load(maps_ptr + V, at[:, None] * (V + K) + i[None, :], (i[:, None] < K) & (i[None, :] < K), ACC)
         column = tl.sum(Phi * column[None, :], axis=1) + Psi
     store_if_wanted(final_ptr, (head * K + i) * V + j, column, i < K)
 

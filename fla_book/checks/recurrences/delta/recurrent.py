@@ -78,12 +78,16 @@ def delta_example(sample: lab.Sample) -> dict[str, Any]:
 
 
 BY_STEPS: Any = {"roundings": 4, "stepwise": True, "chunkwise": True}
-gated_steps_example = lab.example(fused_recurrent_gated_delta_rule, fused_recurrent_gated_delta_rule_ref, **BY_STEPS)(
-    gated_delta_example.arguments
-)
-steps_example = lab.example(fused_recurrent_delta_rule, fused_recurrent_delta_rule_ref, **BY_STEPS)(
-    delta_example.arguments
-)
+
+
+@lab.example(fused_recurrent_gated_delta_rule, fused_recurrent_gated_delta_rule_ref, **BY_STEPS)
+def gated_steps_example(sample: lab.Sample) -> dict[str, Any]:
+    return gated_delta_example.arguments(sample)
+
+
+@lab.example(fused_recurrent_delta_rule, fused_recurrent_delta_rule_ref, **BY_STEPS)
+def steps_example(sample: lab.Sample) -> dict[str, Any]:
+    return delta_example.arguments(sample)
 
 
 @lab.benchmark("One gated delta step, B × 1 × 32 × 128", sizes=[1, 4, 16, 64, 256, 1024], decodes=True)

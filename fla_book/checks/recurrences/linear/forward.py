@@ -47,7 +47,7 @@ def by_chunks(step: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = Non
 
 
 def linear_forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, **options: Any) -> Any:
-    """`chunk_simple_gla`, so far without a backward pass."""
+    """`chunk_simple_gla`, so far with no backward pass, no choice of scale, and no clearing of a tail."""
     inputs, cu_seqlens = LinearInputs(q, k, v, g), options.get("cu_seqlens")
     tiles = options.get("tiles") or linear_tiles(inputs)
     o, final = allocate_outputs(k, v, cu_seqlens, options.get("output_final_state", False))

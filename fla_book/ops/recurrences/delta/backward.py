@@ -190,7 +190,7 @@ def delta_rule_bwd_inputs_kernel(
 
 def reversed_chain(forward: Chain, do: Tensor, alone: bool) -> Chain:
     k, tiles = forward.inputs.k, forward.tiles
-    if alone and is_tuned(k, do) and k.shape[3] == 128 <= do.shape[3]:
+    if alone and is_tuned(k, do) and k.shape[3] == 128 and do.shape[3] >= 128:
         tiles = tiles._replace(BV=128, warps=8)
     inputs = forward.inputs._replace(v=do)
     return forward._replace(kernel=delta_rule_bwd_states_kernel, inputs=inputs, tiles=tiles, reverse=True)
@@ -248,8 +248,8 @@ def delta_backward(
     wants_q, wants_k, wants_v, wants_g, wants_beta, wants_initial = wanted
     needs_states = wants_q or wants_k or wants_g or wants_beta
     dv, dg, dbeta, dinitial = allocate_gradients([v, g, beta, initial], [wants_v, wants_g, needs_states, wants_initial])
-    by_value_head = (*v.shape[:3], k.shape[3]) if needs_states else 0
-    dq, dk = (v.new_empty(by_value_head, dtype=operand_dtype(v)) for _ in range(2))
+    key_shape = (*v.shape[:3], k.shape[3]) if needs_states else 0
+    dq, dk = (v.new_empty(key_shape, dtype=operand_dtype(v)) for _ in range(2))
     if not is_traced(v):
         inputs = for_kernels(DeltaInputs(q, k, v, g, beta), options)
         forward = delta_chain(prepare(inputs, cu_seqlens, options.scale), options.scale)

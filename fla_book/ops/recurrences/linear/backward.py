@@ -122,7 +122,8 @@ def linear_backward(
     for_dq = linear_chain(LinearInputs(q=do, k=v, v=k, g=g), options.scale)
     for_dk = linear_chain(LinearInputs(q=v, k=do, v=q, g=g), options.scale, reverse=True)
     for_dv = linear_chain(LinearInputs(q=k, k=q, v=do, g=g), options.scale, reverse=True)
-    plan = plan_chunks(for_dk if v.shape[3] > k.shape[3] else for_dv, cu_seqlens, options.segment)
+    widest = max(for_dv, for_dk, key=lambda chain: chain.inputs.k.shape[3])
+    plan = plan_chunks(widest, cu_seqlens, options.segment)
     tiles = block_tiles(k, v)
     states, dstates = (None if dg is None else allocate_states(k, v, plan.N, tiles.C) for _ in range(2))
 
