@@ -38,7 +38,7 @@ from fla_book.checks.recurrences.linear.forward import (
 from fla_book.checks.recurrences.segments import BATCHES, whole_or_cut
 from fla_book.ops.common.l2norm import l2norm_ref, launch_l2norm
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
-from fla_book.ops.common.numerics import matmul, operand_dtype
+from fla_book.ops.common.numerics import as_operand, matmul, operand_dtype
 from fla_book.ops.common.varlen import (
     clear_tail,
     count_sequences,
@@ -327,7 +327,22 @@ def keep_state(
         tl.store(ptr + number * K * V + at, St, inside)
 
 
+# %% [markdown]
+# One read needs extra care. When the driver looks for a segment's $\Phi$, the state starts as the identity, and is
+# wider than $V$. Reading a rounded copy of that would leave a trace of about 1/500 under a key that should be wholly
+# erased. If the real state is large under that key, $\Phi$ would bring some of it back. So in that phase, a second
+# matmul reads what the rounding left out.
+
+
 # %% tags=["ops"] module="recurrences.delta.forward"
+@jit
+def read_state(St: tl.tensor, k: tl.tensor, FINDS_MAP: tl.constexpr, DOT: tl.constexpr) -> tl.tensor:
+    held = matmul(St, k.T, DOT)
+    if FINDS_MAP and DOT.primitive_bitwidth == 16:
+        held += matmul(St - as_operand(St, DOT), k.T, DOT)
+    return held
+
+
 @jit(do_not_specialize=["given", "T"])
 def delta_rule_fwd_states_kernel(
     prepared: tl.tuple,
@@ -362,7 +377,7 @@ def delta_rule_fwd_states_kernel(
         X, W, beta, f, z, tau = load_wy(prepared, rows, C)
         keep_state(outputs.states, boundary(start, n, h, H, C), St, j, K, V)
 
-        yt = beta * (v.T - f * matmul(St, k.T, DOT))
+        yt = beta * (v.T - f * read_state(St, k, COLUMNS > V, DOT))
         ut = matmul(yt, X.T, DOT)
         ot = scale.to(ACC) * f * matmul(St, q.T, DOT) + matmul(ut, W.T, DOT)
         St = tau * St + matmul(z * ut, k, DOT)
@@ -481,7 +496,8 @@ def delta_forward_takes_any_decay(decays: tuple[float, ...]) -> None:
 # %% [markdown]
 # With identical keys and $\beta = 1$ we know the answer without a reference: each token reads back its own value, if
 # its query is the key divided by the scale. This tests the 16-bit inverse where repeated squaring would fail. The
-# second check repeats one key at other rates, to test the dithering.
+# second check repeats one key at other rates, to test the dithering. The third erases a large state, and looks just
+# after a cut.
 
 
 # %% tags=["checks"] module="recurrences.delta.forward"
@@ -502,12 +518,24 @@ def repeated_keys_stay_bounded(beta: float, tolerance: float) -> None:
     lab.assert_close(o.flatten(), exact.flatten(), dtype=BF16, tolerance=tolerance)
 
 
+@lab.check()
+def a_cut_brings_back_nothing_erased() -> None:
+    inputs = delta_inputs((1, 272, 1, 16, 4), BF16, g=None)
+    k = inputs["k"][:, :1].expand_as(inputs["k"])
+    large = 1000 * k[0, 0, 0, :, None].float() * lab.randn(1, 1, 1, 4)
+    inputs |= {"q": k, "k": k, "beta": torch.full_like(inputs["beta"], 0.1), "initial_state": large}
+    o, _ = delta_forward(**inputs, segment=256)
+    exact, _ = lab.evaluate_exactly(chunk_gated_delta_rule_ref, inputs, None).values()
+    lab.assert_close(o[:, 256:].flatten(), exact[:, 256:].flatten(), dtype=BF16, tolerance=0.02)
+
+
 # %%
 lab.run(
     delta_forward_matches_reference,
     delta_forward_takes_any_decay,
     one_key_holds_the_last_value,
     repeated_keys_stay_bounded,
+    a_cut_brings_back_nothing_erased,
 )
 
 # %% [markdown]

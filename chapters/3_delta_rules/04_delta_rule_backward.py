@@ -52,6 +52,7 @@ from fla_book.ops.recurrences.delta.forward import (
     key_rows,
     load_wy,
     prepare,
+    read_state,
     run_delta,
 )
 from fla_book.ops.recurrences.delta.reference import chunk_gated_delta_rule_ref
@@ -232,7 +233,7 @@ def delta_rule_bwd_states_kernel(
         X, W, beta, f, z, tau = load_wy(prepared, rows, C)
         keep_state(outputs.states, boundary(start, n, h, H, C) + H, dSt, j, K, V)
 
-        dut = z * matmul(dSt, k.T, DOT) + matmul(do.T, W, DOT)
+        dut = z * read_state(dSt, k, COLUMNS > V, DOT) + matmul(do.T, W, DOT)
         dyt = matmul(dut, X, DOT)
         dSt = tau * dSt + matmul(scale.to(ACC) * f * do.T, q, DOT) + matmul(-f * beta * dyt, k, DOT)
         store_rows(outputs.o, rows, j, V, (beta * dyt).T)

@@ -59,10 +59,10 @@ CHAPTERS: dict[str, dict[str, list[str]]] = {
         "identical_keys_give_differences", "inverse_passes_gradcheck", "inverse_example", "masks_kernel",
         "inverse_speed"]},
     "delta_rule": {"fla_book.ops.recurrences.delta.forward": ["key_rows", "delta_rule_wy_kernel", "load_wy",
-        "delta_rule_fwd_states_kernel"], "fla_book.ops.common.numerics": ["dither_to_bfloat16"],
+        "read_state", "delta_rule_fwd_states_kernel"], "fla_book.ops.common.numerics": ["dither_to_bfloat16"],
         "fla_book.ops.recurrences.states": ["keep_state"], "fla_book.checks.recurrences.delta.forward":
         ["delta_forward_matches_reference", "delta_forward_takes_any_decay", "one_key_holds_the_last_value",
-        "repeated_keys_stay_bounded", "gated_delta_speed", "delta_segments_speed"]},
+        "repeated_keys_stay_bounded", "a_cut_brings_back_nothing_erased", "gated_delta_speed", "delta_segments_speed"]},
     "delta_rule_backward": {"fla_book.ops.recurrences.delta.backward": ["delta_rule_bwd_states_kernel",
         "through_states", "delta_rule_bwd_inputs_kernel", "delta_backward", "delta_by_chunks", "delta_gradients"],
         "fla_book.checks.recurrences.delta.backward": ["delta_matches_reference", "delta_takes_any_decay",

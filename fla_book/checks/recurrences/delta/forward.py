@@ -90,6 +90,17 @@ def repeated_keys_stay_bounded(beta: float, tolerance: float) -> None:
     lab.assert_close(o.flatten(), exact.flatten(), dtype=BF16, tolerance=tolerance)
 
 
+@lab.check()
+def a_cut_brings_back_nothing_erased() -> None:
+    inputs = delta_inputs((1, 272, 1, 16, 4), BF16, g=None)
+    k = inputs["k"][:, :1].expand_as(inputs["k"])
+    large = 1000 * k[0, 0, 0, :, None].float() * lab.randn(1, 1, 1, 4)
+    inputs |= {"q": k, "k": k, "beta": torch.full_like(inputs["beta"], 0.1), "initial_state": large}
+    o, _ = delta_forward(**inputs, segment=256)
+    exact, _ = lab.evaluate_exactly(chunk_gated_delta_rule_ref, inputs, None).values()
+    lab.assert_close(o[:, 256:].flatten(), exact[:, 256:].flatten(), dtype=BF16, tolerance=0.02)
+
+
 def delta_speed_inputs(T: int, packed: bool, gated: bool, **sizes: int) -> dict[str, Any]:
     inputs = speed_inputs(T, packed, gated, **sizes)
     return inputs | {"beta": torch.randn_like(inputs["v"][..., 0]).sigmoid()}

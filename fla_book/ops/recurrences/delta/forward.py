@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fla_book.ops.common.l2norm import launch_l2norm
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
-from fla_book.ops.common.numerics import dither_to_bfloat16, matmul, operand_dtype
+from fla_book.ops.common.numerics import as_operand, dither_to_bfloat16, matmul, operand_dtype
 from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, sequence_bounds
 from fla_book.ops.recurrences.chunks import (
     Rows,
@@ -98,6 +98,14 @@ def load_wy(prepared: tl.tuple, rows: Rows, C: tl.constexpr) -> Any:
     return X, W, beta[None, :], f[None, :], z[None, :], tl.load(prepared.scalars + 4 * place + 3)
 
 
+@jit
+def read_state(St: tl.tensor, k: tl.tensor, FINDS_MAP: tl.constexpr, DOT: tl.constexpr) -> tl.tensor:
+    held = matmul(St, k.T, DOT)
+    if FINDS_MAP and DOT.primitive_bitwidth == 16:
+        held += matmul(St - as_operand(St, DOT), k.T, DOT)
+    return held
+
+
 @jit(do_not_specialize=["given", "T"])
 def delta_rule_fwd_states_kernel(
     prepared: tl.tuple,
@@ -132,7 +140,7 @@ def delta_rule_fwd_states_kernel(
         X, W, beta, f, z, tau = load_wy(prepared, rows, C)
         keep_state(outputs.states, boundary(start, n, h, H, C), St, j, K, V)
 
-        yt = beta * (v.T - f * matmul(St, k.T, DOT))
+        yt = beta * (v.T - f * read_state(St, k, COLUMNS > V, DOT))
         ut = matmul(yt, X.T, DOT)
         ot = scale.to(ACC) * f * matmul(St, q.T, DOT) + matmul(ut, W.T, DOT)
         St = tau * St + matmul(z * ut, k, DOT)
