@@ -105,7 +105,10 @@ def _broken_descriptors(code: dict[int, Instruction]) -> Iterator[int]:
 
 
 def _lost_results(code: dict[int, Instruction]) -> Iterator[int]:
-    return (address for address, (_, name, operands) in code.items() if name == "FFMA" and "-RZ" in operands[1:3])
+    for address, (_, name, operands) in code.items():
+        # Zero times x, plus zero, is what rightly remains where a mask is known to be false, as in `invert_by_masks`.
+        if name == "FFMA" and "-RZ" in operands[1:3] and operands[3] != "RZ":
+            yield address
 
 
 def miscompiles(assembly: str) -> list[str]:

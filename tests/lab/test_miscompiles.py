@@ -49,3 +49,7 @@ def test_a_descriptor_that_is_not_set_on_some_path(lines, address):
 
 def test_a_matmul_taken_for_zero():
     assert faults(UPPER, FROM_REGISTERS, "FFMA R64, -RZ, R57, -R56.reuse") == ["a lost matmul at 0x20"]
+
+
+def test_an_element_that_a_mask_clears_is_no_lost_matmul():
+    assert faults(UPPER, FROM_REGISTERS, "FFMA R58, -RZ, R53, RZ") == []
