@@ -50,6 +50,11 @@ def _collect(name: str, value: Any, found: set[str], seen: set[Any]) -> None:
         for member in (*value.__bases__, *vars(value).values()) if value.__module__.startswith(BOOK_MODULES) else ():
             if callable(method := getattr(member, "__func__", member)):
                 _collect(name, method, found, seen)
+    elif inspect.isclass(value) and hasattr(value, "_fields") and value.__module__.startswith(BOOK_MODULES):
+        found.add(f"{name}{value._fields} = {getattr(value, '_field_defaults', None)}")
+        for member in vars(value).values():
+            if inspect.isfunction(method := getattr(member, "fget", member)):
+                _collect(name, method, found, seen)
     elif dataclasses.is_dataclass(value) and type(value).__module__.startswith(BOOK_MODULES):
         for field, member in vars(value).items():
             _collect(field, member, found, seen)

@@ -14,7 +14,7 @@ from fla_book.lab.gradients import as_leaves, is_floating, outputs_of
 from fla_book.lab.records import MeasurementError
 
 METHOD = (
-    "A first call is timed in a new process with an empty Triton cache, from the call until the card has finished, "
+    "A first call is timed in a new process with an empty Triton cache, from the call until the GPU has finished, "
     "with the backward pass if the workload has one."
 )
 

@@ -41,7 +41,7 @@ METHOD = (
     f"a call of over {SLOW_MS} ms gets {SLOW_ROUNDS} rounds. "
     "Every contender's backward pass runs on the calling thread, since autograd's hand-over to its own thread "
     "can outlast these kernels. The floor is the least bytes over the rate of a 2 GiB copy, or the matrix flops "
-    "over the rate of an 8192³ bfloat16 product, whichever is larger. The error is the largest relative error of "
+    "over the rate of an 8192³ bfloat16 matmul, whichever is larger. The error is the largest relative error of "
     "any output or gradient against the float64 reference. Memory is the peak above the inputs. "
     f"The host's time is the mean of {HOST_CALLS} forward calls that nothing waits for, in the best of {ROUNDS} rounds."
 )

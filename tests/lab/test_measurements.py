@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from fla_book.checks.recurrences.segments import linear_segments_speed
 from fla_book.checks.rwkv7.language_model import model_speed
 from fla_book.checks.sequences.local_cumsum import local_cumsum_speed
 from fla_book.lab import experiments, measurements, records, timing
@@ -15,6 +16,7 @@ from fla_book.lab.experiments import Experiment
 from fla_book.lab.fingerprint import fingerprint
 from fla_book.lab.reports import caption, report, verdict
 from fla_book.ops.common import varlen
+from fla_book.ops.recurrences.segments import Plan
 from fla_book.ops.rwkv7 import block, group_norm
 from fla_book.ops.sequences import global_cumsum, local_cumsum
 
@@ -164,3 +166,9 @@ def test_a_models_hash_follows_its_methods_and_its_parts(monkeypatch):
     hashes.add(fingerprint(model_speed.workload))
     monkeypatch.setattr(group_norm, "gated_group_norm_kernel", group_norm.gated_group_norm_backward_kernel)
     assert len(hashes | {fingerprint(model_speed.workload)}) == 3
+
+
+def test_a_hash_follows_the_methods_of_a_named_tuple(monkeypatch):
+    before = fingerprint(linear_segments_speed.workload)
+    monkeypatch.setattr(Plan, "N", Plan.T)
+    assert fingerprint(linear_segments_speed.workload) != before
