@@ -409,8 +409,9 @@ lab.show(linear_segments_speed)
 
 # %% [markdown]
 # Whole sequences take the same time for 4 programs as for 128, so their curve is a ramp. Segments fill the GPU even at
-# a small batch, but with extra work, so their curve levels off below the ramp's top. Our rule changes sides between
-# $B = 12$ and 16.
+# a small batch, but with extra work, so their curve levels off below the ramp's top. One sequence runs over six times
+# as fast. Our rule changes sides between $B = 12$ and 16. For linear attention that is a little early, since its first
+# phase skips $W$ and costs less than we allowed for.
 #
 # ## Takeaways
 #

@@ -607,6 +607,9 @@ def delta_segments_speed(B: int = 4) -> lab.Workload:
 lab.show(delta_segments_speed)
 
 # %% [markdown]
+# One sequence runs about four times as fast in segments. The gain shrinks as the batch fills the GPU, and from $B = 16$
+# the driver leaves the sequences whole.
+#
 # ## Takeaways
 #
 # Here is the whole recipe for putting a recurrence into chunks.

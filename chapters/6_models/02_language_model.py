@@ -546,9 +546,9 @@ lab.show(model_speed, memory=True)
 # around the recurrence saved about a fifth of our time. Checkpointing cuts the memory to a seventh.
 #
 # Further left, each curve about halves as $T$ does. That means that fewer tokens take hardly less time, so there we are
-# timing the host. It needs about 70 ms to launch our step, and only at the full size does the GPU outlast it. fla needs
-# about half as much again. Checkpointing runs each forward twice, so the host takes as long as the GPU even at the full
-# size. For a model this small, keep the batches large: with a slower host, even these would wait.
+# timing the host. It needs about 85 ms to launch our step, and only at the full size does the GPU outlast it. fla needs
+# about half as much again. Checkpointing runs each forward twice, so the host takes longer than the GPU even at the
+# full size. For a model this small, keep the batches large: with a slower host, even these would wait.
 #
 # The errors are the largest among some 400 gradients, with the real $\varepsilon$. So they show the snag that we met in
 # the checks, and depend on a few unlucky tokens. Do not rank the contenders by them.
