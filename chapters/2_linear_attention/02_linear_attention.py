@@ -582,7 +582,7 @@ lab.run(linear_forward_matches_reference, linear_forward_takes_any_decay)
 # %% tags=["checks"] module="recurrences.linear.forward"
 @jit
 def tf32_kernel(x_ptr: tl.tensor) -> None:
-    tl.store(x_ptr + tl.arange(0, 64), round_to_tf32(tl.load(x_ptr + tl.arange(0, 64))))
+    tl.store(x_ptr + tl.arange(0, 64), as_operand(tl.load(x_ptr + tl.arange(0, 64)), tl.float16))
 
 
 @lab.check()

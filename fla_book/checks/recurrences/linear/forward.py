@@ -11,7 +11,7 @@ from torch import Tensor
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP16, FP32
 from fla_book.ops.common.l2norm import l2norm_ref
-from fla_book.ops.common.numerics import round_to_tf32
+from fla_book.ops.common.numerics import as_operand
 from fla_book.ops.common.varlen import count_sequences
 from fla_book.ops.recurrences.arguments import default_scale
 from fla_book.ops.recurrences.driver import Outputs
@@ -110,7 +110,7 @@ def linear_forward_takes_any_decay(decays: tuple[float, ...]) -> None:
 
 @jit
 def tf32_kernel(x_ptr: tl.tensor) -> None:
-    tl.store(x_ptr + tl.arange(0, 64), round_to_tf32(tl.load(x_ptr + tl.arange(0, 64))))
+    tl.store(x_ptr + tl.arange(0, 64), as_operand(tl.load(x_ptr + tl.arange(0, 64)), tl.float16))
 
 
 @lab.check()
