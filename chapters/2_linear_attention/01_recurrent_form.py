@@ -258,7 +258,7 @@ def chunk_simple_gla_ref(
 lab.draw_boxes(
     "A state of three rows and six columns, shared among three programs that take two columns each",
     {
-        "Which program holds each element of a state, with K = 3, V = 6 and BV = 2" if i == 0 else " " * i: [
+        "Each element's program, for K = 3, V = 6 and BV = 2" if i == 0 else " " * i: [
             lab.Boxes([program] * 2, program, width=2) for program in range(3)
         ]
         for i in range(3)
