@@ -12,9 +12,9 @@ import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
 from fla_book.runtime.interpreter import LANGUAGE_LOCK
+from fla_book.runtime.support import major_and_minor
 
-TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
-LANES_CAN_OVERFLOW = TRITON_VERSION < (3, 7)
+LANES_CAN_OVERFLOW = major_and_minor(triton.__version__) < (3, 7)
 
 # Part of each kernel's key in Triton's cache. Raise it when a workaround changes, or old binaries would be used.
 WORKAROUNDS_REVISION = 2

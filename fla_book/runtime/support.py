@@ -19,12 +19,16 @@ OLDEST_GPU = (8, 0)  # the first whose tensor cores take bfloat16 and TF32
 WITHOUT_KERNELS = "The `_ref` functions and `RWKV7(kernels=False)` need no kernels."
 
 
+def major_and_minor(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 def _triton_obstacle() -> str | None:
     try:
         importlib.import_module("triton")
         importlib.import_module("triton.language")
         version = sys.modules["triton"].__version__
-        is_tested = OLDEST_TRITON <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST_TRITON
+        is_tested = OLDEST_TRITON <= major_and_minor(version) <= NEWEST_TRITON
         if not is_tested and os.environ.get("FLA_BOOK_ANY_TRITON", "0") in ("", "0"):
             return f"Triton {version} is installed, and the kernels are tested with {TESTED_TRITONS}"
         for module in TRITON_INTERNALS:

@@ -1,5 +1,6 @@
-"""Every private name of torch's that the runtime uses. Look here first when a new version of torch breaks something.
+"""The private names of torch's that the runtime uses. Look here first when a new version of torch breaks something.
 
+`modules.py` also reads a module's private hooks and parameters.
 None of them has a public form, unless its comment says why that will not do.
 """
 
