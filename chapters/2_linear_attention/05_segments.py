@@ -42,9 +42,20 @@ from fla_book.ops.recurrences.arguments import default_scale
 from fla_book.ops.recurrences.driver import Outputs
 from fla_book.ops.recurrences.linear.forward import LinearInputs, linear_attn_chunk_kernel, linear_tiles
 from fla_book.ops.recurrences.linear.reference import chunk_simple_gla_ref
-from fla_book.ops.recurrences.states import allocate_outputs, state_tile, states_or_none
+from fla_book.ops.recurrences.states import allocate_outputs, state_tile, states_or_none, turned
 from fla_book.ops.recurrences.tiles import Tiles, tile_side
-from fla_book.runtime import accumulator, accumulator_dtype, cdiv, contiguous, jit, next_power_of_2, unless_empty
+from fla_book.runtime import (
+    Call,
+    accumulator,
+    accumulator_dtype,
+    cdiv,
+    contiguous,
+    gather_ranks,
+    jit,
+    next_power_of_2,
+    rank_and_count,
+    unless_empty,
+)
 
 # %% [markdown]
 # ## A segment is an affine map
@@ -147,7 +158,7 @@ def linear_chain(inputs: LinearInputs, scale: float, reverse: bool = False) -> C
 # A `Plan` says which tokens. At its simplest it is the sequences of `v`, whole. If it is made of segments, `cut_from`
 # is the plan of the whole sequences, and $L$ is the segments' length. Only the shape of `v` matters. `N`, `T` and
 # `slots` are what a kernel needs to [find its tokens](../1_triton/03_finding_chunks.py). Once a batch is cut, it counts
-# as one row of $B\, T$ tokens, and `N` counts its segments, the empty ones too.
+# as one row of $B\, T$ tokens, and `N` counts its segments, the empty ones too. Ignore `group` until the last section.
 
 
 # %% tags=["ops"] module="recurrences.segments"
@@ -158,6 +169,12 @@ class Plan(NamedTuple):
     cu_seqlens: Tensor | None
     cut_from: "Plan | None" = None
     L: int = 0
+    group: str | None = None  # the name of the ranks that hold the other slices of these sequences
+
+    @property
+    def alone(self) -> "Plan":
+        """For a chain whose initial states already take account of the other ranks."""
+        return self if self.group is None else self._replace(group=None)
 
     @property
     def N(self) -> int:
@@ -210,7 +227,7 @@ def cut(plan: Plan, L: int) -> Plan:
     """The segments, as the packed sequences of one long row. Some may be empty."""
     bounds = plan.v.new_empty(plan.slots(L) + 1, dtype=torch.int64)
     segment_bounds_kernel[(len(bounds),)](bounds, plan.cu_seqlens, plan.N, plan.T, L)
-    return Plan(plan.v.flatten(0, 1)[None], bounds, cut_from=plan, L=L)
+    return Plan(plan.v.flatten(0, 1)[None], bounds, cut_from=plan, L=L, group=plan.group)
 
 
 # %% [markdown]
@@ -323,22 +340,43 @@ def join_segments(
 #
 # `run_chunks` is the driver, through which every chunked rule runs, forwards and backwards. In the first phase, `maps`
 # starts as $[\,0 \;\; I\,]$, and the kernel's only output is to write the final state over it. The compiler drops all
-# the work that leads to $o$.
+# the work that leads to $o$. The two steps that ask for a `group` are [for several devices](#Across-devices).
 
 
 # %% tags=["ops"] module="recurrences.driver"
-def run_chunks(chain: Chain, plan: Plan, *, initial: Tensor | None, into: Outputs) -> None:
-    """Carry `initial` through each sequence. The kept states are numbered by the plan's boundaries."""
-    if plan.cut_from is None:
-        launch_chain(chain, plan, initial, into)
-        return
+def identity_maps(chain: Chain, N: int) -> Tensor:
     k, v = chain.inputs.k, chain.inputs.v
     H, K, V = v.shape[2], k.shape[3], v.shape[3]
-    maps = v.new_zeros(plan.N, H, K, V + K, dtype=accumulator_dtype(v.dtype))
+    maps = v.new_zeros(N, H, K, V + K, dtype=accumulator_dtype(v.dtype))
     maps.diagonal(V, -2, -1).fill_(1)  # [0 I]
+    return maps
+
+
+def find_maps(chain: Chain, plan: Plan, maps: Tensor) -> Tensor:
     launch_chain(chain._replace(tiles=chain.map_tiles or chain.tiles), plan, maps, Outputs(final=maps))
-    starts = join_segments(maps, plan.cut_from, plan.L, initial, into.final, chain.reverse)
-    launch_chain(chain, plan, starts, into._replace(final=None))
+    return maps
+
+
+def run_chunks(
+    chain: Chain, plan: Plan, *, initial: Tensor | None, into: Outputs, entering: Tensor | None = None
+) -> Tensor | None:
+    """Carry `initial` through each sequence. The kept states are numbered by the plan's boundaries.
+
+    Returns the states from which the sequences started. With a group, it also copies those to `entering`.
+    """
+    maps = None if plan.cut_from is None else find_maps(chain, plan, identity_maps(chain, plan.N))
+    if plan.group is not None:
+        initial = enter_slice(chain, plan, maps, initial)
+        if entering is not None:
+            entering.copy_(initial)
+    if maps is None or plan.cut_from is None:
+        launch_chain(chain, plan, initial, into)
+    else:
+        starts = join_segments(maps, plan.cut_from, plan.L, initial, into.final, chain.reverse)
+        launch_chain(chain, plan, starts, into._replace(final=None))
+    if plan.group is not None and into.final is not None and not is_first_rank(plan, not chain.reverse):
+        into.final[leaving(plan, chain.reverse)] = 0  # those sequences end on another rank
+    return initial
 
 
 # %% [markdown]
@@ -359,7 +397,7 @@ def segment_length(plan: Plan, K: int, tiles: Tiles) -> int:
     """Zero if the sequences are better left whole."""
     B, T, H, V = plan.v.shape
     programs = plan.N * H * cdiv(V, tiles.BV)
-    has_room = 0 < programs <= PROGRAMS // 5
+    has_room = 0 < programs <= PROGRAMS // (5 if plan.group is None else 4)  # a slice needs its map anyway
     is_long = B * T >= plan.N * max(4096, 128 * tiles.C)
     if not (has_room and is_long and K <= 128):
         return 0
@@ -368,9 +406,9 @@ def segment_length(plan: Plan, K: int, tiles: Tiles) -> int:
 
 
 # %% tags=["ops"] module="recurrences.driver"
-def plan_chunks(chain: Chain, cu_seqlens: Tensor | None, segment: int | None) -> Plan:
+def plan_chunks(chain: Chain, cu_seqlens: Tensor | None, segment: int | None, group: str | None = None) -> Plan:
     """`segment` is the segments' length, or 0 for whole sequences. None chooses."""
-    whole = Plan(chain.inputs.v, contiguous(cu_seqlens))
+    whole = Plan(chain.inputs.v, contiguous(cu_seqlens), group=group)
     L = segment_length(whole, chain.inputs.k.shape[3], chain.tiles) if segment is None else segment
     if L % chain.tiles.C:
         raise ValueError(f"segment is {L}; expected a multiple of the chunk length, {chain.tiles.C}")
@@ -467,12 +505,109 @@ lab.show(linear_segments_speed)
 # times as fast, and at that speed it waits for the host. Our rule changes sides between $B = 12$ and 16. For linear
 # attention that is a little early, since its first phase skips $W$ and costs less than we allowed for.
 #
+# ## Across devices
+#
+# Nothing says that the segments must be on one GPU. If each *rank* of a `group` of processes holds a slice of the
+# tokens, then its slice is one more segment, and the ranks need only send each other their maps. That takes no new
+# kernel, and [has a chapter of its own](../6_models/08_context_parallelism.py), which derives and checks the code
+# below. The code is here because it is part of the driver, and you can skip it until then.
+
+
+# %% fold="Joining the ranks' slices" tags=["ops"] module="recurrences.segments"
+def is_first_rank(plan: Plan, reverse: bool) -> bool:
+    rank, ranks = rank_and_count(plan.group)
+    return rank == (ranks - 1 if reverse else 0)
+
+
+def leaving(plan: Plan, reverse: bool) -> slice:
+    """The sequences that go on to the next rank: every row of a batch, or the last of a packed row."""
+    if (plan.cut_from or plan).cu_seqlens is None:
+        return slice(None)
+    return slice(0, 1) if reverse else slice(-1, None)
+
+
+def only_leaving(plan: Plan, reverse: bool) -> Plan:
+    """The other sequences are emptied. They keep their numbers, since a rule's tables may go by those."""
+    bounds = plan.cu_seqlens
+    if bounds is None or plan.N == 1:
+        return plan
+    return plan._replace(cu_seqlens=bounds.clamp(max=bounds[1]) if reverse else bounds.clamp(min=bounds[-2]))
+
+
+def compose_segments(maps: Tensor, whole: Plan, L: int, before: Tensor, reverse: bool) -> Tensor:
+    """For each sequence, the map `before` followed by its segments' maps. A map is joined as a wider state is."""
+    K = maps.shape[2]
+    Psi, Phi = maps.tensor_split([maps.shape[3] - K], dim=3)
+    after = torch.empty_like(before)
+    join_segments(torch.cat([Psi, torch.zeros_like(Phi), Phi], dim=3), whole, L, before, after, reverse)
+    return after
+
+
+def join_slices(maps: Tensor, is_packed: bool) -> Tensor:
+    """The `[B, H, K, V]` states after the slices whose `[ranks, B, H, K, V + K]` maps these are."""
+    ranks, B, H, K, columns = maps.shape
+    bounds, states = None, maps.new_empty(B, H, K, columns - K)
+    if is_packed:  # start at the last Φ of zeros, which would not erase an earlier sequence's NaN
+        numbers, forgets = torch.arange(ranks + 1, device=maps.device), ~maps[..., columns - K :].any((1, 2, 3, 4))
+        bounds = torch.stack([(numbers[:-1] * forgets).max(), numbers[-1]])
+    as_tokens = Plan(maps.new_empty(B, ranks, 0, 0), bounds)
+    join_segments(maps.transpose(0, 1).contiguous().flatten(0, 1), as_tokens, 1, None, states, reverse=False)
+    return states
+
+
+# %% fold="A slice's map, and the states that enter it" tags=["ops"] module="recurrences.driver"
+def slice_map(chain: Chain, plan: Plan, maps: Tensor | None, initial: Tensor | None) -> Tensor:
+    """From the states that enter this rank's slice to those that leave it. `maps` are its segments', if it has any."""
+    whole, V = plan.cut_from or plan, chain.inputs.v.shape[3]
+    begins_here = is_first_rank(plan, chain.reverse) or (whole.cu_seqlens is not None and whole.N > 1)
+    rows, found = leaving(plan, chain.reverse), identity_maps(chain, whole.N)
+    if begins_here and initial is not None:
+        found[rows, ..., :V] = initial[rows]
+    if maps is None:
+        find_maps(chain, only_leaving(plan, chain.reverse), found)
+    else:
+        found = compose_segments(maps, whole, plan.L, found, chain.reverse)
+    if begins_here:
+        found[rows, ..., V:] = 0
+    return found[rows]
+
+
+def enter_slice(chain: Chain, plan: Plan, maps: Tensor | None, initial: Tensor | None) -> Tensor:
+    """`initial`, with the states that come from the ranks before. A chain reads zeros for any rows that it lacks."""
+    whole, group = plan.cut_from or plan, str(plan.group)
+    rank, _ = rank_and_count(group)
+    slices = gather_ranks(slice_map(chain, plan, maps, initial), group)
+    _, B, H, K, columns = slices.shape
+    if initial is None:
+        states = slices.new_zeros(whole.N if chain.reverse else B, H, K, columns - K)
+    else:
+        states = initial.to(slices.dtype, copy=True, memory_format=torch.contiguous_format)
+    if not is_first_rank(plan, chain.reverse):
+        before = slices[rank + 1 :].flip(0) if chain.reverse else slices[:rank]
+        states[leaving(plan, not chain.reverse)] = join_slices(before, whole.cu_seqlens is not None)
+    return states
+
+
+def allocate_entering(k: Tensor, v: Tensor, initial: Tensor | None, group: str | None) -> Tensor:
+    """Room to keep those for the backward pass. It is empty if there is no group."""
+    if group is None:
+        return v.new_empty(0)
+    rows = v.shape[0] if initial is None else initial.shape[0]
+    return v.new_empty(rows, v.shape[2], k.shape[3], v.shape[3], dtype=accumulator_dtype(v.dtype))
+
+
+def from_entering(call: Call, v_first: bool = False) -> Call:
+    """For a backward pass: the call, with the states that entered the slice as its initial ones."""
+    return call if call.options.group is None else Call(**vars(call) | {"initial": turned(call.entering, v_first)})
+
+
+# %% [markdown]
 # ## Takeaways
 #
 # - A recurrence that is linear in its state acts on it as an affine map, over any segment.
 # - To find the map, run the recurrence on the identity. The kernel that you have can do that.
 # - Parallelism that costs extra work pays only on a GPU that would otherwise be idle.
-# - A new rule brings a kernel and a `Chain`. The driver gives it packed sequences and segments.
+# - A new rule brings a kernel and a `Chain`. The driver gives it packed sequences, segments and ranks.
 #
 # ## Exercises
 #
@@ -557,7 +692,8 @@ joined_by_scan.verify(scan_kernel)
 # ## Sources
 #
 # - Guy Blelloch shows how a scan runs in parallel, in
-#   [Prefix Sums and Their Applications](http://www.cs.cmu.edu/afs/cs.cmu.edu/project/scandal/public/papers/CMU-CS-90-190.html).
+#   [Prefix Sums and Their
+#   Applications](http://www.cs.cmu.edu/afs/cs.cmu.edu/project/scandal/public/papers/CMU-CS-90-190.html).
 # - Eric Martin and Chris Cundy train linear recurrences with a parallel scan, for long sequences in small batches, in
 #   [Parallelizing Linear Recurrent Neural Nets Over Sequence Length](https://arxiv.org/abs/1709.04057).
 # - [fla](https://github.com/fla-org/flash-linear-attention) uses the same maps to share a sequence between GPUs, in

@@ -39,7 +39,7 @@ from fla_book.ops.common.varlen import clear_tail, find_chunk
 from fla_book.ops.recurrences.arguments import default_scale
 from fla_book.ops.recurrences.chunks import Rows, chunk_rows, load_rows, store_rows, store_scalars
 from fla_book.ops.recurrences.decay import chunk_factors
-from fla_book.ops.recurrences.driver import Outputs, plan_chunks, run_chunks
+from fla_book.ops.recurrences.driver import Outputs, allocate_entering, from_entering, plan_chunks, run_chunks
 from fla_book.ops.recurrences.linear.forward import LinearInputs, linear_chain
 from fla_book.ops.recurrences.linear.reference import chunk_simple_gla_ref
 from fla_book.ops.recurrences.states import allocate_outputs, boundary, state_tile
@@ -239,7 +239,9 @@ def allocate_states(k: Tensor, v: Tensor, N: Any, C: int) -> Tensor:
 
 
 # %% [markdown]
-# The forward operator is one run. An operator's last parameter may be a named tuple of options.
+# The forward operator is one run. An operator's last parameter may be a named tuple of options. Here and in later
+# rules, `group`, `entering` and `plan.alone` serve [several devices](05_segments.py#Across-devices). On one they do
+# nothing.
 
 
 # %% tags=["ops"] module="recurrences.linear.backward"
@@ -247,6 +249,7 @@ class Linear(NamedTuple):
     scale: float
     keep_final: bool
     segment: int | None = None
+    group: str | None = None
 
 
 @operator
@@ -258,15 +261,16 @@ def linear(
     initial: Tensor | None,
     cu_seqlens: Tensor | None,
     options: Linear,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     check_bounds(cu_seqlens, total=v.shape[1])
     o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
+    entering = allocate_entering(k, v, initial, options.group)
     if not is_traced(v):
         chain = linear_chain(LinearInputs(q.contiguous(), k.contiguous(), v.contiguous(), contiguous(g)), options.scale)
-        plan = plan_chunks(chain, cu_seqlens, options.segment)
-        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)))
+        plan = plan_chunks(chain, cu_seqlens, options.segment, options.group)
+        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)), entering=entering)
         clear_tail(cu_seqlens, o)
-    return o, final
+    return o, final, entering
 
 
 # %% [markdown]
@@ -302,16 +306,16 @@ def linear_backward(
     for_dk = linear_chain(LinearInputs(q=v, k=do, v=q, g=g), options.scale, reverse=True)
     for_dv = linear_chain(LinearInputs(q=k, k=q, v=do, g=g), options.scale, reverse=True)
     widest = max(for_dv, for_dk, key=lambda chain: chain.inputs.k.shape[3])
-    plan = plan_chunks(widest, cu_seqlens, options.segment)
+    plan = plan_chunks(widest, cu_seqlens, options.segment, options.group)
     tiles = block_tiles(k, v)
     states, dstates = (None if dg is None else allocate_states(k, v, plan.N, tiles.C) for _ in range(2))
 
-    if dv is not None or dinitial is not None:
-        run_chunks(for_dv, plan, initial=dfinal, into=Outputs(o=dv, final=dinitial))
+    if dv is not None or dinitial is not None or plan.group is not None:
+        dfinal = run_chunks(for_dv, plan, initial=dfinal, into=Outputs(o=dv, final=dinitial))
     if dk is not None or dg is not None:
-        run_chunks(for_dk, plan, initial=transposed(dfinal), into=Outputs(o=dk, states=dstates))
+        run_chunks(for_dk, plan.alone, initial=transposed(dfinal), into=Outputs(o=dk, states=dstates))
     if dq is not None or dg is not None:
-        run_chunks(for_dq, plan, initial=transposed(initial), into=Outputs(o=dq, states=states))
+        run_chunks(for_dq, plan.alone, initial=transposed(initial), into=Outputs(o=dq, states=states))
     if dg is not None:
         inputs, constants = LinearInputs(q, k, v, g), tiles.constants(k, v)
         linear_attn_bwd_decay_kernel[(plan.slots(tiles.C) * v.shape[2],)](
@@ -337,12 +341,12 @@ def upstream_of(v: Tensor, do: Tensor | None, dfinal: Tensor | None, keep_final:
 LINEAR_INPUTS = "q", "k", "v", "g", "initial"
 
 
-@linear.backward(saving=[*LINEAR_INPUTS, "cu_seqlens"], outputs=["o", "final"])
+@linear.backward(saving=[*LINEAR_INPUTS, "cu_seqlens", "entering"], outputs=["o", "final"], by_products=["entering"])
 def linear_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
     upstream = upstream_of(call.v, do, dfinal, call.options.keep_final)
-    inputs = call.q, call.k, call.v, call.g, call.initial, call.cu_seqlens
-    gradients = linear_backward(*inputs, *upstream, call.wants(*LINEAR_INPUTS), call.options)
-    return dict(zip(LINEAR_INPUTS, gradients, strict=True))
+    inputs = from_entering(call).values(*LINEAR_INPUTS, "cu_seqlens")
+    arguments: Any = *inputs, *upstream, call.wants(*LINEAR_INPUTS), call.options
+    return dict(zip(LINEAR_INPUTS, linear_backward(*arguments), strict=True))
 
 
 # %% [markdown]

@@ -244,7 +244,7 @@ def gla_bwd_inputs_kernel(
 
 
 # %% tags=["ops"] module="recurrences.halves"
-def run_together(plan: Plan, first: Callable[[], None], second: Callable[[], None]) -> None:
+def run_together(plan: Plan, first: Callable[[], object], second: Callable[[], object]) -> None:
     """Two runs of the driver. Segments fill the GPU anyway, and a short chain is not worth a second stream."""
     if plan.cut_from is None and plan.T >= 2048:
         side_by_side(plan.v, first, second)
@@ -265,6 +265,7 @@ class Gla(NamedTuple):
     keep_final: bool = False
     v_first: bool = False  # only the recurrent kernel takes its states that way
     segment: int | None = None
+    group: str | None = None
 
 
 def reversed_gla(forward: Chain, do: Tensor) -> Chain:
@@ -305,12 +306,12 @@ def gla_backward(
     dq, dk, dv, dg, dinitial = allocate_gradients([q, k, v, g, initial], made)
     if not is_traced(v):
         inputs, do = GlaInputs._make(each.contiguous() for each in (q, k, v, g)), do.contiguous()
-        forward, plan = prepare_gla(inputs, cu_seqlens, options.scale, options.segment)
+        forward, plan = prepare_gla(inputs, cu_seqlens, options.scale, options.segment, options.group)
         go_back = functools.partial(run_chunks, reversed_gla(forward, do), plan, initial=dfinal)
         into = Outputs(*unless_empty(dv, dinitial))
         if needs_states:
             states, dstates = (allocate_states(k, v, plan.N, forward.tiles.C) for _ in range(2))
-            go_forth = functools.partial(run_chunks, forward, plan, initial=initial, into=Outputs(states=states))
+            go_forth = functools.partial(run_chunks, forward, plan.alone, initial=initial, into=Outputs(states=states))
             run_together(plan, functools.partial(go_back, into=into._replace(states=dstates)), go_forth)
             gradients = GlaInputs._make([dq, dk, dv, *unless_empty(dg)])
             run_gla_gradients(inputs, GlaKept(do, states, dstates[1:]), gradients, plan, options.scale)

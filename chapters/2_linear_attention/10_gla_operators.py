@@ -15,7 +15,7 @@
 # linear attention with a scalar decay. Then it checks every shape that we ship, and times them.
 
 # %%
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -30,7 +30,7 @@ from fla_book.checks.recurrences.linear.gla.forward import gla_inputs
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.varlen import clear_tail, count_sequences, sequence_bounds
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence, require_scalars
-from fla_book.ops.recurrences.driver import Outputs, run_chunks
+from fla_book.ops.recurrences.driver import Outputs, allocate_entering, from_entering, run_chunks
 from fla_book.ops.recurrences.linear.backward import Linear, linear_backward
 from fla_book.ops.recurrences.linear.gla.backward import Gla, gla_backward
 from fla_book.ops.recurrences.linear.gla.forward import GlaInputs, prepare_gla
@@ -44,19 +44,29 @@ from fla_book.ops.recurrences.states import (
     upstream_of,
 )
 from fla_book.runtime import (
+    INDICES,
     Call,
     accumulator,
+    accumulator_dtype,
+    allocate,
     by_narrow_heads,
     cdiv,
     check_bounds,
+    check_indices,
     contiguous,
+    count_parts,
+    group_of,
+    in_dtype_of,
     is_traced,
     jit,
     next_power_of_2,
     operator,
+    pool_operator,
     require_flag,
     require_shape,
+    require_tensor,
     share_among,
+    sliced,
     unless_empty,
 )
 
@@ -64,22 +74,24 @@ from fla_book.runtime import (
 # ## By chunks
 #
 # The forward operator saves only its inputs. Every kernel takes the values in blocks, so they can be of any width.
-# `gradients_by` takes the backward operator as an argument, since decoding will use it too.
+# `gradients_by` takes the backward operator as an argument, since decoding will use it too. `sliced` lets a
+# public function take a `process_group`, for [a sequence on several devices](../6_models/08_context_parallelism.py).
 
 
 # %% tags=["ops"] module="recurrences.linear.gla.operators"
 @operator
 def gla_by_chunks(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, initial: Tensor | None, cu_seqlens: Tensor | None, options: Gla
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     check_bounds(cu_seqlens, total=v.shape[1])
     o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
+    entering = allocate_entering(k, v, initial, options.group)
     if not is_traced(v):
         inputs = GlaInputs._make(each.contiguous() for each in (q, k, v, g))
-        chain, plan = prepare_gla(inputs, cu_seqlens, options.scale, options.segment)
-        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)))
+        chain, plan = prepare_gla(inputs, cu_seqlens, options.scale, options.segment, options.group)
+        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)), entering=entering)
         clear_tail(cu_seqlens, o)
-    return o, final
+    return o, final, entering
 
 
 GLA_INPUTS = *GlaInputs._fields, "initial"
@@ -93,9 +105,11 @@ def gradients_by(backward: Any, options: Any, call: Call, do: Tensor | None, dfi
     return dict(zip(GLA_INPUTS, [*gradients, turned(dinitial, v_first)], strict=True))
 
 
-@gla_by_chunks.backward(saving=[*GLA_INPUTS, "cu_seqlens"], outputs=["o", "final"])
+@gla_by_chunks.backward(
+    saving=[*GLA_INPUTS, "cu_seqlens", "entering"], outputs=["o", "final"], by_products=["entering"]
+)
 def gla_chunk_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
-    return gradients_by(gla_backward, call.options, call, do, dfinal)
+    return gradients_by(gla_backward, call.options, from_entering(call), do, dfinal)
 
 
 # %% tags=["ops"] module="recurrences.halves"
@@ -104,6 +118,7 @@ def require_decays(name: str, g: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 # %% tags=["api"] module="recurrences.linear.gla.operators"
+@sliced("v")
 def chunk_gla(
     q: Tensor,
     k: Tensor,
@@ -115,6 +130,7 @@ def chunk_gla(
     *,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    process_group: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Gated linear attention, by chunks: for each token `S ← diag(exp g) S + k vᵀ`, and then `o = scale · qᵀS`.
 
@@ -128,6 +144,8 @@ def chunk_gla(
         output_final_state: Return the state after each sequence. For an empty one, that is its initial state.
         state_v_first: Both states are `[N, H, V, K]`.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
+        process_group: Each of its ranks passes an equal slice of the T axis, in order. `cu_seqlens` and both states
+            describe the whole.
 
     Returns:
         The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
@@ -135,9 +153,9 @@ def chunk_gla(
     require_recurrence({"q": q, "k": k}, v, initial_state, cu_seqlens, grouped=True, v_first=state_v_first)
     require_decays("g", g, k, v)
     require_flag("output_final_state", output_final_state)
-    options = Gla(default_scale(scale, q.shape[3]), output_final_state)
+    options = Gla(default_scale(scale, q.shape[3]), output_final_state, group=group_of(process_group))
     initial = turned(initial_state, state_v_first)
-    o, final = gla_by_chunks(q.to(v.dtype), k.to(v.dtype), v, g, initial, cu_seqlens, options)
+    o, final, _ = gla_by_chunks(q.to(v.dtype), k.to(v.dtype), v, g, initial, cu_seqlens, options)
     return o, returned_state(final, output_final_state, state_v_first)
 
 
@@ -145,8 +163,127 @@ def chunk_gla(
 # ## Token by token
 #
 # A step of decoding has one token, so chunks gain nothing. Its cost is to read the state and write it back, and one
-# kernel should do just that. A program holds some columns of one state. It reads them in whichever layout they have,
-# since a transposed copy would double the traffic. `g` may have one number for each head, or be absent.
+# kernel should do just that.
+#
+# ### Where the states are
+#
+# A server keeps the states of all its requests as the rows of one tensor, a *pool*, and each step serves some of them.
+# Copying those out and back would triple the cost. So every recurrent kernel can also take the pool, with an index for
+# each sequence, and update those rows where they lie. [Serving](../6_models/09_serving.py) derives and checks the code
+# below, and until then you can take `pool` to be `None`.
+
+
+# %% fold="Finding a row of a pool" tags=["ops"] module="common.pools"
+class Pool(NamedTuple):
+    indices: Any
+    rows: Any
+    stride: Any  # from one row to the next
+
+
+def open_pool(states: Tensor, indices: Tensor, name: str = "state_indices") -> Pool:
+    check_indices(name, indices, states.shape[0])
+    return Pool(indices.contiguous(), states.shape[0], states.stride(0))
+
+
+@jit
+def pool_row(pool: Pool, n: tl.tensor) -> tl.tensor:
+    """Sequence n's. It is negative for padding, and for an index beyond the pool."""
+    row = tl.load(pool.indices + n).to(tl.int64)
+    return tl.where(row < pool.rows, row, -1)
+
+
+@jit
+def clear_rows(
+    ptr: tl.tensor, at: tl.tensor, inside: tl.tensor, first: tl.tensor, stop: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    for token in range(first, stop):
+        store_if_wanted(ptr, tl.cast(token, tl.int64) * WIDTH + at, 0, inside)
+
+
+def require_pool(
+    pool: Any, indices: Any, N: int, row: Any, like: Tensor, names: tuple[str, str] = ("state_pool", "state_indices")
+) -> None:
+    """For N sequences, each of which has a state of the shape `row`."""
+    pool_name, indices_name = names
+    require_tensor(pool_name, pool, device=like.device)
+    require_tensor(indices_name, indices, dtypes=INDICES, device=like.device)
+    if pool.shape[1:] != row:
+        raise ValueError(f"{pool_name} has shape {list(pool.shape)}; expected rows of shape {list(row)}")
+    if indices.shape != (N,):
+        raise ValueError(f"{indices_name} has shape {list(indices.shape)}; expected [{N}], an index for each sequence")
+    if not (pool.is_contiguous() or (pool[0].is_contiguous() and pool.stride(0) >= pool[0].numel())):
+        raise ValueError(f"{pool_name} has strides {list(pool.stride())}; expected contiguous rows that do not overlap")
+
+
+def has_pool(pool: Tensor | None, indices: Tensor | None, initial: Tensor | None) -> bool:
+    if pool is None and indices is None:
+        return False
+    if initial is not None:
+        raise ValueError("initial_state is given with state_pool or state_indices; expected one or the other")
+    return True
+
+
+# %% fold="A recurrence's states, in a pool or not" tags=["ops"] module="recurrences.states"
+class StepStates(NamedTuple):
+    """Where a recurrent kernel finds its states, and where it leaves them."""
+
+    initial: Tensor
+    given: int
+    final: Tensor  # empty if it is not wanted
+    pool: Pool | None = None
+
+
+def own_states(
+    k: Tensor, v: Tensor, initial: Tensor | None, cu_seqlens: Tensor | None, keep_final: bool, v_first: bool
+) -> StepStates:
+    N, (_, _, H, V), K = count_sequences(v, cu_seqlens), v.shape, k.shape[3]
+    final = allocate(v, (N, H, V, K) if v_first else (N, H, K, V), accumulator_dtype(v.dtype) if keep_final else None)
+    return StepStates(*states_or_none(initial, v), final)
+
+
+def pooled_states(pool: Tensor, indices: Tensor) -> StepStates:
+    return StepStates(pool, indices.shape[0], pool, open_pool(pool, indices))
+
+
+def require_state_pool(pool: Any, indices: Any, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, v_first: bool) -> None:
+    (_, _, H, V), K = v.shape, k.shape[3]
+    require_pool(pool, indices, count_sequences(v, cu_seqlens), (H, V, K) if v_first else (H, K, V), v)
+
+
+@jit
+def into_pool(
+    pool: Pool,
+    tile: tl.tuple,
+    o_ptr: tl.tensor,
+    head: tl.tensor,
+    j: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+) -> Any:
+    """A state's offsets and mask within the pool, and where its steps stop. Padding has none, and outputs of zero."""
+    state, inside = tile
+    row = pool_row(pool, head // H)
+    stop_steps = tl.where(row >= 0, stop, first)
+    clear_rows(o_ptr, head % H * V + j, j < V, stop_steps, stop, H * V)
+    return state + (row * pool.stride - head // H * H * K * V), inside & (row >= 0), stop_steps
+
+
+@jit
+def leave_state(ptr: tl.tensor, pool: Pool, state: tl.tensor, S: tl.tensor, inside: tl.tensor) -> None:
+    if pool is not None:
+        tl.debug_barrier()  # two threads may hold the same element, and both must have read it
+    store_if_wanted(ptr, state, S, inside)
+
+
+# %% [markdown]
+# ### The kernel
+#
+# A program holds some columns of one state. It reads them in whichever layout they have, since a transposed copy would
+# double the traffic. `g` may have one number for each head, or be absent. `pool_operator` is `operator` for a function
+# that overwrites a pool.
 
 
 # %% tags=["ops"] module="recurrences.linear.gla.operators"
@@ -155,6 +292,7 @@ def gla_recurrent_kernel(
     inputs: tl.tuple,
     initial_ptr: tl.tensor,
     outputs: tl.tuple,
+    pool: tl.tuple,
     cu_seqlens: tl.tensor,
     scale: tl.float64,
     given: tl.int64,
@@ -175,6 +313,8 @@ def gla_recurrent_kernel(
     state, inside = state_tile(head, i, j, K, V)
     if V_FIRST:
         state = (head * V + j[None, :]) * K + i[:, None]
+    if pool is not None:
+        state, inside, stop = into_pool(pool, (state, inside), outputs.o, head, j, first, stop, H, K, V)
     S = load(initial_ptr, state, inside & (n < given), ACC)
     for token in tl.range(first, stop, num_stages=3):
         row = tl.cast(token, tl.int64) * H + h
@@ -185,29 +325,40 @@ def gla_recurrent_kernel(
             S *= tl.exp(load(inputs.g, row * K + i, i < K, ACC))[:, None]
         S += k[:, None] * load(inputs.v, row * V + j, j < V, ACC)[None, :]
         store_if_wanted(outputs.o, row * V + j, scale.to(ACC) * tl.sum(q[:, None] * S, axis=0), j < V)
-    store_if_wanted(outputs.final, state, S, inside)
+    leave_state(outputs.final, pool, state, S, inside)
+
+
+def run_gla_steps(inputs: Any, states: StepStates, cu_seqlens: Tensor | None, options: Gla) -> Tensor:
+    _, k, v, g = inputs
+    N, (B, T, H, V), (_, _, key_heads, K) = count_sequences(v, cu_seqlens), v.shape, k.shape
+    check_bounds(cu_seqlens, total=T)
+    o = v.new_empty(B, T, H, V)
+    if not is_traced(v):
+        inputs, outputs = GlaInputs._make(map(contiguous, inputs)), Outputs(*unless_empty(o, states.final))
+        BK = next_power_of_2(K)
+        BV = min(next_power_of_2(V), 4096 // BK)
+        pointers = inputs, states.initial, outputs, states.pool, contiguous(cu_seqlens)
+        sizes = max(H // max(key_heads, 1), 1), H, K, V, BK, BV
+        choices = g is not None and g.ndim == 3, options.v_first, accumulator(v.dtype)
+        grid = (N * H * cdiv(V, BV),)
+        gla_recurrent_kernel[grid](*pointers, options.scale, states.given, T, *sizes, *choices, num_warps=2)
+        clear_tail(cu_seqlens, o)
+    return o
 
 
 @operator
 def gla_by_steps(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, initial: Tensor | None, cu_seqlens: Tensor | None, options: Gla
 ) -> tuple[Tensor, Tensor]:
-    N, (_, T, H, V), K = count_sequences(v, cu_seqlens), v.shape, k.shape[3]
-    check_bounds(cu_seqlens, total=T)
-    o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
-    if options.v_first and options.keep_final:
-        final = final.new_empty(final.mT.shape)
-    if not is_traced(v):
-        inputs, BK = GlaInputs._make(map(contiguous, (q, k, v, g))), next_power_of_2(K)
-        BV = min(next_power_of_2(V), 4096 // BK)
-        initial, given = states_or_none(initial, v)
-        pointers = inputs, initial, Outputs(*unless_empty(o, final)), contiguous(cu_seqlens)
-        sizes = {"GROUP": max(H // max(k.shape[2], 1), 1), "H": H, "K": K, "V": V, "BK": BK, "BV": BV}
-        choices = {"SCALAR": g is not None and g.ndim == 3, "V_FIRST": options.v_first, "ACC": accumulator(v.dtype)}
-        grid = (N * H * cdiv(V, BV),)
-        gla_recurrent_kernel[grid](*pointers, options.scale, given, T, **sizes, **choices, num_warps=2)
-        clear_tail(cu_seqlens, o)
-    return o, final
+    states = own_states(k, v, initial, cu_seqlens, options.keep_final, options.v_first)
+    return run_gla_steps((q, k, v, g), states, cu_seqlens, options), states.final
+
+
+@pool_operator
+def gla_in_pool(
+    inputs: list[Tensor | None], pool: Tensor, indices: Tensor, cu_seqlens: Tensor | None, options: Gla
+) -> Tensor:
+    return run_gla_steps(inputs, pooled_states(pool, indices), cu_seqlens, options)
 
 
 # %% [markdown]
@@ -253,15 +404,19 @@ def scalar_steps(inputs: Any, initial: Tensor | None, cu_seqlens: Tensor | None,
 
 
 def checked_gla_steps(
-    inputs: Any, scale: float | None, initial: Tensor | None, keep_final: bool, v_first: bool, cu_seqlens: Tensor | None
+    inputs: Any, scale: float | None, states: Any, keep_final: bool, v_first: bool, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    q, k, v, g = inputs
+    (q, k, v, g), (initial, pool, indices) = inputs, states
     require_flag("output_final_state", keep_final)
     options = Gla(default_scale(scale, q.shape[3]), keep_final, v_first)
-    if g is None or g.ndim == 3:
+    if has_pool(pool, indices, initial):
+        require_state_pool(pool, indices, k, v, cu_seqlens, v_first)
+        return gla_in_pool([*in_dtype_of(v, q, k), v, g], pool, indices, cu_seqlens, options), None
+    if (g is None or g.ndim == 3) and count_parts(v) > 1:
         o, final = scalar_steps(inputs, initial, cu_seqlens, options)
     else:
-        o, final = gla_by_steps(q.to(v.dtype), k.to(v.dtype), v, g, initial, cu_seqlens, options)
+        q, k = in_dtype_of(v, q, k)
+        o, final = gla_by_steps(q, k, v, g, initial, cu_seqlens, options)
     return o, final if keep_final else None
 
 
@@ -277,12 +432,19 @@ def fused_recurrent_gla(
     output_final_state: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    state_pool: Tensor | None = None,
+    state_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`chunk_gla` one token at a time, for decoding. `gk` is its `g`, and None means no decay."""
+    """`chunk_gla` one token at a time, for decoding. `gk` is its `g`, and None means no decay.
+
+    With `state_pool` in place of `initial_state`, sequence n starts from its row `state_indices[n]`, and overwrites
+    it. A negative index marks padding. The call then returns no state, and has no gradient.
+    """
     require_recurrence({"q": q, "k": k}, v, initial_state, cu_seqlens, grouped=True, v_first=state_v_first)
     if gk is not None:
         require_decays("gk", gk, k, v)
-    return checked_gla_steps((q, k, v, gk), scale, initial_state, output_final_state, state_v_first, cu_seqlens)
+    states = initial_state, state_pool, state_indices
+    return checked_gla_steps((q, k, v, gk), scale, states, output_final_state, state_v_first, cu_seqlens)
 
 
 def fused_recurrent_simple_gla(
@@ -296,12 +458,15 @@ def fused_recurrent_simple_gla(
     output_final_state: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    state_pool: Tensor | None = None,
+    state_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`chunk_simple_gla` one token at a time, for decoding."""
+    """`chunk_simple_gla` one token at a time, for decoding. It takes a pool as `fused_recurrent_gla` does."""
     require_recurrence({"q": q, "k": k}, v, initial_state, cu_seqlens, grouped=True, v_first=state_v_first)
     if g is not None:
         require_scalars(v, g=g)
-    return checked_gla_steps((q, k, v, g), scale, initial_state, output_final_state, state_v_first, cu_seqlens)
+    states = initial_state, state_pool, state_indices
+    return checked_gla_steps((q, k, v, g), scale, states, output_final_state, state_v_first, cu_seqlens)
 
 
 def fused_recurrent_gla_ref(
@@ -361,7 +526,7 @@ def gla_passes_gradcheck(lengths: list[int]) -> None:
 def gla_runs_in_segments(**options: Any) -> None:
     def in_segments(q: Tensor, k: Tensor, v: Tensor, g: Tensor, initial_state: Tensor, **others: Any) -> Any:
         gla = Gla(k.shape[3] ** -0.5, keep_final=True, segment=32)
-        return gla_by_chunks(q, k, v, g, initial_state, others["cu_seqlens"], gla)
+        return gla_by_chunks(q, k, v, g, initial_state, others["cu_seqlens"], gla)[:2]
 
     assert_gradients_match(in_segments, chunk_gla_ref, gla_inputs(**options))
 

@@ -134,6 +134,7 @@ class Ssd(NamedTuple):
     shortest: float = 0.0
     longest: float = math.inf
     segment: int | None = None
+    group: str | None = None
 
 
 def as_kernels_read(inputs: SsdInputs) -> SsdInputs:
@@ -482,7 +483,7 @@ def prepare_ssd(inputs: SsdInputs, cu_seqlens: Tensor | None, options: Ssd) -> t
     skips = V if skip is not None and skip.ndim == 2 else 1
     constants = {"GROUP": group, "SKIPS": skips, "TMA": tiles.C == 64, "REVERSE": False}
     chain = Chain(ssd_states_kernel, Tabled._make([q, k, v, skip, gate, *strides, None, None]), 1.0, tiles, constants)
-    plan = plan_chunks(chain, cu_seqlens, options.segment)
+    plan = plan_chunks(chain, cu_seqlens, options.segment, options.group)
 
     C, wide = tiles.C, accumulator_dtype(v.dtype)
     tables = v.new_empty(count_boundaries(v, plan.N, C), H, TABLE_ROWS.value, C, dtype=wide)

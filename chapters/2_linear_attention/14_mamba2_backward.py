@@ -436,7 +436,7 @@ def run_ssd_chains(
     inputs = ungated.inputs._replace(v=do, v_stride=token_stride(do))
     backward = forward._replace(inputs=inputs, constants=forward.constants | {"REVERSE": True}, reverse=True)
     again = Outputs(o=None if gate is None else do, states=states)
-    go_forth = functools.partial(run_chunks, ungated, plan, initial=initial, into=again)
+    go_forth = functools.partial(run_chunks, ungated, plan.alone, initial=initial, into=again)
     go_back = functools.partial(run_chunks, backward, plan, initial=dfinal, into=into)
     if gate is not None:
         go_forth()

@@ -40,7 +40,7 @@ from fla_book.checks.recurrences.linear.ssd.reference import mamba_inputs
 from fla_book.ops.common.arguments import require_heads
 from fla_book.ops.common.varlen import clear_tail, count_sequences
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence, require_scalars
-from fla_book.ops.recurrences.driver import Outputs, run_chunks
+from fla_book.ops.recurrences.driver import Outputs, allocate_entering, from_entering, run_chunks
 from fla_book.ops.recurrences.linear.backward import Linear, by_three_runs
 from fla_book.ops.recurrences.linear.forward import LinearInputs
 from fla_book.ops.recurrences.linear.reference import chunk_simple_gla_ref
@@ -60,15 +60,19 @@ from fla_book.runtime import (
     Call,
     allocate_gradients,
     check_bounds,
+    gather_ranks,
+    group_of,
     is_traced,
     jit,
     operator,
+    rank_and_count,
     require_flag,
     require_integer,
     require_number,
     require_sequences,
     require_shape,
     require_tensor,
+    sliced,
     unless_empty,
 )
 
@@ -94,15 +98,16 @@ def ssd(
     initial: Tensor | None,
     cu_seqlens: Tensor | None,
     options: Ssd,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     check_bounds(cu_seqlens, total=v.shape[1])
     o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
+    entering = allocate_entering(k, v, initial, options.group)
     if not is_traced(v):
         inputs = as_kernels_read(SsdInputs(q, k, v, g, A, dt_bias, skip, gate, restarts))
         chain, plan = prepare_ssd(inputs, cu_seqlens, options)
-        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)))
+        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)), entering=entering)
         clear_tail(cu_seqlens, o)
-    return o, final
+    return o, final, entering
 
 
 # %% [markdown]
@@ -155,10 +160,10 @@ SSD_VARIABLES = "q", "k", "v", "g", "A", "dt_bias", "skip", "gate", "initial"
 SSD_SAVED = *SsdInputs._fields, "initial", "cu_seqlens"
 
 
-@ssd.backward(saving=SSD_SAVED, outputs=["o", "final"])
+@ssd.backward(saving=[*SSD_SAVED, "entering"], outputs=["o", "final"], by_products=["entering"])
 def ssd_gradients(call: Call, dy: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
     upstream = upstream_of(call.v, dy, dfinal, call.options.keep_final)
-    arguments: Any = *call.values(*SSD_SAVED), *upstream, call.wants(*SSD_VARIABLES), call.options
+    arguments: Any = *from_entering(call).values(*SSD_SAVED), *upstream, call.wants(*SSD_VARIABLES), call.options
     return dict(zip(SSD_VARIABLES, ssd_backward(*arguments), strict=True))
 
 
@@ -216,10 +221,27 @@ def require_scan(inputs: SsdInputs, seq_idx: Tensor | None, initial: Tensor | No
 
 
 # %% [markdown]
+# On [several devices](../6_models/08_context_parallelism.py), the token before a slice's first is another rank's.
+
+
+# %% fold="The restarts in a rank's slice" tags=["ops"] module="recurrences.linear.ssd.operators"
+@operator
+def restarts_in_slice(seq_idx: Tensor, cu_seqlens: Tensor | None, group: str) -> Tensor:
+    (rank, _), lasts = rank_and_count(group), gather_ranks(seq_idx[:, -1:], group)
+    if rank == 0:
+        restarts = find_restarts(seq_idx, cu_seqlens)
+    else:
+        beginnings = None if cu_seqlens is None else cu_seqlens[1:] + 1  # the first sequence began on another rank
+        restarts = find_restarts(torch.cat([lasts[rank - 1], seq_idx], dim=1), beginnings)[:, 1:]
+    return restarts.clone(memory_format=torch.contiguous_format)
+
+
+# %% [markdown]
 # The rest only renames the arguments, as in [the duality](12_mamba2.py#The-duality), and transposes the states.
 
 
 # %% tags=["api"] module="recurrences.linear.ssd.operators"
+@sliced("x", initial="initial_states", keep_final="return_final_states")
 def mamba_chunk_scan_combined(
     x: Tensor,
     dt: Tensor,
@@ -236,6 +258,8 @@ def mamba_chunk_scan_combined(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, math.inf),
     return_final_states: bool = False,
+    *,
+    process_group: Any = None,
 ) -> Any:
     """Mamba-2's scan, by chunks: for each token `S ← exp(Δ A) S + Δ x Bᵀ`, and then `y = (S C + D x) · silu(z)`.
 
@@ -259,6 +283,8 @@ def mamba_chunk_scan_combined(
         dt_softplus: Apply the softplus.
         dt_limit: The shortest step and the longest.
         return_final_states: Also return the state after each row, or each sequence of `cu_seqlens`.
+        process_group: Each of its ranks passes an equal slice of the T axis, in order. `cu_seqlens` and both states
+            describe the whole.
 
     Returns:
         The output, like `x`, or a tuple of that and the final states. Those are float32, or float64 if `x` is.
@@ -267,10 +293,13 @@ def mamba_chunk_scan_combined(
     require_integer("chunk_size", chunk_size, at_least=1)
     require_flag("dt_softplus", dt_softplus)
     require_flag("return_final_states", return_final_states)
-    options = Ssd(1.0, return_final_states, dt_softplus, *require_limits(dt_limit))
-    restarts = None if seq_idx is None else find_restarts(seq_idx, cu_seqlens)
+    options = Ssd(1.0, return_final_states, dt_softplus, *require_limits(dt_limit), group=group_of(process_group))
+    if seq_idx is not None and options.group is not None:
+        restarts: Tensor | None = restarts_in_slice(seq_idx, cu_seqlens, options.group)
+    else:
+        restarts = None if seq_idx is None else find_restarts(seq_idx, cu_seqlens)
     inputs = SsdInputs(C.to(x.dtype), B.to(x.dtype), x, dt, A, dt_bias, D, z, restarts)
-    y, final = ssd(*inputs, turned(initial_states, True), cu_seqlens, options)
+    y, final, _ = ssd(*inputs, turned(initial_states, True), cu_seqlens, options)
     return (y, returned_state(final, True, v_first=True)) if return_final_states else y
 
 
@@ -282,6 +311,7 @@ def mamba_chunk_scan_combined(
 
 
 # %% tags=["api"] module="recurrences.linear.ssd.operators"
+@sliced("v")
 def chunk_simple_gla(
     q: Tensor,
     k: Tensor,
@@ -293,6 +323,7 @@ def chunk_simple_gla(
     output_final_state: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    process_group: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Linear attention, by chunks: for each token `S ← exp(g) S + k vᵀ`, and then `o = scale · qᵀS`.
 
@@ -306,6 +337,8 @@ def chunk_simple_gla(
         output_final_state: Return the state after each sequence. For an empty one, that is its initial state.
         state_v_first: Both states are `[N, H, V, K]`.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
+        process_group: Each of its ranks passes an equal slice of the T axis, in order. `cu_seqlens` and both states
+            describe the whole.
 
     Returns:
         The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
@@ -315,11 +348,13 @@ def chunk_simple_gla(
         require_scalars(v, g=g)
     require_flag("output_final_state", output_final_state)
     scale, initial = default_scale(scale, q.shape[3]), turned(initial_state, state_v_first)
+    ranks = group_of(process_group)
     if k.shape[2] == v.shape[2]:
-        o, final = by_three_runs(LinearInputs(q, k, v, g), initial, cu_seqlens, Linear(scale, output_final_state))
+        options = Linear(scale, output_final_state, group=ranks)
+        o, final = by_three_runs(LinearInputs(q, k, v, g), initial, cu_seqlens, options)
     else:
         inputs = SsdInputs(q.to(v.dtype), k.to(v.dtype), v, g)
-        o, final = ssd(*inputs, initial, cu_seqlens, Ssd(scale, output_final_state))
+        o, final, _ = ssd(*inputs, initial, cu_seqlens, Ssd(scale, output_final_state, group=ranks))
     return o, returned_state(final, output_final_state, state_v_first)
 
 
@@ -411,7 +446,7 @@ def grouped_linear_matches_reference(shape: tuple[int, ...], decays: Any, **opti
 @lab.check()
 def ssd_runs_in_segments() -> None:
     def in_segments(q: Tensor, k: Tensor, v: Tensor, g: Tensor, initial_state: Tensor, **others: Any) -> Any:
-        return ssd(*SsdInputs(q, k, v, g), initial_state, others["cu_seqlens"], Ssd(8**-0.5, True, segment=32))
+        return ssd(*SsdInputs(q, k, v, g), initial_state, others["cu_seqlens"], Ssd(8**-0.5, True, segment=32))[:2]
 
     assert_gradients_match(in_segments, chunk_simple_gla_ref, grouped_inputs((2, 40, 2, 8, 5), group=2))
 

@@ -27,6 +27,7 @@ from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.checks.recurrences.linear.ssd.reference import mamba_inputs
 from fla_book.ops.common.arguments import require_heads
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
+from fla_book.ops.common.pools import open_pool, pool_row, require_pool
 from fla_book.ops.recurrences.decay import softplus
 from fla_book.ops.recurrences.linear.ssd.factors import rate_at
 from fla_book.ops.recurrences.linear.ssd.operators import require_groups_of
@@ -47,6 +48,7 @@ from fla_book.runtime import (
     jit,
     next_power_of_2,
     operator,
+    pool_operator,
     recorded_launches,
     require_flag,
     require_shape,
@@ -177,6 +179,7 @@ def load_token(
     token: tl.tuple,
     strides: tl.tuple,
     head: tl.tensor,
+    state_at: tl.tensor,
     p: tl.tensor,
     n: tl.tensor,
     H: tl.constexpr,
@@ -186,14 +189,14 @@ def load_token(
     TIED: tl.constexpr,
     ACC: tl.constexpr,
 ) -> Token:
-    """`p` is a column, and `n` a row. The state is contiguous."""
+    """`p` is a column, and `n` a row. The head's state is contiguous, and begins at `state_at`."""
     b, h, is_row, inside = head // H, head % H, p < P, (p < P) & (n < N)
     if TIED:
         A = load_strided(token.A, strides.A, (h, p), is_row, ACC)
     else:
         A = load_strided(token.A, strides.A, (h, p, n), inside, ACC)
     return Token(
-        load(token.state, (head * P + p) * N + n, inside, ACC),
+        load(token.state, state_at + p * N + n, inside, ACC),
         load_strided(token.x, strides.x, (b, h, p), is_row, ACC),
         load_strided(token.dt, strides.dt, (b, h, p), is_row, ACC),
         A,
@@ -208,7 +211,8 @@ def load_token(
 # %% [markdown]
 # `take_step` is the two formulas, short of the gate. The kernel stores the new state wherever it is told to, which may
 # be where the old one was. A small tile may be held by several threads at once, so all of them must have read it before
-# any writes. That is what the barrier is for.
+# any writes. That is what the barrier is for. The states may also be scattered rows of
+# [a server's pool](10_gla_operators.py#Where-the-states-are).
 
 
 # %% tags=["ops"] module="recurrences.linear.ssd.decoding"
@@ -226,6 +230,7 @@ def ssm_step_kernel(
     strides: tl.tuple,
     y_ptr: tl.tensor,
     next_ptr: tl.tensor,
+    pool: tl.tuple,
     H: tl.constexpr,
     GROUP: tl.constexpr,
     P: tl.constexpr,
@@ -238,10 +243,17 @@ def ssm_step_kernel(
 ) -> None:
     head, rows = slot_and_channels(P, BP)
     p, n = rows[:, None], tl.arange(0, BN)[None, :].to(tl.int64)
-    now = load_token(token, strides, head, p, n, H, GROUP, P, N, TIED, ACC)
+    state_at = head * P * N
+    if pool is not None:
+        row = pool_row(pool, head // H)
+        if row < 0:
+            tl.store(y_ptr + head * P + p, 0, mask=p < P)
+            return
+        state_at = row * pool.stride + head % H * P * N
+    now = load_token(token, strides, head, state_at, p, n, H, GROUP, P, N, TIED, ACC)
     _, _, S, o = take_step(now, n < N, SOFTPLUS)
     tl.debug_barrier()
-    tl.store(next_ptr + (head * P + p) * N + n, S, mask=(p < P) & (n < N))
+    tl.store(next_ptr + state_at + p * N + n, S, mask=(p < P) & (n < N))
     tl.store(y_ptr + head * P + p, o if token.z is None else o * now.z * tl.sigmoid(now.z), mask=p < P)
 
 
@@ -251,7 +263,7 @@ def step_rows(state: Tensor) -> int:
 
 
 def launch_step(kernel: Any, token: Token, others: tuple[Any, ...], dt_softplus: bool) -> None:
-    (sequences, H, P, N), BP = token.state.shape, step_rows(token.state)
+    sequences, (_, H, P, N), BP = token.x.shape[0], token.state.shape, step_rows(token.state)
     strides = Token._make([None if each is None else each.stride() for each in token])._replace(state=None)
     sizes = H, max(H // max(token.B.shape[1], 1), 1), P, N, BP, next_power_of_2(N)
     choices = N > 0 and token.A.stride(2) == 0, dt_softplus, accumulator(token.state.dtype, token.x.dtype)
@@ -300,7 +312,7 @@ def ssm_step_backward_kernel(
     head, rows = slot_and_channels(P, BP)
     p, n = rows[:, None], tl.arange(0, BN)[None, :].to(tl.int64)
     row, column, inside = head * P + p, tl.program_id(0).to(tl.int64) * N + n, (p < P) & (n < N)
-    now = load_token(token, strides, head, p, n, H, GROUP, P, N, TIED, ACC)
+    now = load_token(token, strides, head, head * P * N, p, n, H, GROUP, P, N, TIED, ACC)
     step, fade, S, o = take_step(now, n < N, SOFTPLUS)
     do = load(dy_ptr, row, p < P, ACC)
     if token.z is not None:
@@ -324,7 +336,8 @@ def ssm_step_backward_kernel(
 # %% [markdown]
 # ## Joining PyTorch
 #
-# An operator may not change its inputs. So ours returns a new state.
+# An operator may not change its inputs. So ours returns a new state. The one for a pool has no gradient, and may
+# change it.
 
 
 # %% fold="The operator and its backward" tags=["ops"] module="recurrences.linear.ssd.decoding"
@@ -343,7 +356,9 @@ def ssm_step(
 ) -> tuple[Tensor, Tensor]:
     results = x.new_empty(x.shape), state.new_empty(state.shape)
     if not is_traced(x):
-        launch_step(ssm_step_kernel, Token(state.contiguous(), x, dt, A, B, C, D, z, dt_bias), results, dt_softplus)
+        launch_step(
+            ssm_step_kernel, Token(state.contiguous(), x, dt, A, B, C, D, z, dt_bias), (*results, None), dt_softplus
+        )
     return results
 
 
@@ -393,11 +408,26 @@ def ssm_step_gradients(call: Call, dy: Tensor | None, dnext: Tensor | None) -> d
     return dict(zip(Token._fields, ssm_step_backward(*arguments), strict=True))
 
 
-def require_token(token: Token) -> None:
+@pool_operator
+def ssm_step_in_pool(inputs: list[Tensor | None], pool: Tensor, indices: Tensor, dt_softplus: bool) -> Tensor:
+    token = with_heads(Token._make([pool, *inputs]))
+    x: Any = inputs[0]
+    y, rows = x.new_empty(x.shape), open_pool(pool, indices, "state_batch_indices")
+    if not is_traced(y):
+        launch_step(ssm_step_kernel, token, (y, pool, rows), dt_softplus)
+    return y
+
+
+def require_token(token: Token, indices: Tensor | None) -> None:
     state, x = token.state, token.x
     require_tensor("state", state, "B H P N", "B P N")
     require_heads("state", state, "... N")
-    require_shape("x", x, state.shape[:-1], "to match state", state.device)
+    sequences = state.shape[0]
+    if indices is not None:
+        require_tensor("x", x, "B ...")
+        sequences = x.shape[0]
+        require_pool(state, indices, sequences, state.shape[1:], state, ("state", "state_batch_indices"))
+    require_shape("x", x, (sequences, *state.shape[1:-1]), "to match state", state.device)
     shapes = {"dt": x.shape, "A": state.shape[1:], "D": x.shape[1:], "z": x.shape, "dt_bias": x.shape[1:]}
     for name, shape in shapes.items():
         if getattr(token, name) is not None or name in ("dt", "A"):
@@ -428,6 +458,7 @@ def selective_state_update(
     z: Tensor | None = None,
     dt_bias: Tensor | None = None,
     dt_softplus: bool = False,
+    state_batch_indices: Tensor | None = None,
 ) -> Tensor:
     """One token of Mamba or Mamba-2, in place: `S ← exp(Δ A) S + Δ x Bᵀ`, and then `y = (S C + D x) · silu(z)`.
 
@@ -444,18 +475,22 @@ def selective_state_update(
         z: Shaped like `x`. None means no gate.
         dt_bias: `[H, P]`. None stands for zeros.
         dt_softplus: Apply the softplus.
+        state_batch_indices: `[B]` integers. `state` is then a pool with any number of rows, of which these are the
+            sequences'. A negative index marks padding. The call then has no gradient.
 
     Returns:
         The output, like `x`.
     """
     token = Token(state, x, dt, A, B, C, D, z, dt_bias)
-    require_token(token)
+    require_token(token, state_batch_indices)
     require_flag("dt_softplus", dt_softplus)
+    if state_batch_indices is not None:
+        return ssm_step_in_pool(list(token[1:]), state, state_batch_indices, dt_softplus)
     tensors = [each for each in token if each is not None]
     token, has_gradient = with_heads(token), any(map(wants_gradient, tensors))
     if not has_gradient and is_eager(*tensors) and state.is_contiguous():
         y = x.new_empty(x.shape)
-        launch_step(ssm_step_kernel, token, (y, state), dt_softplus)
+        launch_step(ssm_step_kernel, token, (y, state, None), dt_softplus)
         torch.autograd.graph.increment_version(state)
         return y
     before = token.state.clone() if has_gradient else token.state  # the backward pass needs it as it was

@@ -529,6 +529,7 @@ class Delta(NamedTuple):
     beta_top: int = 0  # β is this multiple of its logit's sigmoid. With 0 it is given as it is.
     v_first: bool = False
     segment: int | None = None
+    group: str | None = None
 
 
 def for_kernels(inputs: DeltaInputs) -> DeltaInputs:

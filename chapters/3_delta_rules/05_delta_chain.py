@@ -48,7 +48,7 @@ from fla_book.checks.recurrences.segments import BATCHES, whole_or_cut
 from fla_book.ops.common.l2norm import l2norm_ref
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.numerics import as_operand, matmul
-from fla_book.ops.common.varlen import clear_tail, count_sequences, sequence_bounds
+from fla_book.ops.common.varlen import clear_tail, sequence_bounds
 from fla_book.ops.recurrences.arguments import default_scale
 from fla_book.ops.recurrences.delta.factors import F_K, FACTORS, Z_K, Table, load_tau, open_table
 from fla_book.ops.recurrences.delta.gates import DeltaInputs
@@ -64,7 +64,7 @@ from fla_book.ops.recurrences.delta.wy import (
     prepare_chunks,
     prepared_from,
 )
-from fla_book.ops.recurrences.driver import Chain, Outputs, plan_chunks, run_chunks
+from fla_book.ops.recurrences.driver import Chain, Outputs, allocate_entering, plan_chunks, run_chunks
 from fla_book.ops.recurrences.segments import Plan, segment_length
 from fla_book.ops.recurrences.states import allocate_outputs, boundary, state_tile, turned
 from fla_book.ops.recurrences.tiles import Tiles, chain_tiles, tile_side
@@ -302,16 +302,20 @@ def delta_chain(prepared: Prepared) -> Chain:
 # %% [markdown]
 # With the TMA, a whole sequence's links are so short that segments pay only when the programs are very few. So we cut
 # only if there are at most 36, where the driver would allow 51. And the stages leave room for only one program on an
-# SM, where the driver counts on two, so we make the segments twice as long. That halves the steps of the join.
+# SM, where the driver counts on two, so we make the segments twice as long. That halves the steps of the join. A
+# rank of a `group` needs its slice's map in any case, so it cuts whenever two segments fit on the GPU.
 
 
 # %% tags=["ops"] module="recurrences.delta.forward"
-def plan_delta(chain: Chain, cu_seqlens: Tensor | None, segment: int | None, most_programs: int) -> Plan:
+def plan_delta(
+    chain: Chain, cu_seqlens: Tensor | None, segment: int | None, most_programs: int, group: str | None
+) -> Plan:
     if segment is None and chain.constants["TMA"]:
         k, v = chain.inputs.k, chain.inputs.v
-        programs = count_sequences(v, cu_seqlens) * v.shape[2] * cdiv(v.shape[3], chain.tiles.BV)
-        segment = 0 if programs > most_programs else 2 * segment_length(Plan(v, cu_seqlens), k.shape[3], chain.tiles)
-    return plan_chunks(chain, cu_seqlens, segment)
+        whole = Plan(v, cu_seqlens, group=group)
+        programs = whole.N * v.shape[2] * cdiv(v.shape[3], chain.tiles.BV)
+        segment = 0 if programs > most_programs else 2 * segment_length(whole, k.shape[3], chain.tiles)
+    return plan_chunks(chain, cu_seqlens, segment, group)
 
 
 def turned_copy(states: Tensor) -> Tensor:
@@ -321,20 +325,22 @@ def turned_copy(states: Tensor) -> Tensor:
 
 def run_delta(
     inputs: DeltaInputs, initial: Tensor | None, cu_seqlens: Tensor | None, options: Delta
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The output and the final state; then X, W and the factors."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The output and the final state; then X, W and the factors; then the states that entered a rank's slice."""
     check_bounds(cu_seqlens, total=inputs.v.shape[1])
     o, final = allocate_outputs(inputs.k, inputs.v, cu_seqlens, options.keep_final)
     X, W, factors = allocate_wy(inputs.k, inputs.v)
+    entering = allocate_entering(inputs.k, inputs.v, initial, options.group)
     if not is_traced(o):
         inputs = for_kernels(inputs)
         prepared = prepared_from(inputs, X, W, factors)
         prepare_chunks(inputs, prepared, cu_seqlens, options)
         chain = delta_chain(prepared)
-        plan = plan_delta(chain, cu_seqlens, options.segment, most_programs=36)
-        run_chunks(chain, plan, initial=turned(initial, options.v_first), into=Outputs(*unless_empty(o, final)))
+        plan = plan_delta(chain, cu_seqlens, options.segment, 36 if options.group is None else 64, options.group)
+        into = Outputs(*unless_empty(o, final))
+        run_chunks(chain, plan, initial=turned(initial, options.v_first), into=into, entering=entering)
         clear_tail(cu_seqlens, o)
-    return o, turned_copy(final) if options.v_first else final, X, W, factors
+    return o, turned_copy(final) if options.v_first else final, X, W, factors, entering
 
 
 # %% [markdown]

@@ -32,10 +32,12 @@ from fla_book.checks.recurrences.linear.backward import assert_gradients_match, 
 from fla_book.checks.recurrences.linear.forward import with_decays
 from fla_book.ops.common.l2norm import l2norm_ref
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
+from fla_book.ops.common.pools import has_pool
 from fla_book.ops.common.varlen import clear_tail, count_sequences, sequence_bounds
 from fla_book.ops.recurrences.delta.chunk import (
     DELTA_INPUTS,
     DeltaFlags,
+    call_delta,
     checked_delta,
     chunk_delta_rule,
     chunk_gated_delta_rule,
@@ -45,7 +47,16 @@ from fla_book.ops.recurrences.delta.gates import DeltaInputs, load_gates
 from fla_book.ops.recurrences.delta.reference import chunk_delta_rule_ref, chunk_gated_delta_rule_ref
 from fla_book.ops.recurrences.delta.wy import NORM_EPS, Delta, for_kernels, group_size
 from fla_book.ops.recurrences.driver import Outputs
-from fla_book.ops.recurrences.states import allocate_outputs, state_tile, states_or_none, turned
+from fla_book.ops.recurrences.states import (
+    StepStates,
+    into_pool,
+    leave_state,
+    own_states,
+    pooled_states,
+    require_state_pool,
+    state_tile,
+    turned,
+)
 from fla_book.ops.recurrences.windows import token_stride
 from fla_book.runtime import (
     Call,
@@ -53,10 +64,12 @@ from fla_book.runtime import (
     cdiv,
     check_bounds,
     contiguous,
+    in_dtype_of,
     is_traced,
     jit,
     next_power_of_2,
     operator,
+    pool_operator,
     unless_empty,
 )
 
@@ -148,13 +161,15 @@ lab.assert_close(final, expected_final)
 # %% [markdown]
 # ## The kernel
 #
-# The kernel that ships takes [any sequences and states](../2_linear_attention/03_states.py), and adds four things.
+# The kernel that ships takes [any sequences and states](../2_linear_attention/03_states.py), and adds five things.
 #
 # - **Columns.** No column of $S$ depends on another, so a program holds only some, and more SMs have work.
 # - **Pipelining.** No address depends on the state, so the next tokens load during a step.
 # - **No other launch.** It takes the chunked form's gates, groups and strides. A program has all of $q$ and $k$, so it
 #   normalises them itself, unless `EPS` is `None`.
 # - **A transposed state** is read as it lies, since a copy would triple the cost of a step.
+# - **A pool.** A server's states can be [updated where they
+#   lie](../2_linear_attention/10_gla_operators.py#Where-the-states-are).
 
 
 # %% tags=["ops"] module="recurrences.delta.recurrent"
@@ -164,6 +179,7 @@ def delta_rule_recurrent_kernel(
     strides: tl.tuple,
     initial_ptr: tl.tensor,
     outputs: tl.tuple,
+    pool: tl.tuple,
     cu_seqlens: tl.tensor,
     scale: tl.float64,
     given: tl.int64,
@@ -186,6 +202,8 @@ def delta_rule_recurrent_kernel(
     state, inside = state_tile(head, i, j, K, V)
     if V_FIRST:
         state = (head * V + j[None, :]) * K + i[:, None]
+    if pool is not None:
+        state, inside, stop = into_pool(pool, (state, inside), outputs.o, head, j, first, stop, H, K, V)
     S = load(initial_ptr, state, inside & (n < given), ACC)
     for token in tl.range(first, stop, num_stages=3):
         t = tl.cast(token, tl.int64)
@@ -201,7 +219,25 @@ def delta_rule_recurrent_kernel(
         u = gates.beta * (v - tl.sum(k[:, None] * S, axis=0))
         S += k[:, None] * u[None, :]
         store_if_wanted(outputs.o, (t * H + h) * V + j, scale.to(ACC) * tl.sum(q[:, None] * S, axis=0), j < V)
-    store_if_wanted(outputs.final, state, S, inside)
+    leave_state(outputs.final, pool, state, S, inside)
+
+
+def run_delta_steps(inputs: DeltaInputs, states: StepStates, cu_seqlens: Tensor | None, options: Delta) -> Tensor:
+    k, v = inputs.k, inputs.v
+    N, (B, T, H, V), K = count_sequences(v, cu_seqlens), v.shape, k.shape[3]
+    check_bounds(cu_seqlens, total=T)
+    o = v.new_empty(B, T, H, V)
+    if not is_traced(v):
+        inputs, BK = for_kernels(inputs), next_power_of_2(K)
+        BV, strides = min(next_power_of_2(V), 4096 // BK), tuple(map(token_stride, inputs[:3]))
+        outputs = Outputs(*unless_empty(o, states.final))
+        pointers = inputs, strides, states.initial, outputs, states.pool, contiguous(cu_seqlens)
+        sizes = group_size(k, v), H, K, V, BK, BV
+        choices = NORM_EPS if options.normalise else None, options.beta_top, options.v_first, accumulator(v.dtype)
+        grid = (N * H * cdiv(V, BV),)
+        delta_rule_recurrent_kernel[grid](*pointers, options.scale, states.given, T, *sizes, *choices, num_warps=2)
+        clear_tail(cu_seqlens, o)
+    return o
 
 
 # %% [markdown]
@@ -225,27 +261,31 @@ def delta_by_steps(
     cu_seqlens: Tensor | None,
     options: Delta,
 ) -> tuple[Tensor, Tensor]:
-    N, (_, T, H, V), K = count_sequences(v, cu_seqlens), v.shape, k.shape[3]
-    check_bounds(cu_seqlens, total=T)
-    o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
-    if options.v_first and options.keep_final:
-        final = final.new_empty(final.mT.shape)
-    if not is_traced(v):
-        inputs, BK = for_kernels(DeltaInputs(q, k, v, g, beta, A_log, dt_bias)), next_power_of_2(K)
-        BV, strides = min(next_power_of_2(V), 4096 // BK), tuple(map(token_stride, inputs[:3]))
-        initial, given = states_or_none(initial, v)
-        pointers = inputs, strides, initial, Outputs(*unless_empty(o, final)), contiguous(cu_seqlens)
-        sizes = group_size(k, v), H, K, V, BK, BV
-        choices = NORM_EPS if options.normalise else None, options.beta_top, options.v_first, accumulator(v.dtype)
-        grid = (N * H * cdiv(V, BV),)
-        delta_rule_recurrent_kernel[grid](*pointers, options.scale, given, T, *sizes, *choices, num_warps=2)
-        clear_tail(cu_seqlens, o)
-    return o, final
+    states = own_states(k, v, initial, cu_seqlens, options.keep_final, options.v_first)
+    return run_delta_steps(DeltaInputs(q, k, v, g, beta, A_log, dt_bias), states, cu_seqlens, options), states.final
+
+
+@pool_operator
+def delta_in_pool(
+    inputs: list[Tensor | None], pool: Tensor, indices: Tensor, cu_seqlens: Tensor | None, options: Delta
+) -> Tensor:
+    return run_delta_steps(DeltaInputs._make(inputs), pooled_states(pool, indices), cu_seqlens, options)
 
 
 @delta_by_steps.backward(saving=[*DELTA_INPUTS, "cu_seqlens"], outputs=["o", "final"])
 def step_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> Any:
     return delta_gradients(call, [None, None, None], do, dfinal)
+
+
+def checked_delta_steps(
+    inputs: DeltaInputs, scale: float | None, states: Any, cu_seqlens: Tensor | None, flags: DeltaFlags
+) -> tuple[Tensor, Tensor | None]:
+    (q, k, v, *gates), (initial, pool, indices) = inputs, states
+    options = checked_delta(inputs, scale, initial, cu_seqlens, flags)
+    if not has_pool(pool, indices, initial):
+        return call_delta(delta_by_steps, inputs, initial, cu_seqlens, options)
+    require_state_pool(pool, indices, k, v, cu_seqlens, options.v_first)
+    return delta_in_pool([*in_dtype_of(v, q, k), v, *gates], pool, indices, cu_seqlens, options), None
 
 
 # %% [markdown]
@@ -272,8 +312,14 @@ def fused_recurrent_gated_delta_rule(
     allow_neg_eigval: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    state_pool: Tensor | None = None,
+    state_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`chunk_gated_delta_rule` one token at a time, for decoding. Its backward pass is the chunked one."""
+    """`chunk_gated_delta_rule` one token at a time, for decoding. Its backward pass is the chunked one.
+
+    With `state_pool` in place of `initial_state`, sequence n starts from its row `state_indices[n]`, and overwrites
+    it. A negative index marks padding. The call then returns no state, and has no gradient.
+    """
     inputs = DeltaInputs(q, k, v, g, beta, A_log, dt_bias)
     flags = DeltaFlags(
         output_final_state,
@@ -283,7 +329,8 @@ def fused_recurrent_gated_delta_rule(
         use_beta_sigmoid_in_kernel,
         allow_neg_eigval,
     )
-    return checked_delta(delta_by_steps, inputs, scale, initial_state, cu_seqlens, flags)
+    states = initial_state, state_pool, state_indices
+    return checked_delta_steps(inputs, scale, states, cu_seqlens, flags)
 
 
 def fused_recurrent_delta_rule(
@@ -298,10 +345,13 @@ def fused_recurrent_delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    state_pool: Tensor | None = None,
+    state_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_recurrent_gated_delta_rule` with no decay."""
     flags = DeltaFlags(output_final_state, use_qk_l2norm_in_kernel, state_v_first)
-    return checked_delta(delta_by_steps, DeltaInputs(q, k, v, None, beta), scale, initial_state, cu_seqlens, flags)
+    states = initial_state, state_pool, state_indices
+    return checked_delta_steps(DeltaInputs(q, k, v, None, beta), scale, states, cu_seqlens, flags)
 
 
 def fused_recurrent_gated_delta_rule_ref(

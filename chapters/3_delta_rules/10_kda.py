@@ -525,6 +525,7 @@ class Kda(NamedTuple):
     lower_bound: float | None = None
     v_first: bool = False  # only the recurrent kernel takes its states that way
     segment: int | None = None
+    group: str | None = None
 
 
 def gate_constants(options: Kda) -> dict[str, Any]:

@@ -44,7 +44,7 @@ from fla_book.ops.recurrences.delta.kda.wy import (
 )
 from fla_book.ops.recurrences.delta.steps import next_ill_conditioned, nth_chunk
 from fla_book.ops.recurrences.delta.wy import group_size
-from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks
+from fla_book.ops.recurrences.driver import Chain, Outputs, allocate_entering, run_chunks
 from fla_book.ops.recurrences.halves import halves_are_tuned, halves_chain_tiles
 from fla_book.ops.recurrences.segments import Plan
 from fla_book.ops.recurrences.states import allocate_outputs, boundary, keep_state, read_state, state_tile
@@ -267,21 +267,22 @@ def plan_kda(tensors: KdaTensors, cu_seqlens: Tensor | None, options: Kda) -> tu
     k, v = tensors.k, tensors.v
     constants = gate_constants(options) | {"GROUP": group_size(k, v), "TMA": halves_are_tuned(k, v), "REVERSE": False}
     chain = Chain(kda_states_kernel, tensors, options.scale, halves_chain_tiles(k, v), constants)
-    return chain, plan_delta(chain, cu_seqlens, options.segment, most_programs=16)
+    return chain, plan_delta(chain, cu_seqlens, options.segment, most_programs=16, group=options.group)
 
 
 def run_kda(inputs: DeltaInputs, initial: Tensor | None, cu_seqlens: Tensor | None, options: Kda) -> Any:
-    """The output and the final state, and then all that the chain read."""
+    """The output and the final state, then all that the chain read, and the states that entered a rank's slice."""
     check_bounds(cu_seqlens, total=inputs.v.shape[1])
     o, final = allocate_outputs(inputs.k, inputs.v, cu_seqlens, options.keep_final)
     made = allocate_kda_wy(inputs.k, inputs.v, cu_seqlens)
+    entering = allocate_entering(inputs.k, inputs.v, initial, options.group)
     if not is_traced(o):
         chain, plan = plan_kda(kda_tensors(inputs, *made), cu_seqlens, options)
         chain.inputs.tau.zero_()  # some rows belong to no chunk, and an operator's results must repeat
         run_kda_wy(chain.inputs, plan, options)
-        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)))
+        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)), entering=entering)
         clear_tail(cu_seqlens, o)
-    return o, final, *made
+    return o, final, *made, entering
 
 
 # %% [markdown]

@@ -456,7 +456,7 @@ def run_kda_chains(
     states, dstates = (allocate_states(k, v, plan.N, forward.tiles.C) for _ in range(2))
     back, forth = into._replace(o=dv, states=dstates), Outputs(u=e, states=states)
     go_back = functools.partial(run_chunks, reversed_kda(forward, do), plan, initial=dfinal, into=back)
-    run_together(plan, go_back, functools.partial(run_chunks, forward, plan, initial=initial, into=forth))
+    run_together(plan, go_back, functools.partial(run_chunks, forward, plan.alone, initial=initial, into=forth))
     if into.o is not None and into.o is not dv:
         into.o.copy_(dv)
     return Kept(do, dv, e, states, dnext=dstates[1:])

@@ -33,8 +33,16 @@ from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.varlen import clear_tail, count_sequences, each_sequence, sequence_bounds, with_zero_tail
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence
 from fla_book.ops.recurrences.delta.reference import chunk_gated_delta_rule_ref
-from fla_book.ops.recurrences.states import returned_state, turned, allocate_outputs, starting_state, state_tile
-from fla_book.ops.recurrences.states import states_or_none
+from fla_book.ops.recurrences.states import (
+    StepStates,
+    into_pool,
+    leave_state,
+    own_states,
+    returned_state,
+    starting_state,
+    state_tile,
+    turned,
+)
 from fla_book.runtime import accumulator, accumulator_dtype, all_contiguous, cdiv, check_bounds, contiguous, count_sms
 from fla_book.runtime import is_traced, jit, next_power_of_2, require_flag, unless_empty
 
@@ -307,7 +315,9 @@ def place_at(
 
 # %% [markdown]
 # The kernel can also write $u$, and a copy of the state every $C$ steps. Those are for the next chapter, and cost
-# nothing while their pointers are `None`. Notice that `next_v` is loaded a step early.
+# nothing while their pointers are `None`. Nor does
+# [a server's `pool`](../2_linear_attention/10_gla_operators.py#Where-the-states-are). Notice that `next_v` is
+# loaded a step early.
 
 
 # %% tags=["ops"] module="recurrences.dplr.recurrent"
@@ -334,11 +344,17 @@ def dplr_recurrent_kernel(
     REVERSE: tl.constexpr,
     STAGES: tl.constexpr,
     ACC: tl.constexpr,
+    V_FIRST: tl.constexpr = False,
+    pool: tl.tuple = None,
 ) -> None:
     head, j = slot_and_channels(V, BV)
     n, h, i = head // H, head % H, tl.arange(0, BK)
     first, stop = sequence_bounds(cu_seqlens, n, T)
     state, inside = state_tile(head, i, j, K, V)
+    if V_FIRST:
+        state = (head * V + j[None, :]) * K + i[:, None]
+    if pool is not None:
+        state, inside, stop = into_pool(pool, (state, inside), o_ptr, head, j, first, stop, H, K, V)
     S = load(initial_ptr, state, inside & (n < given), ACC)
     v = load(v_ptr, place_at(0, first, stop, h, H, REVERSE) * V + j, (j < V) & (first < stop), ACC)
     for step in tl.range(0, stop - first, num_stages=STAGES):
@@ -353,7 +369,7 @@ def dplr_recurrent_kernel(
         store_if_wanted(o_ptr, place * V + j, scale.to(ACC) * tl.sum(q * S, axis=0), j < V)
         store_if_wanted(u_ptr, place * V + j, u, j < V)
         v = next_v
-    store_if_wanted(final_ptr, state, S, inside)
+    leave_state(final_ptr, pool, state, S, inside)
 
 
 # %% [markdown]
@@ -391,7 +407,7 @@ def tune_recurrent(v: Tensor, state_elements: int) -> Tuning:
 # ### Launching
 #
 # `Recurrent` holds the options. `by_columns` works out the grid and the constants, which the next chapter needs too,
-# and `run_recurrent` allocates the results and launches the kernel.
+# and `run_recurrent` allocates the output and launches the kernel.
 
 
 # %% tags=["ops"] module="recurrences.dplr.recurrent"
@@ -400,6 +416,7 @@ class Recurrent(NamedTuple):
     rate: bool
     reverse: bool
     keep_final: bool
+    v_first: bool = False  # only a pool is taken that way, and other states are transposed
 
 
 def by_columns(
@@ -415,24 +432,24 @@ def by_columns(
 
 
 def run_recurrent(
-    keys: tuple[Tensor, ...],
+    keys: Any,
     v: Tensor,
-    initial: Tensor | None,
+    states: StepStates,
     cu_seqlens: Tensor | None,
     options: Recurrent,
     tuning: Tuning | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> Tensor:
     """`keys` are q, k, a, b and w."""
-    N, T = count_sequences(v, cu_seqlens), v.shape[1]
+    N, (B, T, H, V) = count_sequences(v, cu_seqlens), v.shape
     check_bounds(cu_seqlens, total=T)
-    o, final = allocate_outputs(keys[0], v, cu_seqlens, options.keep_final)
+    o = v.new_empty(B, T, H, V)
     if not is_traced(v):
         grid, constants = by_columns(keys[0], v, N, options, tuning)
-        states, given = states_or_none(initial, v)
-        pointers = all_contiguous(keys), v.contiguous(), states, o, *unless_empty(final), None, None
-        dplr_recurrent_kernel[grid](*pointers, contiguous(cu_seqlens), options.scale, given, T, 1, **constants)
+        pointers = all_contiguous(keys), v.contiguous(), states.initial, o, *unless_empty(states.final), None, None
+        others = contiguous(cu_seqlens), options.scale, states.given, T, 1
+        dplr_recurrent_kernel[grid](*pointers, *others, **constants, V_FIRST=options.v_first, pool=states.pool)
         clear_tail(cu_seqlens, o)
-    return o, final
+    return o
 
 
 # %% [markdown]
@@ -483,7 +500,8 @@ def rwkv7_forward(r: Tensor, w: Tensor, k: Tensor, v: Tensor, kk: Tensor, a: Ten
     initial, cu_seqlens = options.get("initial_state"), options.get("cu_seqlens")
     asked = Recurrent(1.0, True, options.get("reverse", False), options.get("output_final_state", False))
     checked = checked_recurrent(keys, v, initial, cu_seqlens, asked)
-    o, final = run_recurrent(tuple(keys.values()), v, initial, cu_seqlens, checked, options.get("tuning"))
+    states = own_states(k, v, initial, cu_seqlens, checked.keep_final, v_first=False)
+    o, final = run_recurrent(tuple(keys.values()), v, states, cu_seqlens, checked, options.get("tuning")), states.final
     return o, final if checked.keep_final else None
 
 

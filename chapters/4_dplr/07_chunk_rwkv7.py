@@ -44,7 +44,16 @@ from fla_book.ops.recurrences.dplr.forward import Dplr, limit_and_hint
 from fla_book.ops.recurrences.dplr.recurrent_backward import fused_recurrent_rwkv7
 from fla_book.ops.recurrences.dplr.reference import chunk_dplr_delta_rule_ref, chunk_rwkv7_ref
 from fla_book.ops.recurrences.states import returned_state, turned
-from fla_book.runtime import by_narrow_heads, jit, operator, require_flag, require_number, wants_gradient
+from fla_book.runtime import (
+    by_narrow_heads,
+    group_of,
+    jit,
+    operator,
+    require_flag,
+    require_number,
+    sliced,
+    wants_gradient,
+)
 
 # %% [markdown]
 # ## The functions
@@ -78,6 +87,7 @@ def checked_dplr(
     keep_final: bool,
     lower_bound: float | None,
     v_first: bool,
+    group: str | None,
 ) -> tuple[Tensor, Tensor | None]:
     """`keys` are q, k, a, b and w, under the caller's names."""
     require_recurrence(keys, v, initial, cu_seqlens, v_first=v_first)
@@ -86,7 +96,9 @@ def checked_dplr(
         lower_bound = require_number("lower_bound", lower_bound, at_most=0)
     shared = list(keys.values())
     saving = any(map(wants_gradient, (*shared, v, initial)))
-    options = Dplr(default_scale(scale, shared[0].shape[3]), *limit_and_hint(lower_bound), keep_final, saving)
+    options = Dplr(
+        default_scale(scale, shared[0].shape[3]), *limit_and_hint(lower_bound), keep_final, saving, group=group
+    )
 
     def recurrence(q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, v: Tensor, initial: Tensor | None) -> Any:
         q, k, a, b = (each.to(v.dtype) for each in (q, k, a, b))
@@ -101,6 +113,7 @@ def checked_dplr(
 
 
 # %% tags=["api"] module="recurrences.dplr.chunk"
+@sliced("v")
 def chunk_dplr_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -115,6 +128,7 @@ def chunk_dplr_delta_rule(
     *,
     lower_bound: float | None = None,
     state_v_first: bool = False,
+    process_group: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The DPLR rule, by chunks: for each token `S ← diag(exp gk) S + b (aᵀS) + k vᵀ`, and then `o = scale · qᵀS`.
 
@@ -129,14 +143,18 @@ def chunk_dplr_delta_rule(
         lower_bound: A promise that no decay is below this. From −1 up it saves time. If the promise is broken, each
             result is still right, or else NaN.
         state_v_first: Both states are `[N, H, V, K]`.
+        process_group: Each of its ranks passes an equal slice of the T axis, in order. `cu_seqlens` and both states
+            describe the whole.
 
     Returns:
         The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
     """
     keys = {"q": q, "k": k, "a": a, "b": b, "gk": gk}
-    return checked_dplr(keys, v, initial_state, cu_seqlens, scale, output_final_state, lower_bound, state_v_first)
+    options = scale, output_final_state, lower_bound, state_v_first, group_of(process_group)
+    return checked_dplr(keys, v, initial_state, cu_seqlens, *options)
 
 
+@sliced("v")
 def chunk_rwkv7(
     r: Tensor,
     w: Tensor,
@@ -151,6 +169,7 @@ def chunk_rwkv7(
     *,
     lower_bound: float | None = None,
     state_v_first: bool = False,
+    process_group: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_dplr_delta_rule(r, k, v, a, b, w, ...)`, with a default scale of 1.
 
@@ -158,7 +177,8 @@ def chunk_rwkv7(
     is never below −0.607, so pass `lower_bound=-0.61`.
     """
     keys = {"r": r, "k": k, "a": a, "b": b, "w": w}
-    return checked_dplr(keys, v, initial_state, cu_seqlens, scale, output_final_state, lower_bound, state_v_first)
+    options = scale, output_final_state, lower_bound, state_v_first, group_of(process_group)
+    return checked_dplr(keys, v, initial_state, cu_seqlens, *options)
 
 
 # %% [markdown]

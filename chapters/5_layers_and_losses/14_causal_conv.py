@@ -33,6 +33,7 @@ from fla_book.lab.gradients import poisoned_allocations
 from fla_book.lab.offline import compile_for
 from fla_book.ops.common.memory import load, load_operand, slot_and_channels
 from fla_book.ops.common.numerics import quick_exp
+from fla_book.ops.common.pools import Pool, clear_rows, pool_row
 from fla_book.ops.common.varlen import (
     clear_tail,
     count_sequences,
@@ -49,12 +50,12 @@ from fla_book.runtime import (
     allocate,
     cdiv,
     check_bounds,
+    contiguous,
     is_traced,
     jit,
     next_power_of_2,
     operator,
     recorded_launches,
-    unless_empty,
 )
 
 # %% [markdown]
@@ -355,7 +356,8 @@ def alignment(*matrices: Tensor) -> int:
 #
 # Even an empty sequence has a chunk 0, whose program also writes the final state. It reads the last $W$ rows of the
 # extended sequence as one tile, with the features down its side, which is how the state is stored. So a step of
-# decoding is this same kernel, launched once.
+# decoding is this same kernel, launched once. No other program reads the state, so it can also be overwritten, as a row
+# of [a server's pool](../2_linear_attention/10_gla_operators.py#Where-the-states-are).
 
 
 # %% tags=["ops"] module="layers.causal_conv"
@@ -368,6 +370,7 @@ def causal_conv_kernel(
     initial_ptr: tl.tensor,
     y_ptr: tl.tensor,
     final_ptr: tl.tensor,
+    pool: tl.tuple,
     cu_seqlens: tl.tensor,
     stride: tl.int64,
     N: tl.int64,
@@ -386,6 +389,13 @@ def causal_conv_kernel(
     slot, d = slot_and_channels(D, BD)
     n, c, start, end = find_chunk(slot, cu_seqlens, N, T, C)
     first, stop = sequence_bounds(cu_seqlens, n, T)
+    if pool is not None:
+        row = pool_row(pool, n)
+        if row < 0:
+            clear_rows(y_ptr, d, d < D, start, end, D)
+            return
+        initial_ptr += row * pool.stride - n * D * W
+        final_ptr = initial_ptr
     sequence = Extended(x_ptr, stride // ALIGN * ALIGN, initial_ptr, n, first)
     taps = load_taps(weight_ptr, d, D, W, ACC)
     bias = tl.zeros([BD], ACC) if bias_ptr is None else load(bias_ptr, d, d < D, ACC)
@@ -409,6 +419,8 @@ def causal_conv_kernel(
         features, j = d[:, None], tl.arange(0, BW)[None, :]
         inside = (features < D) & (j < W)
         final = load_extended(sequence, stop - W + j, features, inside, D, W, ACC)
+        if pool is not None:
+            tl.debug_barrier()  # every thread must have read the old state
         tl.store(final_ptr + (n * D + features) * W + j, final, mask=inside)
 
 
@@ -448,6 +460,23 @@ class ConvOptions(NamedTuple):
     keep_final: bool
 
 
+def run_conv(inputs: Any, final: Tensor | None, pool: Pool | None, cu_seqlens: Tensor | None, silu: bool) -> Tensor:
+    """`inputs` are x, the weight, the bias, the residual and the initial states. Those last are read as they lie."""
+    x, weight, bias, residual, initial = inputs
+    N, (B, T, D), W = count_sequences(x, cu_seqlens), x.shape, weight.shape[1]
+    check_bounds(cu_seqlens, total=T)
+    y = x.new_empty(B, T, D)
+    if not is_traced(x):
+        rows, bounds, tiles = as_rows(x), bounds_with_slots(x, cu_seqlens), conv_tiles(x, W)
+        grid = (count_slots(x, bounds, CONV_CHUNK) * cdiv(D, tiles.BD),)
+        pointers = rows, *all_contiguous((weight, bias, residual)), initial, y, final, pool, bounds
+        sizes = rows.stride(0), N, T, CONV_CHUNK, D, W
+        constants = silu, alignment(rows), tiles.BT, tiles.BD, next_power_of_2(W), CONV_STAGES
+        causal_conv_kernel[grid](*pointers, *sizes, *constants, accumulator(x.dtype), num_warps=tiles.warps)
+        clear_tail(cu_seqlens, y)
+    return y
+
+
 @operator
 def convolve(
     x: Tensor,
@@ -458,18 +487,9 @@ def convolve(
     cu_seqlens: Tensor | None,
     options: ConvOptions,
 ) -> tuple[Tensor, Tensor]:
-    N, T, (D, W) = count_sequences(x, cu_seqlens), x.shape[1], weight.shape
-    check_bounds(cu_seqlens, total=T)
-    y, final = x.new_empty(x.shape), allocate(x, (N, D, W), x.dtype if options.keep_final else None)
-    if not is_traced(x):
-        rows, bounds, tiles = as_rows(x), bounds_with_slots(x, cu_seqlens), conv_tiles(x, W)
-        grid = (count_slots(x, bounds, CONV_CHUNK) * cdiv(D, tiles.BD),)
-        pointers = rows, *all_contiguous((weight, bias, residual, initial)), y, *unless_empty(final), bounds
-        sizes = rows.stride(0), N, T, CONV_CHUNK, D, W
-        constants = options.silu, alignment(rows), tiles.BT, tiles.BD, next_power_of_2(W), CONV_STAGES
-        causal_conv_kernel[grid](*pointers, *sizes, *constants, accumulator(x.dtype), num_warps=tiles.warps)
-        clear_tail(cu_seqlens, y)
-    return y, final
+    final = allocate(x, (count_sequences(x, cu_seqlens), *weight.shape), x.dtype if options.keep_final else None)
+    inputs = x, weight, bias, residual, contiguous(initial)
+    return run_conv(inputs, final if options.keep_final else None, None, cu_seqlens, options.silu), final
 
 
 # %% [markdown]

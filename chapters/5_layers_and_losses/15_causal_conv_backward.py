@@ -27,6 +27,7 @@ from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP32, in_pieces
 from fla_book.checks.layers.causal_conv import CONV_CASES, CONV_SIZES, as_slice, conv_inputs, conv_peers
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
+from fla_book.ops.common.pools import has_pool, open_pool, require_pool
 from fla_book.ops.common.reductions import sum_partials
 from fla_book.ops.common.strips import allocate_partials, strip_grid
 from fla_book.ops.common.varlen import (
@@ -51,6 +52,7 @@ from fla_book.ops.layers.causal_conv import (
     load_row_tuple,
     load_taps,
     quick_sigmoid,
+    run_conv,
 )
 from fla_book.ops.layers.token_shift import bounds_with_slots
 from fla_book.runtime import (
@@ -66,13 +68,16 @@ from fla_book.runtime import (
     jit,
     next_power_of_2,
     operator,
+    pool_operator,
     require_choice,
     require_flag,
     require_integer,
     require_sequences,
     require_shape,
     require_tensor,
+    sliced,
     unless_empty,
+    with_halo,
 )
 
 # %% [markdown]
@@ -373,12 +378,22 @@ def conv_gradients(call: Call, dy: Tensor | None, dfinal: Tensor | None) -> dict
 # %% [markdown]
 # ## The function and the module
 #
-# The windows live in registers, so we put a limit on the width. It is twice what models use.
+# The windows live in registers, so we put a limit on the width. It is twice what models use. In place of
+# an initial state, the function takes [a server's
+# pool](../2_linear_attention/10_gla_operators.py#Where-the-states-are). With a `process_group`, each rank holds [a
+# slice of the tokens](../6_models/08_context_parallelism.py), and `with_halo` fetches the last few of the rank before.
 
 
 # %% tags=["ops"] module="layers.causal_conv"
 WIDEST_CONV = 8
 CONV_ACTIVATIONS = None, "silu", "swish"
+
+
+@pool_operator
+def convolve_in_pool(
+    inputs: list[Tensor | None], pool: Tensor, indices: Tensor, cu_seqlens: Tensor | None, silu: bool
+) -> Tensor:
+    return run_conv((*inputs, pool), pool, open_pool(pool, indices), cu_seqlens, silu)
 
 
 def require_conv_tensors(
@@ -405,6 +420,7 @@ def require_conv_tensors(
 
 
 # %% tags=["api"] module="layers.causal_conv"
+@sliced("x")
 def causal_conv1d(
     x: Tensor,
     weight: Tensor,
@@ -415,6 +431,9 @@ def causal_conv1d(
     activation: str | None = None,
     *,
     cu_seqlens: Tensor | None = None,
+    state_pool: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    process_group: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """A depthwise convolution over each token and the W − 1 before it: `activation(conv(x) + bias) + residual`.
 
@@ -427,6 +446,11 @@ def causal_conv1d(
         output_final_state: Also return the last W inputs. After fewer than W tokens, some are the initial state's.
         activation: None, or `"silu"`, which may be spelt `"swish"`.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
+        state_pool: In place of `initial_state`, any number of states. Sequence n starts from row `state_indices[n]`,
+            and overwrites it. The call then returns no state, and has no gradient.
+        state_indices: `[N]` integers. A negative one marks padding, which gets zeros and touches no row.
+        process_group: Each of its ranks passes an equal slice of the T axis, in order. `cu_seqlens` and both states
+            describe the whole.
 
     Returns:
         A tensor like `x`, and the final state or None. The state is a new tensor, with the dtype of `x`.
@@ -435,6 +459,13 @@ def causal_conv1d(
     require_flag("output_final_state", output_final_state)
     require_choice("activation", activation, CONV_ACTIVATIONS)
     options = ConvOptions(silu=activation is not None, keep_final=output_final_state)
+    if has_pool(state_pool, state_indices, initial_state):
+        if process_group is not None:
+            raise ValueError("state_pool is given with process_group; expected at most one of the two")
+        require_pool(state_pool, state_indices, count_sequences(x, cu_seqlens), weight.shape, x)
+        return convolve_in_pool([x, weight, bias, residual], state_pool, state_indices, cu_seqlens, options.silu), None
+    if process_group is not None:
+        x, initial_state = with_halo(x, initial_state, count_sequences(x, cu_seqlens), weight.shape[1], process_group)
     y, final = convolve(x, weight, bias, residual, initial_state, cu_seqlens, options)
     return y, final if output_final_state else None
 
@@ -482,8 +513,12 @@ class ShortConvolution(nn.Conv1d):
         cache: Tensor | None = None,
         output_final_state: bool = False,
         cu_seqlens: Tensor | None = None,
+        **where: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        """`mask` is `[B, T]`, and multiplies `x`: it is 0 for padding. `cache` is the initial state."""
+        """`mask` is `[B, T]`, and multiplies `x`: it is 0 for padding. `cache` is the initial state.
+
+        The other keywords are those of `causal_conv1d`: `state_pool`, `state_indices` and `process_group`.
+        """
         if mask is not None:
             require_tensor("x", x, "B T D")
             require_tensor("mask", mask, dtypes=COPYABLE, device=x.device)
@@ -493,7 +528,7 @@ class ShortConvolution(nn.Conv1d):
                 raise ValueError("mask is given with cu_seqlens; expected at most one of the two")
             factor = mask[..., None].to(x.dtype)
             x = torch.where(factor == 0, 0, x) * factor  # padding may hold NaN
-        return self.step(x, residual, cache, output_final_state, cu_seqlens)
+        return self.step(x, residual, cache, output_final_state, cu_seqlens, **where)
 
     def step(
         self,
@@ -502,6 +537,7 @@ class ShortConvolution(nn.Conv1d):
         cache: Tensor | None,
         output_final_state: bool = False,
         cu_seqlens: Tensor | None = None,
+        **where: Any,
     ) -> tuple[Tensor, Tensor | None]:
         """A call with no mask, usually of one token for each sequence."""
         require_tensor("x", x, "B T D")
@@ -509,7 +545,7 @@ class ShortConvolution(nn.Conv1d):
             raise ValueError(f"x has {x.shape[2]} features; expected {self.hidden_size}, the module's hidden_size")
         weight = self.weight.squeeze(1)
         return causal_conv1d(
-            x, weight, self.bias, residual, cache, output_final_state, self.activation, cu_seqlens=cu_seqlens
+            x, weight, self.bias, residual, cache, output_final_state, self.activation, cu_seqlens=cu_seqlens, **where
         )
 
     def extra_repr(self) -> str:

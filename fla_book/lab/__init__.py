@@ -7,7 +7,7 @@ from fla_book.lab.compare import TOLERANCES, assert_close, rejected
 from fla_book.lab.diagrams import Step, draw_flow
 from fla_book.lab.examples import Sample, example, on_a_copy
 from fla_book.lab.exercises import exercise
-from fla_book.lab.experiments import experiment, findings
+from fla_book.lab.experiments import experiment, findings, show_findings
 from fla_book.lab.experiments import load as outcome
 from fla_book.lab.figures import GAP, Boxes, draw_boxes
 from fla_book.lab.files import book_text
@@ -16,7 +16,8 @@ from fla_book.lab.inputs import batch, bounds_of, labels, mixed_lengths, randn, 
 from fla_book.lab.measurements import load as recorded
 from fla_book.lab.nsight import compare_profiles, profile
 from fla_book.lab.plots import plot_roofline, show
-from fla_book.lab.timing import contest
+from fla_book.lab.ranks import lone_rank, on_ranks
+from fla_book.lab.timing import contest, host_microseconds
 from fla_book.lab.versions import beside_records, headlines
 
 __all__ = [
@@ -52,10 +53,13 @@ __all__ = [
     "findings",
     "full_size",
     "headlines",
+    "host_microseconds",
     "installed_peer",
     "labels",
+    "lone_rank",
     "mixed_lengths",
     "on_a_copy",
+    "on_ranks",
     "outcome",
     "plot_bars",
     "plot_lines",
@@ -68,6 +72,7 @@ __all__ = [
     "run",
     "sequences",
     "show",
+    "show_findings",
     "torch_peers",
     "unwritten",
 ]

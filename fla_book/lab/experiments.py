@@ -9,7 +9,7 @@ import torch
 
 from fla_book.lab import timing
 from fla_book.lab.fingerprint import fingerprint
-from fla_book.lab.records import Machine, fields_of, find
+from fla_book.lab.records import Machine, NotRecordedError, fields_of, find
 from fla_book.lab.reports import caption
 
 
@@ -53,3 +53,13 @@ def findings(each: Experiment, *, measure: bool = False) -> dict[str, Any]:
     outcome = perform(each) if measure else load(each.name)
     print(caption(each.workload, outcome.machine, outcome.code_hash).replace("**", ""))
     return outcome.findings
+
+
+def show_findings(each: Experiment, view: Callable[[dict[str, Any]], object], *, measure: bool = False) -> None:
+    """Display what `view` makes of the `findings`, or a note if they have not been recorded."""
+    from IPython.display import display
+
+    try:
+        display(view(findings(each, measure=measure)))
+    except NotRecordedError as error:  # so that a new chapter can run before it has met a GPU
+        print(error)

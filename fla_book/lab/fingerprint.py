@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from fla_book.runtime.kernel import Kernel
-from fla_book.runtime.registration import Operator
+from fla_book.runtime.registration import Registered
 from fla_book.runtime.stand_ins import tl
 from fla_book.runtime.tracebacks import BOOK_MODULES
 
@@ -39,9 +39,9 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
 def _collect(name: str, value: Any, found: set[str], seen: set[Any]) -> None:
     if isinstance(value, Kernel):
         _collect(name, value.fn, found, seen)
-    elif isinstance(value, Operator):
+    elif isinstance(value, Registered):
         _collect(name, value.forward, found, seen)
-        _collect(name, value.gradients, found, seen)
+        _collect(name, getattr(value, "gradients", None), found, seen)
     elif isinstance(value, int | float | tuple | tl.constexpr):
         found.add(f"{name} = {value!r}")
     elif inspect.isclass(value) and issubclass(value, nn.Module) and value not in seen:

@@ -65,7 +65,8 @@ def _milliseconds(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     return best
 
 
-def _host_microseconds(workload: Workload) -> dict[str, float]:
+def host_microseconds(workload: Workload) -> dict[str, float]:
+    """How long a forward call keeps the host, for our operator and each peer."""
     # torch.compile is left out: it would be given a whole model, and not one operator at a time.
     contenders = {OURS: workload.operator, **{name: f for name, f in workload.peers.items() if name != "torch.compile"}}
     best = dict.fromkeys(contenders, math.inf)
@@ -216,5 +217,5 @@ def measure(benchmark: Benchmark, on_point: Callable[[], None] = lambda: None) -
         errors=errors,
         peak_bytes=peaks,
         failures=failures,
-        host_microseconds=_host_microseconds(build(benchmark, **{axis.name: 1})) if benchmark.decodes else {},
+        host_microseconds=host_microseconds(build(benchmark, **{axis.name: 1})) if benchmark.decodes else {},
     )

@@ -15,8 +15,17 @@ from fla_book.runtime.arguments import (
     require_shape,
     require_tensor,
 )
-from fla_book.runtime.contents import check_bounds, check_labels, may_read, read_lengths, set_debug, unknown_size
+from fla_book.runtime.contents import (
+    check_bounds,
+    check_indices,
+    check_labels,
+    may_read,
+    read_lengths,
+    set_debug,
+    unknown_size,
+)
 from fla_book.runtime.drafts import StrPath, drafts_of, write_files
+from fla_book.runtime.halos import with_halo
 from fla_book.runtime.host import (
     accumulator,
     accumulator_dtype,
@@ -27,9 +36,11 @@ from fla_book.runtime.host import (
     cdiv,
     contiguous,
     count_sms,
+    in_dtype_of,
     next_power_of_2,
     unless_empty,
 )
+from fla_book.runtime.in_place import pool_operator
 from fla_book.runtime.kernel import has_data, is_traced, jit, recorded_launches
 from fla_book.runtime.matmuls import multiply
 from fla_book.runtime.modes import (
@@ -42,6 +53,7 @@ from fla_book.runtime.modes import (
 )
 from fla_book.runtime.ranks import gather_ranks, group_name, rank_and_count, sum_over_ranks
 from fla_book.runtime.registration import Call, operator
+from fla_book.runtime.slices import group_of, sliced
 from fla_book.runtime.storage import load_safely, save_atomically
 from fla_book.runtime.streams import fetch, side_by_side
 from fla_book.runtime.support import kernel_obstacle
@@ -64,6 +76,7 @@ __all__ = [
     "by_narrow_heads",
     "cdiv",
     "check_bounds",
+    "check_indices",
     "check_labels",
     "compile_ahead",
     "contiguous",
@@ -73,8 +86,10 @@ __all__ = [
     "fetch",
     "gather_ranks",
     "group_name",
+    "group_of",
     "has_data",
     "hides_overwriting",
+    "in_dtype_of",
     "is_eager",
     "is_traced",
     "jit",
@@ -87,6 +102,7 @@ __all__ = [
     "next_power_of_2",
     "notices_overwriting",
     "operator",
+    "pool_operator",
     "rank_and_count",
     "read_lengths",
     "recorded_launches",
@@ -103,10 +119,12 @@ __all__ = [
     "set_debug",
     "share_among",
     "side_by_side",
+    "sliced",
     "split_heads",
     "sum_over_ranks",
     "unknown_size",
     "unless_empty",
     "wants_gradient",
+    "with_halo",
     "write_files",
 ]

@@ -1,5 +1,6 @@
-"""Checks of what `cu_seqlens` and labels hold. Reading a GPU tensor stalls the host, so most run only on the CPU."""
+"""Checks of what bounds, labels and indices hold. Reading a GPU tensor stalls the host, so most run only on the CPU."""
 
+import itertools
 import operator
 import os
 
@@ -55,6 +56,17 @@ def check_labels(target: Tensor, classes: int, ignore_index: int) -> None:
         if len(stray):
             expected = f"labels from 0 to {classes - 1}, or the ignore_index {ignore_index}"
             raise ValueError(f"target holds {int(stray[0])}; expected {expected}")
+
+
+def check_indices(name: str, indices: Tensor, rows: int) -> None:
+    """Each is a row of a pool that no other has, or is negative."""
+    if may_read(indices):
+        used = sorted(index for index in indices.tolist() if index >= 0)
+        if used and used[-1] >= rows:
+            raise ValueError(f"{name} holds {used[-1]}; expected numbers below {rows}, the rows of the pool")
+        for index, following in itertools.pairwise(used):
+            if index == following:
+                raise ValueError(f"{name} holds {index} twice; expected a row for each sequence")
 
 
 def check_bounds(cu_seqlens: Tensor | None, *, total: int | None = None, longest: int | None = None) -> None:

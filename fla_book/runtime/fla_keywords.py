@@ -22,7 +22,7 @@ SCANS = "chunk_*_cumsum mean_pooling"
 SHIFTS = "token_shift causal_conv1d ShortConvolution.forward"
 PACKED = f"{RECURRENCES} {SCANS} {SHIFTS} chunk_scaled_dot_kkt_fwd solve_tril fused_k_rwkv7"
 LINEAR_LOSSES = "linear_cross_entropy FusedLinearCrossEntropyLoss.__init__"
-MAMBA_SCAN, MAMBA_STEP = "mamba_chunk_scan_combined", "selective_state_update"
+MAMBA_SCAN = "mamba_chunk_scan_combined"
 
 # A keyword that is a parameter of an operator stays that parameter, whatever this table says.
 TABLE = (
@@ -40,13 +40,12 @@ TABLE = (
     Row("reverse", "fused_recurrent_*gla", "Flip each sequence first"),
     Row("out", "fused_recurrent_*gla fused_recurrent_kda", "Copy the result there"),
     Row("return_intermediate_states", CHUNKED, "Call it on pieces, and carry the state from each to the next"),
-    Row("cp_context", f"{CHUNKED} {SHIFTS}", "Pass whole sequences"),
+    Row("cp_context", f"{CHUNKED} {SHIFTS}", "Pass its group as process_group, and the whole's cu_seqlens"),
     Row("seq_idx", "causal_conv1d ShortConvolution.forward", "Pass cu_seqlens"),
     Row("output_dtype", "l2norm", "Convert x first"),
     Row("use_l2warp", LINEAR_LOSSES, "lse_square_scale also keeps the logits small"),
     Row("return_varlen_states", MAMBA_SCAN, "With cu_seqlens, return_final_states gives those states"),
     Row("state_dtype", MAMBA_SCAN, "Convert the final states"),
-    Row("state_batch_indices", MAMBA_STEP, "Pass those rows of the state, and copy them back"),
 )
 
 Function = Callable[..., Any]
@@ -64,7 +63,7 @@ def _without(extras: Extras, keywords: Mapping[str, Any], name: str) -> dict[str
     for keyword, value in keywords.items():
         advice = extras.get(keyword)
         if advice is not None and value is not None and value is not False:
-            owner = "mamba_ssm's" if name.startswith((MAMBA_SCAN, MAMBA_STEP)) else "fla's"
+            owner = "mamba_ssm's" if name.startswith(MAMBA_SCAN) else "fla's"
             raise ValueError(f"{keyword} is an option of {owner} that {name} lacks; expected None or False. {advice}")
     return {keyword: value for keyword, value in keywords.items() if keyword not in extras}
 

@@ -74,6 +74,12 @@ def unless_empty(*tensors: torch.Tensor) -> list[torch.Tensor | None]:
     return [tensor if tensor.numel() else None for tensor in tensors]
 
 
+def in_dtype_of(like: torch.Tensor, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """Comparing the dtypes takes a fraction of the time of a `to` that does nothing."""
+    dtype = like.dtype
+    return [each if each.dtype == dtype else each.to(dtype) for each in tensors]
+
+
 def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return None if tensor is None else tensor.contiguous()
 

@@ -31,7 +31,7 @@ def gather_ranks(tensor: Tensor, group: str) -> Tensor:
     process_group = find_process_group(group)
     stack = tensor.new_empty(process_group.size(), *tensor.shape)
     if has_data(tensor):
-        dist.all_gather(list(stack), tensor, group=process_group)
+        dist.all_gather_into_tensor(stack.view(-1), tensor.contiguous().view(-1), group=process_group)
     return stack
 
 

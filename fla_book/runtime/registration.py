@@ -44,31 +44,40 @@ class Outline(NamedTuple):
 Saving = Sequence[str] | Callable[[Call], Sequence[str]]
 
 
-class Operator(Generic[Parameters, Result]):
-    def __init__(self, forward: Callable[Parameters, Result]) -> None:
+class Registered:
+    """A function that PyTorch's dispatcher knows as one step."""
+
+    def __init__(self, forward: Callable[..., Any], mutates: Sequence[str] = ()) -> None:
         self.forward = forward
-        self.signature = FlatSignature(forward)
-        self.gradients: Backward | None = None
-        self.saving: Saving = ()
-        self.outputs: Sequence[str] = ()
-        self.by_products: Sequence[str] = ()
+        self.signature = FlatSignature(forward, mutates)
         # A namespace for each module, or a notebook's operator would silently replace the package's.
         namespace = forward.__module__.strip("_").replace(".", "_")
         self.registered = torch.library.custom_op(
-            f"{namespace}::{forward.__name__}", self.run, mutates_args=(), schema=self.signature.schema
+            f"{namespace}::{forward.__name__}", self.run, mutates_args=mutates, schema=self.signature.schema
         )
         # Launches on shape-only tensors do nothing, so the function also serves to infer its outputs' shapes.
         self.registered.register_fake(self.run)
 
-    def run(self, *inputs: Any) -> Result:
-        forward: Callable[..., Result] = self.forward
-        return forward(*self.signature.grouped(inputs))
+    def run(self, *inputs: Any) -> Any:
+        return self.forward(*self.signature.grouped(inputs))
+
+    def refuse_tangents(self, tensors: Sequence[Tensor]) -> None:
+        if is_forward_mode_on() and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+            raise NotImplementedError(f"fla_book's {self.forward.__name__} has no forward-mode derivative")
+
+
+class Operator(Registered, Generic[Parameters, Result]):
+    def __init__(self, forward: Callable[Parameters, Result]) -> None:
+        super().__init__(forward)
+        self.gradients: Backward | None = None
+        self.saving: Saving = ()
+        self.outputs: Sequence[str] = ()
+        self.by_products: Sequence[str] = ()
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         inputs = self.signature.flattened(args, kwargs)
         tensors = [value for value in inputs if isinstance(value, Tensor)]
-        if is_forward_mode_on() and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
-            raise NotImplementedError(f"fla_book's {self.forward.__name__} has no forward-mode derivative")
+        self.refuse_tangents(tensors)
         if is_observed():
             return self.registered(*inputs)
         if is_transformed():

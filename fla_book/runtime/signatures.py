@@ -8,7 +8,7 @@ import torch
 
 
 class FlatSignature:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], mutates: Sequence[str] = ()) -> None:
         signature = inspect.signature(function)
         *leading, last = parameters = list(signature.parameters.values())
         self.names = list(signature.parameters)
@@ -21,7 +21,7 @@ class FlatSignature:
         def prototype() -> None: ...
 
         prototype.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        self.schema = torch.library.infer_schema(prototype, mutates_args=())
+        self.schema = torch.library.infer_schema(prototype, mutates_args=mutates)
 
     def flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         values = (*args, *(kwargs[name] for name in self.names[len(args) :])) if kwargs else args

@@ -1,5 +1,6 @@
 """Work that overlaps: two launches on the GPU at once, or a copy to the host beside a launch."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -15,7 +16,7 @@ def _partner(stream: torch.cuda.Stream) -> torch.cuda.Stream:
     return torch.cuda.Stream(stream.device)
 
 
-def side_by_side(like: Tensor, first: Callable[[], None], second: Callable[[], None]) -> None:
+def side_by_side(like: Tensor, first: Callable[[], object], second: Callable[[], object]) -> None:
     """Run two independent steps on the GPU of `like`, in two streams. Whatever is launched later waits for both."""
     if not (like.is_cuda and has_data(like)):
         first()
@@ -30,6 +31,13 @@ def side_by_side(like: Tensor, first: Callable[[], None], second: Callable[[], N
         second()
     finally:
         current.wait_stream(other)
+
+
+def without_waiting(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """For steps that need none of the GPU's earlier results. Reading theirs then does not wait for that work."""
+    if device.type != "cuda":
+        return contextlib.nullcontext()
+    return torch.cuda.stream(_partner(torch.cuda.current_stream(device)))
 
 
 def fetch(tensor: Tensor) -> Callable[[], Tensor]:

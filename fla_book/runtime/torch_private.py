@@ -18,7 +18,9 @@ __all__ = [
     "has_saved_tensors_hooks",
     "is_forward_mode_on",
     "is_transformed",
+    "register_process_group",
     "set_deterministic",
+    "unregister_process_group",
 ]
 
 # These two are asked at every call of an operator, so they are bound directly and not wrapped.
@@ -42,3 +44,11 @@ def has_saved_tensors_hooks() -> bool:
 
 def find_process_group(name: Any) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def register_process_group(name: Any, group: Any) -> None:
+    torch.distributed.distributed_c10d._register_process_group(name, group)
+
+
+def unregister_process_group(name: Any) -> None:
+    torch.distributed.distributed_c10d._unregister_process_group(name)

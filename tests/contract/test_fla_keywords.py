@@ -43,9 +43,8 @@ FROM_FLA = {
     "token_shift": TABLES | {"cp_context": None},
     "fused_k_rwkv7": {"cu_seqlens": bounds_of([9, 0, 14]), "cu_seqlens_cpu": TABLES["cu_seqlens_cpu"]},
     "linear_cross_entropy": LINEAR_LOSS,
-    # These two are mamba_ssm's.
+    # This one is mamba_ssm's.
     "mamba_chunk_scan_combined": {"return_varlen_states": False, "state_dtype": None},
-    "selective_state_update": {"state_batch_indices": None},
 }
 
 

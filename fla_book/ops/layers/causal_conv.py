@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fla_book.ops.common.memory import load, load_operand, slot_and_channels, store_if_wanted
 from fla_book.ops.common.numerics import quick_exp
+from fla_book.ops.common.pools import Pool, clear_rows, has_pool, open_pool, pool_row, require_pool
 from fla_book.ops.common.reductions import sum_partials
 from fla_book.ops.common.strips import allocate_partials, strip_grid
 from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, each_sequence, find_chunk
@@ -17,8 +18,8 @@ from fla_book.ops.common.varlen import sequence_bounds
 from fla_book.ops.layers.token_shift import bounds_with_slots
 from fla_book.runtime import COPYABLE, Call, accumulator, accumulator_dtype, all_contiguous, allocate, cdiv
 from fla_book.runtime import check_bounds, contiguous, count_sms, is_traced, jit, next_power_of_2, operator
-from fla_book.runtime import require_choice, require_flag, require_integer, require_sequences, require_shape
-from fla_book.runtime import require_tensor, unless_empty
+from fla_book.runtime import pool_operator, require_choice, require_flag, require_integer, require_sequences
+from fla_book.runtime import require_shape, require_tensor, sliced, unless_empty, with_halo
 from fla_book.runtime.stand_ins import tl
 
 
@@ -145,6 +146,7 @@ def causal_conv_kernel(
     initial_ptr: tl.tensor,
     y_ptr: tl.tensor,
     final_ptr: tl.tensor,
+    pool: tl.tuple,
     cu_seqlens: tl.tensor,
     stride: tl.int64,
     N: tl.int64,
@@ -163,6 +165,13 @@ def causal_conv_kernel(
     slot, d = slot_and_channels(D, BD)
     n, c, start, end = find_chunk(slot, cu_seqlens, N, T, C)
     first, stop = sequence_bounds(cu_seqlens, n, T)
+    if pool is not None:
+        row = pool_row(pool, n)
+        if row < 0:
+            clear_rows(y_ptr, d, d < D, start, end, D)
+            return
+        initial_ptr += row * pool.stride - n * D * W
+        final_ptr = initial_ptr
     sequence = Extended(x_ptr, stride // ALIGN * ALIGN, initial_ptr, n, first)
     taps = load_taps(weight_ptr, d, D, W, ACC)
     bias = tl.zeros([BD], ACC) if bias_ptr is None else load(bias_ptr, d, d < D, ACC)
@@ -186,6 +195,8 @@ def causal_conv_kernel(
         features, j = d[:, None], tl.arange(0, BW)[None, :]
         inside = (features < D) & (j < W)
         final = load_extended(sequence, stop - W + j, features, inside, D, W, ACC)
+        if pool is not None:
+            tl.debug_barrier()  # every thread must have read the old state
         tl.store(final_ptr + (n * D + features) * W + j, final, mask=inside)
 
 
@@ -210,6 +221,23 @@ class ConvOptions(NamedTuple):
     keep_final: bool
 
 
+def run_conv(inputs: Any, final: Tensor | None, pool: Pool | None, cu_seqlens: Tensor | None, silu: bool) -> Tensor:
+    """`inputs` are x, the weight, the bias, the residual and the initial states. Those last are read as they lie."""
+    x, weight, bias, residual, initial = inputs
+    N, (B, T, D), W = count_sequences(x, cu_seqlens), x.shape, weight.shape[1]
+    check_bounds(cu_seqlens, total=T)
+    y = x.new_empty(B, T, D)
+    if not is_traced(x):
+        rows, bounds, tiles = as_rows(x), bounds_with_slots(x, cu_seqlens), conv_tiles(x, W)
+        grid = (count_slots(x, bounds, CONV_CHUNK) * cdiv(D, tiles.BD),)
+        pointers = rows, *all_contiguous((weight, bias, residual)), initial, y, final, pool, bounds
+        sizes = rows.stride(0), N, T, CONV_CHUNK, D, W
+        constants = silu, alignment(rows), tiles.BT, tiles.BD, next_power_of_2(W), CONV_STAGES
+        causal_conv_kernel[grid](*pointers, *sizes, *constants, accumulator(x.dtype), num_warps=tiles.warps)
+        clear_tail(cu_seqlens, y)
+    return y
+
+
 @operator
 def convolve(
     x: Tensor,
@@ -220,18 +248,9 @@ def convolve(
     cu_seqlens: Tensor | None,
     options: ConvOptions,
 ) -> tuple[Tensor, Tensor]:
-    N, T, (D, W) = count_sequences(x, cu_seqlens), x.shape[1], weight.shape
-    check_bounds(cu_seqlens, total=T)
-    y, final = x.new_empty(x.shape), allocate(x, (N, D, W), x.dtype if options.keep_final else None)
-    if not is_traced(x):
-        rows, bounds, tiles = as_rows(x), bounds_with_slots(x, cu_seqlens), conv_tiles(x, W)
-        grid = (count_slots(x, bounds, CONV_CHUNK) * cdiv(D, tiles.BD),)
-        pointers = rows, *all_contiguous((weight, bias, residual, initial)), y, *unless_empty(final), bounds
-        sizes = rows.stride(0), N, T, CONV_CHUNK, D, W
-        constants = options.silu, alignment(rows), tiles.BT, tiles.BD, next_power_of_2(W), CONV_STAGES
-        causal_conv_kernel[grid](*pointers, *sizes, *constants, accumulator(x.dtype), num_warps=tiles.warps)
-        clear_tail(cu_seqlens, y)
-    return y, final
+    final = allocate(x, (count_sequences(x, cu_seqlens), *weight.shape), x.dtype if options.keep_final else None)
+    inputs = x, weight, bias, residual, contiguous(initial)
+    return run_conv(inputs, final if options.keep_final else None, None, cu_seqlens, options.silu), final
 
 
 class RowGradients(NamedTuple):
@@ -401,6 +420,13 @@ WIDEST_CONV = 8
 CONV_ACTIVATIONS = None, "silu", "swish"
 
 
+@pool_operator
+def convolve_in_pool(
+    inputs: list[Tensor | None], pool: Tensor, indices: Tensor, cu_seqlens: Tensor | None, silu: bool
+) -> Tensor:
+    return run_conv((*inputs, pool), pool, open_pool(pool, indices), cu_seqlens, silu)
+
+
 def require_conv_tensors(
     x: Tensor,
     weight: Tensor,
@@ -424,6 +450,7 @@ def require_conv_tensors(
         require_shape("initial_state", initial_state, (N, D, W), "the last W inputs of each sequence", x.device)
 
 
+@sliced("x")
 def causal_conv1d(
     x: Tensor,
     weight: Tensor,
@@ -434,6 +461,9 @@ def causal_conv1d(
     activation: str | None = None,
     *,
     cu_seqlens: Tensor | None = None,
+    state_pool: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    process_group: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """A depthwise convolution over each token and the W − 1 before it: `activation(conv(x) + bias) + residual`.
 
@@ -446,6 +476,11 @@ def causal_conv1d(
         output_final_state: Also return the last W inputs. After fewer than W tokens, some are the initial state's.
         activation: None, or `"silu"`, which may be spelt `"swish"`.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
+        state_pool: In place of `initial_state`, any number of states. Sequence n starts from row `state_indices[n]`,
+            and overwrites it. The call then returns no state, and has no gradient.
+        state_indices: `[N]` integers. A negative one marks padding, which gets zeros and touches no row.
+        process_group: Each of its ranks passes an equal slice of the T axis, in order. `cu_seqlens` and both states
+            describe the whole.
 
     Returns:
         A tensor like `x`, and the final state or None. The state is a new tensor, with the dtype of `x`.
@@ -454,6 +489,13 @@ def causal_conv1d(
     require_flag("output_final_state", output_final_state)
     require_choice("activation", activation, CONV_ACTIVATIONS)
     options = ConvOptions(silu=activation is not None, keep_final=output_final_state)
+    if has_pool(state_pool, state_indices, initial_state):
+        if process_group is not None:
+            raise ValueError("state_pool is given with process_group; expected at most one of the two")
+        require_pool(state_pool, state_indices, count_sequences(x, cu_seqlens), weight.shape, x)
+        return convolve_in_pool([x, weight, bias, residual], state_pool, state_indices, cu_seqlens, options.silu), None
+    if process_group is not None:
+        x, initial_state = with_halo(x, initial_state, count_sequences(x, cu_seqlens), weight.shape[1], process_group)
     y, final = convolve(x, weight, bias, residual, initial_state, cu_seqlens, options)
     return y, final if output_final_state else None
 
@@ -495,8 +537,12 @@ class ShortConvolution(nn.Conv1d):
         cache: Tensor | None = None,
         output_final_state: bool = False,
         cu_seqlens: Tensor | None = None,
+        **where: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        """`mask` is `[B, T]`, and multiplies `x`: it is 0 for padding. `cache` is the initial state."""
+        """`mask` is `[B, T]`, and multiplies `x`: it is 0 for padding. `cache` is the initial state.
+
+        The other keywords are those of `causal_conv1d`: `state_pool`, `state_indices` and `process_group`.
+        """
         if mask is not None:
             require_tensor("x", x, "B T D")
             require_tensor("mask", mask, dtypes=COPYABLE, device=x.device)
@@ -506,7 +552,7 @@ class ShortConvolution(nn.Conv1d):
                 raise ValueError("mask is given with cu_seqlens; expected at most one of the two")
             factor = mask[..., None].to(x.dtype)
             x = torch.where(factor == 0, 0, x) * factor  # padding may hold NaN
-        return self.step(x, residual, cache, output_final_state, cu_seqlens)
+        return self.step(x, residual, cache, output_final_state, cu_seqlens, **where)
 
     def step(
         self,
@@ -515,6 +561,7 @@ class ShortConvolution(nn.Conv1d):
         cache: Tensor | None,
         output_final_state: bool = False,
         cu_seqlens: Tensor | None = None,
+        **where: Any,
     ) -> tuple[Tensor, Tensor | None]:
         """A call with no mask, usually of one token for each sequence."""
         require_tensor("x", x, "B T D")
@@ -522,7 +569,7 @@ class ShortConvolution(nn.Conv1d):
             raise ValueError(f"x has {x.shape[2]} features; expected {self.hidden_size}, the module's hidden_size")
         weight = self.weight.squeeze(1)
         return causal_conv1d(
-            x, weight, self.bias, residual, cache, output_final_state, self.activation, cu_seqlens=cu_seqlens
+            x, weight, self.bias, residual, cache, output_final_state, self.activation, cu_seqlens=cu_seqlens, **where
         )
 
     def extra_repr(self) -> str:

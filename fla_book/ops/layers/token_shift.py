@@ -12,7 +12,8 @@ from fla_book.ops.common.strips import allocate_partials, strip_grid, strip_tile
 from fla_book.ops.common.varlen import clear_tail, count_sequences, count_slots, each_sequence, find_chunk
 from fla_book.ops.common.varlen import sequence_bounds
 from fla_book.runtime import Call, accumulator, allocate, cdiv, check_bounds, contiguous, is_traced, jit, operator
-from fla_book.runtime import require_flag, require_sequences, require_shape, require_tensor, unless_empty
+from fla_book.runtime import require_flag, require_sequences, require_shape, require_tensor, sliced, unless_empty
+from fla_book.runtime import with_halo
 from fla_book.runtime.stand_ins import tl
 
 
@@ -190,8 +191,14 @@ def checked_cache(name: str, cache: Tensor | None, x: Tensor, cu_seqlens: Tensor
     return cache.flatten(1)
 
 
+@sliced("x", initial="cache", keep_final="output_cache")
 def token_shift(
-    x: Tensor, cu_seqlens: Tensor | None = None, cache: Tensor | None = None, output_cache: bool = False
+    x: Tensor,
+    cu_seqlens: Tensor | None = None,
+    cache: Tensor | None = None,
+    output_cache: bool = False,
+    *,
+    process_group: Any = None,
 ) -> Any:
     """The previous token minus each token: `x[t − 1] − x[t]`.
 
@@ -200,11 +207,17 @@ def token_shift(
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
         cache: `[N, D]` or `[N, 1, D]`, the token before each sequence. Without it, that token is zero.
         output_cache: Also return each sequence's last token, as `[N, D]`. An empty sequence returns its cache.
+        process_group: Each of its ranks passes an equal slice of the T axis, in order. `cu_seqlens` and both caches
+            describe the whole.
 
     Returns:
         A tensor like `x`, or the pair of that and the new cache, which has the dtype of `x`.
     """
     cache = checked_cache("cache", cache, x, cu_seqlens)
     require_flag("output_cache", output_cache)
+    if process_group is not None:
+        states = None if cache is None else cache[..., None]
+        x, states = with_halo(x, states, count_sequences(x, cu_seqlens), 1, process_group)
+        cache = states[..., 0]
     delta, last = shift(x, cache, None, cu_seqlens, x.dtype, output_cache)
     return (delta, last) if output_cache else delta

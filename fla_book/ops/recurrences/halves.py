@@ -119,7 +119,7 @@ def shares_of_steps(Mt: tl.tensor, shares: tl.tensor, layout_of: tl.tensor, DOT:
     return matmul(as_matrix(Mt, layout_of, DOT), shares, DOT)
 
 
-def run_together(plan: Plan, first: Callable[[], None], second: Callable[[], None]) -> None:
+def run_together(plan: Plan, first: Callable[[], object], second: Callable[[], object]) -> None:
     """Two runs of the driver. Segments fill the GPU anyway, and a short chain is not worth a second stream."""
     if plan.cut_from is None and plan.T >= 2048:
         side_by_side(plan.v, first, second)

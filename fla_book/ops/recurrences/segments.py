@@ -12,7 +12,7 @@ from fla_book.ops.common.numerics import matmul
 from fla_book.ops.common.varlen import count_sequences, count_slots, find_chunk, sequence_bounds
 from fla_book.ops.recurrences.states import state_tile, states_or_none
 from fla_book.ops.recurrences.tiles import Tiles, tile_side
-from fla_book.runtime import accumulator, cdiv, jit, next_power_of_2
+from fla_book.runtime import accumulator, cdiv, jit, next_power_of_2, rank_and_count
 from fla_book.runtime.stand_ins import tl
 
 
@@ -23,6 +23,12 @@ class Plan(NamedTuple):
     cu_seqlens: Tensor | None
     cut_from: "Plan | None" = None
     L: int = 0
+    group: str | None = None  # the name of the ranks that hold the other slices of these sequences
+
+    @property
+    def alone(self) -> "Plan":
+        """For a chain whose initial states already take account of the other ranks."""
+        return self if self.group is None else self._replace(group=None)
 
     @property
     def N(self) -> int:
@@ -47,7 +53,7 @@ def cut(plan: Plan, L: int) -> Plan:
     """The segments, as the packed sequences of one long row. Some may be empty."""
     bounds = plan.v.new_empty(plan.slots(L) + 1, dtype=torch.int64)
     segment_bounds_kernel[(len(bounds),)](bounds, plan.cu_seqlens, plan.N, plan.T, L)
-    return Plan(plan.v.flatten(0, 1)[None], bounds, cut_from=plan, L=L)
+    return Plan(plan.v.flatten(0, 1)[None], bounds, cut_from=plan, L=L, group=plan.group)
 
 
 @jit(do_not_specialize=["given", "T", "L", "reverse"])
@@ -145,12 +151,53 @@ def segment_length(plan: Plan, K: int, tiles: Tiles) -> int:
     """Zero if the sequences are better left whole."""
     B, T, H, V = plan.v.shape
     programs = plan.N * H * cdiv(V, tiles.BV)
-    has_room = 0 < programs <= PROGRAMS // 5
+    has_room = 0 < programs <= PROGRAMS // (5 if plan.group is None else 4)  # a slice needs its map anyway
     is_long = B * T >= plan.N * max(4096, 128 * tiles.C)
     if not (has_room and is_long and K <= 128):
         return 0
     segments = PROGRAMS // programs * plan.N
     return max(cdiv(B * T, segments * tiles.C) * tiles.C, SHORTEST)
+
+
+def is_first_rank(plan: Plan, reverse: bool) -> bool:
+    rank, ranks = rank_and_count(plan.group)
+    return rank == (ranks - 1 if reverse else 0)
+
+
+def leaving(plan: Plan, reverse: bool) -> slice:
+    """The sequences that go on to the next rank: every row of a batch, or the last of a packed row."""
+    if (plan.cut_from or plan).cu_seqlens is None:
+        return slice(None)
+    return slice(0, 1) if reverse else slice(-1, None)
+
+
+def only_leaving(plan: Plan, reverse: bool) -> Plan:
+    """The other sequences are emptied. They keep their numbers, since a rule's tables may go by those."""
+    bounds = plan.cu_seqlens
+    if bounds is None or plan.N == 1:
+        return plan
+    return plan._replace(cu_seqlens=bounds.clamp(max=bounds[1]) if reverse else bounds.clamp(min=bounds[-2]))
+
+
+def compose_segments(maps: Tensor, whole: Plan, L: int, before: Tensor, reverse: bool) -> Tensor:
+    """For each sequence, the map `before` followed by its segments' maps. A map is joined as a wider state is."""
+    K = maps.shape[2]
+    Psi, Phi = maps.tensor_split([maps.shape[3] - K], dim=3)
+    after = torch.empty_like(before)
+    join_segments(torch.cat([Psi, torch.zeros_like(Phi), Phi], dim=3), whole, L, before, after, reverse)
+    return after
+
+
+def join_slices(maps: Tensor, is_packed: bool) -> Tensor:
+    """The `[B, H, K, V]` states after the slices whose `[ranks, B, H, K, V + K]` maps these are."""
+    ranks, B, H, K, columns = maps.shape
+    bounds, states = None, maps.new_empty(B, H, K, columns - K)
+    if is_packed:  # start at the last Φ of zeros, which would not erase an earlier sequence's NaN
+        numbers, forgets = torch.arange(ranks + 1, device=maps.device), ~maps[..., columns - K :].any((1, 2, 3, 4))
+        bounds = torch.stack([(numbers[:-1] * forgets).max(), numbers[-1]])
+    as_tokens = Plan(maps.new_empty(B, ranks, 0, 0), bounds)
+    join_segments(maps.transpose(0, 1).contiguous().flatten(0, 1), as_tokens, 1, None, states, reverse=False)
+    return states
 
 
 def most_cuts(v: Tensor, segment: int | None) -> Any:

@@ -1,15 +1,16 @@
 # Extracted from chapters/2_linear_attention/03_states.py, chapters/2_linear_attention/04_linear_attention.py,
-# chapters/2_linear_attention/07_linear_attention_backward.py, chapters/3_delta_rules/05_delta_chain.py. Edit there, and
-# run `fla-book extract`.
+# chapters/2_linear_attention/07_linear_attention_backward.py, chapters/2_linear_attention/10_gla_operators.py,
+# chapters/3_delta_rules/05_delta_chain.py. Edit there, and run `fla-book extract`.
 """Allocating, addressing and keeping states."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fla_book.ops.common.memory import load
+from fla_book.ops.common.memory import load, store_if_wanted
 from fla_book.ops.common.numerics import as_operand, matmul, operand_dtype
+from fla_book.ops.common.pools import Pool, clear_rows, open_pool, pool_row, require_pool
 from fla_book.ops.common.varlen import count_sequences
 from fla_book.runtime import accumulator_dtype, allocate, jit
 from fla_book.runtime.stand_ins import tl
@@ -82,6 +83,60 @@ def allocate_states(k: Tensor, v: Tensor, N: Any, C: int) -> Tensor:
 def upstream_of(v: Tensor, do: Tensor | None, dfinal: Tensor | None, keep_final: bool) -> tuple[Tensor, Tensor | None]:
     """Autograd gives None for a result that was not used. The kernels can do without `dfinal`, but not without `do`."""
     return torch.zeros_like(v) if do is None else do, dfinal if keep_final else None
+
+
+class StepStates(NamedTuple):
+    """Where a recurrent kernel finds its states, and where it leaves them."""
+
+    initial: Tensor
+    given: int
+    final: Tensor  # empty if it is not wanted
+    pool: Pool | None = None
+
+
+def own_states(
+    k: Tensor, v: Tensor, initial: Tensor | None, cu_seqlens: Tensor | None, keep_final: bool, v_first: bool
+) -> StepStates:
+    N, (_, _, H, V), K = count_sequences(v, cu_seqlens), v.shape, k.shape[3]
+    final = allocate(v, (N, H, V, K) if v_first else (N, H, K, V), accumulator_dtype(v.dtype) if keep_final else None)
+    return StepStates(*states_or_none(initial, v), final)
+
+
+def pooled_states(pool: Tensor, indices: Tensor) -> StepStates:
+    return StepStates(pool, indices.shape[0], pool, open_pool(pool, indices))
+
+
+def require_state_pool(pool: Any, indices: Any, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, v_first: bool) -> None:
+    (_, _, H, V), K = v.shape, k.shape[3]
+    require_pool(pool, indices, count_sequences(v, cu_seqlens), (H, V, K) if v_first else (H, K, V), v)
+
+
+@jit
+def into_pool(
+    pool: Pool,
+    tile: tl.tuple,
+    o_ptr: tl.tensor,
+    head: tl.tensor,
+    j: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+) -> Any:
+    """A state's offsets and mask within the pool, and where its steps stop. Padding has none, and outputs of zero."""
+    state, inside = tile
+    row = pool_row(pool, head // H)
+    stop_steps = tl.where(row >= 0, stop, first)
+    clear_rows(o_ptr, head % H * V + j, j < V, stop_steps, stop, H * V)
+    return state + (row * pool.stride - head // H * H * K * V), inside & (row >= 0), stop_steps
+
+
+@jit
+def leave_state(ptr: tl.tensor, pool: Pool, state: tl.tensor, S: tl.tensor, inside: tl.tensor) -> None:
+    if pool is not None:
+        tl.debug_barrier()  # two threads may hold the same element, and both must have read it
+    store_if_wanted(ptr, state, S, inside)
 
 
 @jit

@@ -14,6 +14,7 @@ from fla_book.ops.common.l2norm import l2norm_ref
 from fla_book.ops.common.varlen import count_sequences
 from fla_book.ops.recurrences.dplr.recurrent import Recurrent, Tuning, checked_recurrent, run_recurrent
 from fla_book.ops.recurrences.dplr.reference import fused_mul_recurrent_rwkv7_ref
+from fla_book.ops.recurrences.states import own_states
 from fla_book.runtime import accumulator_dtype
 
 
@@ -36,7 +37,8 @@ def rwkv7_forward(r: Tensor, w: Tensor, k: Tensor, v: Tensor, kk: Tensor, a: Ten
     initial, cu_seqlens = options.get("initial_state"), options.get("cu_seqlens")
     asked = Recurrent(1.0, True, options.get("reverse", False), options.get("output_final_state", False))
     checked = checked_recurrent(keys, v, initial, cu_seqlens, asked)
-    o, final = run_recurrent(tuple(keys.values()), v, initial, cu_seqlens, checked, options.get("tuning"))
+    states = own_states(k, v, initial, cu_seqlens, checked.keep_final, v_first=False)
+    o, final = run_recurrent(tuple(keys.values()), v, states, cu_seqlens, checked, options.get("tuning")), states.final
     return o, final if checked.keep_final else None
 
 

@@ -100,7 +100,7 @@ def run_both_chains(
     dv = into.o if into.o is not None and into.o.dtype == e.dtype else torch.empty_like(e)
     into = into._replace(states=dstates, u=None if dv is into.o else dv)
     go_back = functools.partial(run_chunks, reversed_chain(forward, do), plan, initial=dfinal, into=into)
-    go_forth = functools.partial(run_chunks, forward, plan, initial=initial, into=Outputs(u=e, states=states))
+    go_forth = functools.partial(run_chunks, forward, plan.alone, initial=initial, into=Outputs(u=e, states=states))
     if plan.cut_from is None and plan.T >= 2048:
         side_by_side(v, go_back, go_forth)
     else:

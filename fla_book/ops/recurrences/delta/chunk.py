@@ -12,11 +12,11 @@ from fla_book.ops.recurrences.delta.forward import delta_chain, plan_delta, run_
 from fla_book.ops.recurrences.delta.gates import DeltaInputs
 from fla_book.ops.recurrences.delta.gradients import run_input_gradients
 from fla_book.ops.recurrences.delta.wy import Delta, allocate_wy, for_kernels, prepare_chunks, prepared_from
-from fla_book.ops.recurrences.driver import Outputs, run_chunks
+from fla_book.ops.recurrences.driver import Outputs, from_entering, run_chunks
 from fla_book.ops.recurrences.states import turned, upstream_of
 from fla_book.ops.recurrences.windows import with_windows
-from fla_book.runtime import Call, allocate_gradients, by_narrow_heads, count_parts, is_traced, operator, require_flag
-from fla_book.runtime import require_shape, share_among, unless_empty
+from fla_book.runtime import Call, allocate_gradients, by_narrow_heads, count_parts, group_of, in_dtype_of, is_traced
+from fla_book.runtime import operator, require_flag, require_shape, share_among, sliced, unless_empty
 
 
 @operator
@@ -31,7 +31,7 @@ def delta_by_chunks(
     initial: Tensor | None,
     cu_seqlens: Tensor | None,
     options: Delta,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     return run_delta(DeltaInputs(q, k, v, g, beta, A_log, dt_bias), initial, cu_seqlens, options)
 
 
@@ -68,7 +68,7 @@ def delta_backward(
         else:
             prepared = prepared_from(inputs, X, W, factors)
         forward = delta_chain(prepared)
-        plan = plan_delta(forward, cu_seqlens, options.segment, most_programs=16)
+        plan = plan_delta(forward, cu_seqlens, options.segment, most_programs=16, group=options.group)
         into = Outputs(*unless_empty(dv, dinitial))
         if needs_states:
             kept = run_both_chains(forward, plan, initial, do, dfinal, into)
@@ -92,10 +92,12 @@ def delta_gradients(call: Call, saved: list[Any], do: Tensor | None, dfinal: Ten
 
 
 @delta_by_chunks.backward(
-    saving=[*DELTA_INPUTS, "cu_seqlens", *WY_RESULTS], outputs=["o", "final"], by_products=WY_RESULTS
+    saving=[*DELTA_INPUTS, "cu_seqlens", *WY_RESULTS, "entering"],
+    outputs=["o", "final"],
+    by_products=[*WY_RESULTS, "entering"],
 )
 def chunk_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
-    return delta_gradients(call, call.values(*WY_RESULTS), do, dfinal)
+    return delta_gradients(from_entering(call, call.options.v_first), call.values(*WY_RESULTS), do, dfinal)
 
 
 class DeltaFlags(NamedTuple):
@@ -123,34 +125,43 @@ def require_gates(inputs: DeltaInputs, flags: DeltaFlags) -> None:
 
 
 def checked_delta(
-    forward: Any,
     inputs: DeltaInputs,
     scale: float | None,
     initial: Tensor | None,
     cu_seqlens: Tensor | None,
     flags: DeltaFlags,
-) -> tuple[Tensor, Tensor | None]:
+    group: str | None = None,
+) -> Delta:
     for name, flag in zip(DeltaFlags._fields, flags, strict=True):
         require_flag(name, flag)
-    q, k, v, g, beta, A_log, dt_bias = inputs
     v_first = flags.state_v_first
-    require_recurrence({"q": q, "k": k}, v, initial, cu_seqlens, grouped=True, v_first=v_first)
+    require_recurrence({"q": inputs.q, "k": inputs.k}, inputs.v, initial, cu_seqlens, grouped=True, v_first=v_first)
     require_gates(inputs, flags)
     beta_top = 2 if flags.allow_neg_eigval else 1 if flags.use_beta_sigmoid_in_kernel else 0
-    scale = default_scale(scale, q.shape[3])
-    options = Delta(scale, flags.use_qk_l2norm_in_kernel, flags.output_final_state, beta_top, v_first)
+    scale = default_scale(scale, inputs.q.shape[3])
+    return Delta(scale, flags.use_qk_l2norm_in_kernel, flags.output_final_state, beta_top, v_first, group=group)
+
+
+def call_delta(
+    forward: Any, inputs: DeltaInputs, initial: Tensor | None, cu_seqlens: Tensor | None, options: Delta
+) -> tuple[Tensor, Tensor | None]:
+    q, k, v, g, beta, A_log, dt_bias = inputs
+    parts, v_first = count_parts(v), options.v_first
+    if parts <= 1:
+        o, final, *_ = forward(*in_dtype_of(v, q, k), *inputs[2:], initial, cu_seqlens, options)
+        return o, final if options.keep_final else None
+    parameters = [None if each is None else share_among(parts, each, 0) for each in (A_log, dt_bias)]
 
     def recurrence(g: Tensor | None, beta: Tensor, part: Tensor, start: Tensor | None) -> Any:
-        parts = count_parts(v)
-        parameters = [each if each is None or parts <= 1 else share_among(parts, each, 0) for each in (A_log, dt_bias)]
-        keys = [each if each.dtype == part.dtype else each.to(part.dtype) for each in (q, k)]
+        keys = in_dtype_of(part, q, k)
         o, final, *_ = forward(*keys, part, g, beta, *parameters, turned(start, v_first), cu_seqlens, options)
         return o, turned(final, v_first)
 
     o, final = by_narrow_heads(recurrence, (g, beta), v, turned(initial, v_first))
-    return o, turned(final, v_first).contiguous() if flags.output_final_state else None
+    return o, turned(final, v_first).contiguous() if options.keep_final else None
 
 
+@sliced("v")
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -169,6 +180,7 @@ def chunk_gated_delta_rule(
     allow_neg_eigval: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    process_group: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """By chunks: for each token `S ← exp(g) S`, then `S ← S + beta k (v − Sᵀk)ᵀ`, and then `o = scale · qᵀS`.
 
@@ -191,6 +203,8 @@ def chunk_gated_delta_rule(
         allow_neg_eigval: It is twice that.
         state_v_first: Both states are `[N, H, V, K]`.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
+        process_group: Each of its ranks passes an equal slice of the T axis, in order. `cu_seqlens` and both states
+            describe the whole.
 
     Returns:
         The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
@@ -204,9 +218,11 @@ def chunk_gated_delta_rule(
         use_beta_sigmoid_in_kernel,
         allow_neg_eigval,
     )
-    return checked_delta(delta_by_chunks, inputs, scale, initial_state, cu_seqlens, flags)
+    options = checked_delta(inputs, scale, initial_state, cu_seqlens, flags, group_of(process_group))
+    return call_delta(delta_by_chunks, inputs, initial_state, cu_seqlens, options)
 
 
+@sliced("v")
 def chunk_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -219,7 +235,10 @@ def chunk_delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    process_group: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_gated_delta_rule` with no decay."""
     flags = DeltaFlags(output_final_state, use_qk_l2norm_in_kernel, state_v_first)
-    return checked_delta(delta_by_chunks, DeltaInputs(q, k, v, None, beta), scale, initial_state, cu_seqlens, flags)
+    inputs = DeltaInputs(q, k, v, None, beta)
+    options = checked_delta(inputs, scale, initial_state, cu_seqlens, flags, group_of(process_group))
+    return call_delta(delta_by_chunks, inputs, initial_state, cu_seqlens, options)

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.numerics import matmul
-from fla_book.ops.common.varlen import clear_tail, count_sequences, sequence_bounds
+from fla_book.ops.common.varlen import clear_tail, sequence_bounds
 from fla_book.ops.recurrences.delta.factors import F_K, FACTORS, Z_K, Table, load_tau, open_table
 from fla_book.ops.recurrences.delta.gates import DeltaInputs
 from fla_book.ops.recurrences.delta.steps import delta_fwd_steps, next_ill_conditioned, nth_chunk
 from fla_book.ops.recurrences.delta.wy import Delta, Prepared, allocate_wy, for_kernels, group_size, is_delta_tuned
 from fla_book.ops.recurrences.delta.wy import prepare_chunks, prepared_from
-from fla_book.ops.recurrences.driver import Chain, Outputs, plan_chunks, run_chunks
+from fla_book.ops.recurrences.driver import Chain, Outputs, allocate_entering, plan_chunks, run_chunks
 from fla_book.ops.recurrences.segments import Plan, segment_length
 from fla_book.ops.recurrences.states import allocate_outputs, boundary, keep_state, read_state, state_tile, turned
 from fla_book.ops.recurrences.tiles import Tiles, chain_tiles, tile_side
@@ -154,12 +154,15 @@ def delta_chain(prepared: Prepared) -> Chain:
     return Chain(delta_rule_fwd_states_kernel, prepared, 1.0, tiles, {"GROUP": group_size(k, v), "TMA": is_fast})
 
 
-def plan_delta(chain: Chain, cu_seqlens: Tensor | None, segment: int | None, most_programs: int) -> Plan:
+def plan_delta(
+    chain: Chain, cu_seqlens: Tensor | None, segment: int | None, most_programs: int, group: str | None
+) -> Plan:
     if segment is None and chain.constants["TMA"]:
         k, v = chain.inputs.k, chain.inputs.v
-        programs = count_sequences(v, cu_seqlens) * v.shape[2] * cdiv(v.shape[3], chain.tiles.BV)
-        segment = 0 if programs > most_programs else 2 * segment_length(Plan(v, cu_seqlens), k.shape[3], chain.tiles)
-    return plan_chunks(chain, cu_seqlens, segment)
+        whole = Plan(v, cu_seqlens, group=group)
+        programs = whole.N * v.shape[2] * cdiv(v.shape[3], chain.tiles.BV)
+        segment = 0 if programs > most_programs else 2 * segment_length(whole, k.shape[3], chain.tiles)
+    return plan_chunks(chain, cu_seqlens, segment, group)
 
 
 def turned_copy(states: Tensor) -> Tensor:
@@ -169,17 +172,19 @@ def turned_copy(states: Tensor) -> Tensor:
 
 def run_delta(
     inputs: DeltaInputs, initial: Tensor | None, cu_seqlens: Tensor | None, options: Delta
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The output and the final state; then X, W and the factors."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The output and the final state; then X, W and the factors; then the states that entered a rank's slice."""
     check_bounds(cu_seqlens, total=inputs.v.shape[1])
     o, final = allocate_outputs(inputs.k, inputs.v, cu_seqlens, options.keep_final)
     X, W, factors = allocate_wy(inputs.k, inputs.v)
+    entering = allocate_entering(inputs.k, inputs.v, initial, options.group)
     if not is_traced(o):
         inputs = for_kernels(inputs)
         prepared = prepared_from(inputs, X, W, factors)
         prepare_chunks(inputs, prepared, cu_seqlens, options)
         chain = delta_chain(prepared)
-        plan = plan_delta(chain, cu_seqlens, options.segment, most_programs=36)
-        run_chunks(chain, plan, initial=turned(initial, options.v_first), into=Outputs(*unless_empty(o, final)))
+        plan = plan_delta(chain, cu_seqlens, options.segment, 36 if options.group is None else 64, options.group)
+        into = Outputs(*unless_empty(o, final))
+        run_chunks(chain, plan, initial=turned(initial, options.v_first), into=into, entering=entering)
         clear_tail(cu_seqlens, o)
-    return o, turned_copy(final) if options.v_first else final, X, W, factors
+    return o, turned_copy(final) if options.v_first else final, X, W, factors, entering

@@ -190,7 +190,7 @@ def dplr(
     X, u, states = allocate_saved(k, v, cu_seqlens, options)
     if not is_traced(v):
         chain = dplr_chain(DplrInputs(*(each.contiguous() for each in (q, k, v, a, b, w))), options)
-        plan = plan_chunks(chain, cu_seqlens, options.segment)
+        plan = plan_chunks(chain, cu_seqlens, options.segment, options.group)
         run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final, states, u, X)))
         clear_tail(cu_seqlens, o)
         if options.saving:
@@ -223,7 +223,7 @@ def dplr_backward(
     gradients = DplrInputs._make([*of_tokens, None])
     inputs, do = DplrInputs(*(each.contiguous() for each in (q, k, v, a, b, w))), do.contiguous()
     chain = dplr_chain(inputs._replace(v=do, X=X), options, reverse=True)
-    plan = plan_chunks(chain, cu_seqlens, options.segment)
+    plan = plan_chunks(chain, cu_seqlens, options.segment, options.group)
     into = Outputs(o=gradients.v, final=dinitial)
     if all(each is None for each in (gradients.q, gradients.k, gradients.a, gradients.b, gradients.w)):
         run_chunks(chain, plan, initial=dfinal, into=into)

@@ -57,6 +57,7 @@ class Dplr(NamedTuple):
     keep_final: bool = False
     saving: bool = False
     segment: int | None = None
+    group: str | None = None
 
 
 def limit_and_hint(lower_bound: float | None) -> tuple[float, bool]:

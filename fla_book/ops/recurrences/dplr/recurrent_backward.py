@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
+from fla_book.ops.common.pools import has_pool
 from fla_book.ops.common.varlen import clear_tail, count_sequences, sequence_bounds
 from fla_book.ops.recurrences.dplr.recurrent import Recurrent, Tuning, by_columns, checked_recurrent
 from fla_book.ops.recurrences.dplr.recurrent import dplr_recurrent_kernel, load_keys, place_at, run_recurrent
-from fla_book.ops.recurrences.states import returned_state, state_tile, states_or_none, turned, upstream_of
+from fla_book.ops.recurrences.states import own_states, pooled_states, require_state_pool, returned_state, state_tile
+from fla_book.ops.recurrences.states import states_or_none, turned, upstream_of
 from fla_book.runtime import Call, accumulator_dtype, all_contiguous, allocate_gradients, by_narrow_heads, cdiv
-from fla_book.runtime import contiguous, is_traced, jit, next_power_of_2, operator, unless_empty
+from fla_book.runtime import contiguous, is_traced, jit, next_power_of_2, operator, pool_operator, unless_empty
 from fla_book.runtime.stand_ins import tl
 
 
@@ -152,7 +154,15 @@ def dplr_recurrent(
     cu_seqlens: Tensor | None,
     options: Recurrent,
 ) -> tuple[Tensor, Tensor]:
-    return run_recurrent((q, k, a, b, w), v, initial, cu_seqlens, options)
+    states = own_states(k, v, initial, cu_seqlens, options.keep_final, v_first=False)
+    return run_recurrent((q, k, a, b, w), v, states, cu_seqlens, options), states.final
+
+
+@pool_operator
+def dplr_in_pool(
+    inputs: list[Tensor], pool: Tensor, indices: Tensor, cu_seqlens: Tensor | None, options: Recurrent
+) -> Tensor:
+    return run_recurrent(inputs[:5], inputs[5], pooled_states(pool, indices), cu_seqlens, options)
 
 
 @operator
@@ -214,9 +224,13 @@ def dplr_recurrent_gradients(call: Call, do: Tensor | None, dfinal: Tensor | Non
 
 
 def recur(
-    keys: dict[str, Tensor], v: Tensor, initial: Tensor | None, cu_seqlens: Tensor | None, *asked: Any, v_first: bool
+    keys: dict[str, Tensor], v: Tensor, states: Any, cu_seqlens: Tensor | None, *asked: Any, v_first: bool
 ) -> Any:
+    initial, pool, indices = states
     options = checked_recurrent(keys, v, initial, cu_seqlens, Recurrent(*asked), v_first)
+    if has_pool(pool, indices, initial):
+        require_state_pool(pool, indices, keys["k"], v, cu_seqlens, v_first)
+        return dplr_in_pool([*keys.values(), v], pool, indices, cu_seqlens, options._replace(v_first=v_first)), None
     recurrence = functools.partial(dplr_recurrent, cu_seqlens=cu_seqlens, options=options)
     o, final = by_narrow_heads(recurrence, list(keys.values()), v, turned(initial, v_first))
     return o, returned_state(final, options.keep_final, v_first)
@@ -236,6 +250,8 @@ def fused_recurrent_dplr_delta_rule(
     cu_seqlens: Tensor | None = None,
     *,
     state_v_first: bool = False,
+    state_pool: Tensor | None = None,
+    state_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """For each token in turn, `S ← diag(exp gk) S + b (aᵀS) + k vᵀ`, and then `o = scale · qᵀS`.
 
@@ -249,12 +265,16 @@ def fused_recurrent_dplr_delta_rule(
         reverse: Take each sequence from its last token to its first.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
         state_v_first: Both states are `[N, H, V, K]`.
+        state_pool: In place of `initial_state`, any number of states. Sequence n starts from row `state_indices[n]`,
+            and overwrites it. The call then returns no state, and has no gradient.
+        state_indices: `[N]` integers. A negative one marks padding, which gets zeros and touches no row.
 
     Returns:
         The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
     """
     keys = {"q": q, "k": k, "a": a, "b": b, "gk": gk}
-    return recur(keys, v, initial_state, cu_seqlens, scale, False, reverse, output_final_state, v_first=state_v_first)
+    states = initial_state, state_pool, state_indices
+    return recur(keys, v, states, cu_seqlens, scale, False, reverse, output_final_state, v_first=state_v_first)
 
 
 def fused_mul_recurrent_rwkv7(
@@ -271,13 +291,16 @@ def fused_mul_recurrent_rwkv7(
     cu_seqlens: Tensor | None = None,
     *,
     state_v_first: bool = False,
+    state_pool: Tensor | None = None,
+    state_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_recurrent_dplr_delta_rule(r, k, v, -kk, kk * a, w, ...)`, with a default scale of 1.
 
     `kk` should have length one in each head, and `a` is the rate. `w` is the logarithm of the decay factor.
     """
     keys = {"r": r, "k": k, "kk": kk, "a": a, "w": w}
-    return recur(keys, v, initial_state, cu_seqlens, scale, True, reverse, output_final_state, v_first=state_v_first)
+    states = initial_state, state_pool, state_indices
+    return recur(keys, v, states, cu_seqlens, scale, True, reverse, output_final_state, v_first=state_v_first)
 
 
 def fused_recurrent_rwkv7(
@@ -293,10 +316,13 @@ def fused_recurrent_rwkv7(
     cu_seqlens: Tensor | None = None,
     *,
     state_v_first: bool = False,
+    state_pool: Tensor | None = None,
+    state_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_recurrent_dplr_delta_rule(r, k, v, a, b, w, ...)`, with a default scale of 1.
 
     By default it returns the final state. `w` is the logarithm of the decay factor.
     """
     keys = {"r": r, "k": k, "a": a, "b": b, "w": w}
-    return recur(keys, v, initial_state, cu_seqlens, scale, False, False, output_final_state, v_first=state_v_first)
+    states = initial_state, state_pool, state_indices
+    return recur(keys, v, states, cu_seqlens, scale, False, False, output_final_state, v_first=state_v_first)

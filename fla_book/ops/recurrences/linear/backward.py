@@ -10,7 +10,7 @@ from fla_book.ops.common.numerics import matmul
 from fla_book.ops.common.varlen import clear_tail
 from fla_book.ops.recurrences.chunks import load_rows, own_chunk, pairwise_dots, store_scalars
 from fla_book.ops.recurrences.decay import chunk_factors, crossing_ends, crossing_pairs
-from fla_book.ops.recurrences.driver import Outputs, plan_chunks, run_chunks
+from fla_book.ops.recurrences.driver import Outputs, allocate_entering, from_entering, plan_chunks, run_chunks
 from fla_book.ops.recurrences.linear.forward import LinearInputs, linear_chain
 from fla_book.ops.recurrences.states import allocate_outputs, allocate_states, state_dot, state_tile, upstream_of
 from fla_book.ops.recurrences.tiles import block_tiles
@@ -64,6 +64,7 @@ class Linear(NamedTuple):
     scale: float
     keep_final: bool
     segment: int | None = None
+    group: str | None = None
 
 
 @operator
@@ -75,15 +76,16 @@ def linear(
     initial: Tensor | None,
     cu_seqlens: Tensor | None,
     options: Linear,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     check_bounds(cu_seqlens, total=v.shape[1])
     o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
+    entering = allocate_entering(k, v, initial, options.group)
     if not is_traced(v):
         chain = linear_chain(LinearInputs(q.contiguous(), k.contiguous(), v.contiguous(), contiguous(g)), options.scale)
-        plan = plan_chunks(chain, cu_seqlens, options.segment)
-        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)))
+        plan = plan_chunks(chain, cu_seqlens, options.segment, options.group)
+        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)), entering=entering)
         clear_tail(cu_seqlens, o)
-    return o, final
+    return o, final, entering
 
 
 def transposed(states: Tensor | None) -> Tensor | None:
@@ -112,16 +114,16 @@ def linear_backward(
     for_dk = linear_chain(LinearInputs(q=v, k=do, v=q, g=g), options.scale, reverse=True)
     for_dv = linear_chain(LinearInputs(q=k, k=q, v=do, g=g), options.scale, reverse=True)
     widest = max(for_dv, for_dk, key=lambda chain: chain.inputs.k.shape[3])
-    plan = plan_chunks(widest, cu_seqlens, options.segment)
+    plan = plan_chunks(widest, cu_seqlens, options.segment, options.group)
     tiles = block_tiles(k, v)
     states, dstates = (None if dg is None else allocate_states(k, v, plan.N, tiles.C) for _ in range(2))
 
-    if dv is not None or dinitial is not None:
-        run_chunks(for_dv, plan, initial=dfinal, into=Outputs(o=dv, final=dinitial))
+    if dv is not None or dinitial is not None or plan.group is not None:
+        dfinal = run_chunks(for_dv, plan, initial=dfinal, into=Outputs(o=dv, final=dinitial))
     if dk is not None or dg is not None:
-        run_chunks(for_dk, plan, initial=transposed(dfinal), into=Outputs(o=dk, states=dstates))
+        run_chunks(for_dk, plan.alone, initial=transposed(dfinal), into=Outputs(o=dk, states=dstates))
     if dq is not None or dg is not None:
-        run_chunks(for_dq, plan, initial=transposed(initial), into=Outputs(o=dq, states=states))
+        run_chunks(for_dq, plan.alone, initial=transposed(initial), into=Outputs(o=dq, states=states))
     if dg is not None:
         inputs, constants = LinearInputs(q, k, v, g), tiles.constants(k, v)
         linear_attn_bwd_decay_kernel[(plan.slots(tiles.C) * v.shape[2],)](
@@ -134,12 +136,12 @@ def linear_backward(
 LINEAR_INPUTS = "q", "k", "v", "g", "initial"
 
 
-@linear.backward(saving=[*LINEAR_INPUTS, "cu_seqlens"], outputs=["o", "final"])
+@linear.backward(saving=[*LINEAR_INPUTS, "cu_seqlens", "entering"], outputs=["o", "final"], by_products=["entering"])
 def linear_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
     upstream = upstream_of(call.v, do, dfinal, call.options.keep_final)
-    inputs = call.q, call.k, call.v, call.g, call.initial, call.cu_seqlens
-    gradients = linear_backward(*inputs, *upstream, call.wants(*LINEAR_INPUTS), call.options)
-    return dict(zip(LINEAR_INPUTS, gradients, strict=True))
+    inputs = from_entering(call).values(*LINEAR_INPUTS, "cu_seqlens")
+    arguments: Any = *inputs, *upstream, call.wants(*LINEAR_INPUTS), call.options
+    return dict(zip(LINEAR_INPUTS, linear_backward(*arguments), strict=True))
 
 
 def by_three_runs(

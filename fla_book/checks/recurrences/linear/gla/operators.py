@@ -55,7 +55,7 @@ def gla_passes_gradcheck(lengths: list[int]) -> None:
 def gla_runs_in_segments(**options: Any) -> None:
     def in_segments(q: Tensor, k: Tensor, v: Tensor, g: Tensor, initial_state: Tensor, **others: Any) -> Any:
         gla = Gla(k.shape[3] ** -0.5, keep_final=True, segment=32)
-        return gla_by_chunks(q, k, v, g, initial_state, others["cu_seqlens"], gla)
+        return gla_by_chunks(q, k, v, g, initial_state, others["cu_seqlens"], gla)[:2]
 
     assert_gradients_match(in_segments, chunk_gla_ref, gla_inputs(**options))
 

@@ -94,7 +94,7 @@ def grouped_linear_matches_reference(shape: tuple[int, ...], decays: Any, **opti
 @lab.check()
 def ssd_runs_in_segments() -> None:
     def in_segments(q: Tensor, k: Tensor, v: Tensor, g: Tensor, initial_state: Tensor, **others: Any) -> Any:
-        return ssd(*SsdInputs(q, k, v, g), initial_state, others["cu_seqlens"], Ssd(8**-0.5, True, segment=32))
+        return ssd(*SsdInputs(q, k, v, g), initial_state, others["cu_seqlens"], Ssd(8**-0.5, True, segment=32))[:2]
 
     assert_gradients_match(in_segments, chunk_simple_gla_ref, grouped_inputs((2, 40, 2, 8, 5), group=2))
 

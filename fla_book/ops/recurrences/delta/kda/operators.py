@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
+from fla_book.ops.common.memory import load, slot_and_channels
+from fla_book.ops.common.pools import has_pool
 from fla_book.ops.common.varlen import clear_tail, count_sequences, sequence_bounds
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence, require_scalars
 from fla_book.ops.recurrences.delta.gates import DeltaInputs
@@ -14,13 +15,14 @@ from fla_book.ops.recurrences.delta.kda.chain import kda_by_tokens, run_kda
 from fla_book.ops.recurrences.delta.kda.reference import chunk_kda_ref
 from fla_book.ops.recurrences.delta.kda.wy import Kda, gate_constants, kda_tensors
 from fla_book.ops.recurrences.delta.wy import group_size
-from fla_book.ops.recurrences.driver import Outputs
+from fla_book.ops.recurrences.driver import Outputs, from_entering
 from fla_book.ops.recurrences.halves import require_decays
-from fla_book.ops.recurrences.states import allocate_outputs, returned_state, state_tile, states_or_none, turned
-from fla_book.ops.recurrences.states import upstream_of
+from fla_book.ops.recurrences.states import StepStates, into_pool, leave_state, own_states, pooled_states
+from fla_book.ops.recurrences.states import require_state_pool, returned_state, state_tile, turned, upstream_of
 from fla_book.ops.recurrences.windows import span_of
-from fla_book.runtime import Call, accumulator, cdiv, check_bounds, contiguous, is_traced, jit, next_power_of_2
-from fla_book.runtime import operator, require_flag, require_number, require_shape, unless_empty
+from fla_book.runtime import Call, accumulator, cdiv, check_bounds, contiguous, group_of, in_dtype_of, is_traced, jit
+from fla_book.runtime import next_power_of_2, operator, pool_operator, require_flag, require_number, require_shape
+from fla_book.runtime import sliced, unless_empty
 from fla_book.runtime.stand_ins import tl
 
 
@@ -36,7 +38,7 @@ def kda_by_chunks(
     initial: Tensor | None,
     cu_seqlens: Tensor | None,
     options: Kda,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     return run_kda(DeltaInputs(q, k, v, g, beta, A_log, dt_bias), initial, cu_seqlens, options)
 
 
@@ -54,10 +56,12 @@ def kda_gradients(call: Call, saved: list[Any], do: Tensor | None, dfinal: Tenso
 
 
 @kda_by_chunks.backward(
-    saving=[*KDA_INPUTS, "cu_seqlens", *KDA_RESULTS], outputs=["o", "final"], by_products=KDA_RESULTS
+    saving=[*KDA_INPUTS, "cu_seqlens", *KDA_RESULTS, "entering"],
+    outputs=["o", "final"],
+    by_products=[*KDA_RESULTS, "entering"],
 )
 def kda_chunk_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
-    return kda_gradients(call, call.values(*KDA_RESULTS), do, dfinal)
+    return kda_gradients(from_entering(call), call.values(*KDA_RESULTS), do, dfinal)
 
 
 @jit(do_not_specialize=["given", "T"])
@@ -65,6 +69,7 @@ def kda_recurrent_kernel(
     tensors: tl.tuple,
     initial_ptr: tl.tensor,
     outputs: tl.tuple,
+    pool: tl.tuple,
     cu_seqlens: tl.tensor,
     scale: tl.float64,
     given: tl.int64,
@@ -87,9 +92,28 @@ def kda_recurrent_kernel(
     state, inside = state_tile(head, j, i, V, K)
     if not V_FIRST:
         state = (head * K + i[None, :]) * V + j[:, None]
+    if pool is not None:
+        state, inside, stop = into_pool(pool, (state, inside), outputs.o, head, j, first, stop, H, K, V)
     St, span = load(initial_ptr, state, inside & (n < given), ACC), span_of(first, stop, 1)
     St = kda_by_tokens(St, tensors, outputs, span, h, j, scale, EPS, TOP, LOWER, GROUP, H, K, V, STAGES=3)
-    store_if_wanted(outputs.final, state, St, inside)
+    leave_state(outputs.final, pool, state, St, inside)
+
+
+def run_kda_steps(inputs: DeltaInputs, states: StepStates, cu_seqlens: Tensor | None, options: Kda) -> Tensor:
+    k, v = inputs.k, inputs.v
+    N, (B, T, H, V), K = count_sequences(v, cu_seqlens), v.shape, k.shape[3]
+    check_bounds(cu_seqlens, total=T)
+    o = v.new_empty(B, T, H, V)
+    if not is_traced(v):
+        outputs, BK = Outputs(*unless_empty(o, states.final)), next_power_of_2(K)
+        BV = min(next_power_of_2(V), 4096 // BK)
+        pointers = kda_tensors(inputs), states.initial, outputs, states.pool, contiguous(cu_seqlens)
+        sizes = group_size(k, v), H, K, V, BK, BV
+        choices = {"V_FIRST": options.v_first, "ACC": accumulator(v.dtype)} | gate_constants(options)
+        grid = (N * H * cdiv(V, BV),)
+        kda_recurrent_kernel[grid](*pointers, options.scale, states.given, T, *sizes, **choices, num_warps=2)
+        clear_tail(cu_seqlens, o)
+    return o
 
 
 @operator
@@ -105,21 +129,15 @@ def kda_by_steps(
     cu_seqlens: Tensor | None,
     options: Kda,
 ) -> tuple[Tensor, Tensor]:
-    N, (_, T, H, V), K = count_sequences(v, cu_seqlens), v.shape, k.shape[3]
-    check_bounds(cu_seqlens, total=T)
-    o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
-    if options.v_first and options.keep_final:
-        final = final.new_empty(final.mT.shape)
-    if not is_traced(v):
-        tensors, BK = kda_tensors(DeltaInputs(q, k, v, g, beta, A_log, dt_bias)), next_power_of_2(K)
-        BV = min(next_power_of_2(V), 4096 // BK)
-        initial, given = states_or_none(initial, v)
-        arguments = tensors, initial, Outputs(*unless_empty(o, final)), contiguous(cu_seqlens), options.scale, given, T
-        sizes = {"GROUP": group_size(k, v), "H": H, "K": K, "V": V, "BK": BK, "BV": BV}
-        choices = {"V_FIRST": options.v_first, "ACC": accumulator(v.dtype)} | gate_constants(options)
-        kda_recurrent_kernel[(N * H * cdiv(V, BV),)](*arguments, **sizes, **choices, num_warps=2)
-        clear_tail(cu_seqlens, o)
-    return o, final
+    states = own_states(k, v, initial, cu_seqlens, options.keep_final, options.v_first)
+    return run_kda_steps(DeltaInputs(q, k, v, g, beta, A_log, dt_bias), states, cu_seqlens, options), states.final
+
+
+@pool_operator
+def kda_in_pool(
+    inputs: list[Tensor | None], pool: Tensor, indices: Tensor, cu_seqlens: Tensor | None, options: Kda
+) -> Tensor:
+    return run_kda_steps(DeltaInputs._make(inputs), pooled_states(pool, indices), cu_seqlens, options)
 
 
 @kda_by_steps.backward(saving=[*KDA_INPUTS, "cu_seqlens"], outputs=["o", "final"])
@@ -161,6 +179,7 @@ def checked_kda(
     cu_seqlens: Tensor | None,
     lower_bound: float | None,
     flags: KdaFlags,
+    group: str | None = None,
 ) -> tuple[Any, Kda]:
     """The inputs as the operators take them, and the options."""
     for name, flag in zip(KdaFlags._fields, flags, strict=True):
@@ -178,10 +197,12 @@ def checked_kda(
         keep_final=flags.output_final_state,
         beta_top=2 if flags.allow_neg_eigval else 1 if flags.use_beta_sigmoid_in_kernel else 0,
         lower_bound=require_number("lower_bound", lower_bound) if is_bounded else None,
+        group=group,
     )
-    return (q.to(v.dtype), k.to(v.dtype), v, g, beta, A_log, dt_bias), options
+    return (*in_dtype_of(v, q, k), v, g, beta, A_log, dt_bias), options
 
 
+@sliced("v")
 def chunk_kda(
     q: Tensor,
     k: Tensor,
@@ -201,6 +222,7 @@ def chunk_kda(
     allow_neg_eigval: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    process_group: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Kimi Delta Attention, by chunks: `S ← diag(exp g) S`, then `S ← S + beta k (v − Sᵀk)ᵀ`, and `o = scale · qᵀS`.
 
@@ -225,6 +247,8 @@ def chunk_kda(
         allow_neg_eigval: It is twice that.
         state_v_first: Both states are `[N, H, V, K]`.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
+        process_group: Each of its ranks passes an equal slice of the T axis, in order. `cu_seqlens` and both states
+            describe the whole.
 
     Returns:
         The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
@@ -232,7 +256,7 @@ def chunk_kda(
     gates = use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval
     flags = KdaFlags(output_final_state, use_qk_l2norm_in_kernel, *gates, state_v_first)
     given = DeltaInputs(q, k, v, g, beta, A_log, dt_bias)
-    inputs, options = checked_kda(given, scale, initial_state, cu_seqlens, lower_bound, flags)
+    inputs, options = checked_kda(given, scale, initial_state, cu_seqlens, lower_bound, flags, group_of(process_group))
     arguments: Any = *inputs, turned(initial_state, state_v_first), cu_seqlens, options
     o, final, *_ = kda_by_chunks(*arguments)
     return o, returned_state(final, output_final_state, state_v_first)
@@ -257,13 +281,23 @@ def fused_recurrent_kda(
     allow_neg_eigval: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    state_pool: Tensor | None = None,
+    state_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`chunk_kda` one token at a time, for decoding. Its backward pass is the chunked one."""
+    """`chunk_kda` one token at a time, for decoding. Its backward pass is the chunked one.
+
+    With `state_pool` in place of `initial_state`, sequence n starts from its row `state_indices[n]`, and overwrites
+    it. A negative index marks padding. The call then returns no state, and has no gradient.
+    """
     gates = use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval
     flags = KdaFlags(output_final_state, use_qk_l2norm_in_kernel, *gates, state_v_first)
     given = DeltaInputs(q, k, v, g, beta, A_log, dt_bias)
     inputs, options = checked_kda(given, scale, initial_state, cu_seqlens, lower_bound, flags)
-    arguments: Any = *inputs, initial_state, cu_seqlens, options._replace(v_first=state_v_first)
+    options = options._replace(v_first=True) if state_v_first else options
+    if has_pool(state_pool, state_indices, initial_state):
+        require_state_pool(state_pool, state_indices, k, v, cu_seqlens, state_v_first)
+        return kda_in_pool(list(inputs), state_pool, state_indices, cu_seqlens, options), None
+    arguments: Any = *inputs, initial_state, cu_seqlens, options
     o, final = kda_by_steps(*arguments)
     return o, final if output_final_state else None
 

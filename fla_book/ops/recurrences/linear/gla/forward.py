@@ -142,7 +142,9 @@ def gla_states_kernel(
     store_if_wanted(outputs.final, state, St.T, inside)
 
 
-def prepare_gla(inputs: GlaInputs, cu_seqlens: Tensor | None, scale: float, segment: int | None) -> tuple[Chain, Plan]:
+def prepare_gla(
+    inputs: GlaInputs, cu_seqlens: Tensor | None, scale: float, segment: int | None, group: str | None = None
+) -> tuple[Chain, Plan]:
     """The forward chain, with all that it reads. The inputs must be contiguous."""
     k, v = inputs.k, inputs.v
     tiles = halves_chain_tiles(k, v)
@@ -150,7 +152,7 @@ def prepare_gla(inputs: GlaInputs, cu_seqlens: Tensor | None, scale: float, segm
     fq, zk, W = (v.new_empty(*v.shape[:3], width, dtype=operand_dtype(v)) for width in widths)
     faded = Faded(fq, zk, v, W, allocate_tau(k, v, cu_seqlens, tiles.C))
     chain = Chain(gla_states_kernel, faded, 1.0, tiles, {"REVERSE": False})
-    plan = plan_chunks(chain, cu_seqlens, segment)
+    plan = plan_chunks(chain, cu_seqlens, segment, group)
     gla_weights_kernel[(plan.slots(tiles.C) * v.shape[2],)](
         inputs, faded, plan.cu_seqlens, scale, plan.N, plan.T, **halves_constants(k, v, block=64)
     )

@@ -34,6 +34,7 @@ class Ssd(NamedTuple):
     shortest: float = 0.0
     longest: float = math.inf
     segment: int | None = None
+    group: str | None = None
 
 
 def as_kernels_read(inputs: SsdInputs) -> SsdInputs:

@@ -4,12 +4,13 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fla_book.ops.common.arguments import require_heads
 from fla_book.ops.common.varlen import clear_tail, count_sequences
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence, require_scalars
-from fla_book.ops.recurrences.driver import Outputs, run_chunks
+from fla_book.ops.recurrences.driver import Outputs, allocate_entering, from_entering, run_chunks
 from fla_book.ops.recurrences.linear.backward import Linear, by_three_runs
 from fla_book.ops.recurrences.linear.forward import LinearInputs
 from fla_book.ops.recurrences.linear.ssd.backward import allocate_summed, run_group_gradients, run_ssd_chains
@@ -19,9 +20,9 @@ from fla_book.ops.recurrences.linear.ssd.factors import Ssd, SsdInputs, as_kerne
 from fla_book.ops.recurrences.linear.ssd.reference import find_restarts
 from fla_book.ops.recurrences.states import allocate_outputs, returned_state, turned, upstream_of
 from fla_book.ops.recurrences.windows import with_windows
-from fla_book.runtime import INDICES, Call, allocate_gradients, check_bounds, is_traced, operator, require_flag
-from fla_book.runtime import require_integer, require_number, require_sequences, require_shape, require_tensor
-from fla_book.runtime import unless_empty
+from fla_book.runtime import INDICES, Call, allocate_gradients, check_bounds, gather_ranks, group_of, is_traced
+from fla_book.runtime import operator, rank_and_count, require_flag, require_integer, require_number, require_sequences
+from fla_book.runtime import require_shape, require_tensor, sliced, unless_empty
 
 
 @operator
@@ -38,15 +39,16 @@ def ssd(
     initial: Tensor | None,
     cu_seqlens: Tensor | None,
     options: Ssd,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     check_bounds(cu_seqlens, total=v.shape[1])
     o, final = allocate_outputs(k, v, cu_seqlens, options.keep_final)
+    entering = allocate_entering(k, v, initial, options.group)
     if not is_traced(v):
         inputs = as_kernels_read(SsdInputs(q, k, v, g, A, dt_bias, skip, gate, restarts))
         chain, plan = prepare_ssd(inputs, cu_seqlens, options)
-        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)))
+        run_chunks(chain, plan, initial=initial, into=Outputs(*unless_empty(o, final)), entering=entering)
         clear_tail(cu_seqlens, o)
-    return o, final
+    return o, final, entering
 
 
 @operator
@@ -93,10 +95,10 @@ SSD_VARIABLES = "q", "k", "v", "g", "A", "dt_bias", "skip", "gate", "initial"
 SSD_SAVED = *SsdInputs._fields, "initial", "cu_seqlens"
 
 
-@ssd.backward(saving=SSD_SAVED, outputs=["o", "final"])
+@ssd.backward(saving=[*SSD_SAVED, "entering"], outputs=["o", "final"], by_products=["entering"])
 def ssd_gradients(call: Call, dy: Tensor | None, dfinal: Tensor | None) -> dict[str, Tensor]:
     upstream = upstream_of(call.v, dy, dfinal, call.options.keep_final)
-    arguments: Any = *call.values(*SSD_SAVED), *upstream, call.wants(*SSD_VARIABLES), call.options
+    arguments: Any = *from_entering(call).values(*SSD_SAVED), *upstream, call.wants(*SSD_VARIABLES), call.options
     return dict(zip(SSD_VARIABLES, ssd_backward(*arguments), strict=True))
 
 
@@ -145,6 +147,18 @@ def require_scan(inputs: SsdInputs, seq_idx: Tensor | None, initial: Tensor | No
             raise ValueError(f"seq_idx has shape {list(seq_idx.shape)}; expected {list(x.shape[:2])}, to match x")
 
 
+@operator
+def restarts_in_slice(seq_idx: Tensor, cu_seqlens: Tensor | None, group: str) -> Tensor:
+    (rank, _), lasts = rank_and_count(group), gather_ranks(seq_idx[:, -1:], group)
+    if rank == 0:
+        restarts = find_restarts(seq_idx, cu_seqlens)
+    else:
+        beginnings = None if cu_seqlens is None else cu_seqlens[1:] + 1  # the first sequence began on another rank
+        restarts = find_restarts(torch.cat([lasts[rank - 1], seq_idx], dim=1), beginnings)[:, 1:]
+    return restarts.clone(memory_format=torch.contiguous_format)
+
+
+@sliced("x", initial="initial_states", keep_final="return_final_states")
 def mamba_chunk_scan_combined(
     x: Tensor,
     dt: Tensor,
@@ -161,6 +175,8 @@ def mamba_chunk_scan_combined(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, math.inf),
     return_final_states: bool = False,
+    *,
+    process_group: Any = None,
 ) -> Any:
     """Mamba-2's scan, by chunks: for each token `S ← exp(Δ A) S + Δ x Bᵀ`, and then `y = (S C + D x) · silu(z)`.
 
@@ -184,6 +200,8 @@ def mamba_chunk_scan_combined(
         dt_softplus: Apply the softplus.
         dt_limit: The shortest step and the longest.
         return_final_states: Also return the state after each row, or each sequence of `cu_seqlens`.
+        process_group: Each of its ranks passes an equal slice of the T axis, in order. `cu_seqlens` and both states
+            describe the whole.
 
     Returns:
         The output, like `x`, or a tuple of that and the final states. Those are float32, or float64 if `x` is.
@@ -192,13 +210,17 @@ def mamba_chunk_scan_combined(
     require_integer("chunk_size", chunk_size, at_least=1)
     require_flag("dt_softplus", dt_softplus)
     require_flag("return_final_states", return_final_states)
-    options = Ssd(1.0, return_final_states, dt_softplus, *require_limits(dt_limit))
-    restarts = None if seq_idx is None else find_restarts(seq_idx, cu_seqlens)
+    options = Ssd(1.0, return_final_states, dt_softplus, *require_limits(dt_limit), group=group_of(process_group))
+    if seq_idx is not None and options.group is not None:
+        restarts: Tensor | None = restarts_in_slice(seq_idx, cu_seqlens, options.group)
+    else:
+        restarts = None if seq_idx is None else find_restarts(seq_idx, cu_seqlens)
     inputs = SsdInputs(C.to(x.dtype), B.to(x.dtype), x, dt, A, dt_bias, D, z, restarts)
-    y, final = ssd(*inputs, turned(initial_states, True), cu_seqlens, options)
+    y, final, _ = ssd(*inputs, turned(initial_states, True), cu_seqlens, options)
     return (y, returned_state(final, True, v_first=True)) if return_final_states else y
 
 
+@sliced("v")
 def chunk_simple_gla(
     q: Tensor,
     k: Tensor,
@@ -210,6 +232,7 @@ def chunk_simple_gla(
     output_final_state: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    process_group: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Linear attention, by chunks: for each token `S ← exp(g) S + k vᵀ`, and then `o = scale · qᵀS`.
 
@@ -223,6 +246,8 @@ def chunk_simple_gla(
         output_final_state: Return the state after each sequence. For an empty one, that is its initial state.
         state_v_first: Both states are `[N, H, V, K]`.
         cu_seqlens: The `[N + 1]` bounds of packed sequences. B is then 1.
+        process_group: Each of its ranks passes an equal slice of the T axis, in order. `cu_seqlens` and both states
+            describe the whole.
 
     Returns:
         The output, like `v`, and the final state or None. The state is float32, or float64 if `v` is.
@@ -232,9 +257,11 @@ def chunk_simple_gla(
         require_scalars(v, g=g)
     require_flag("output_final_state", output_final_state)
     scale, initial = default_scale(scale, q.shape[3]), turned(initial_state, state_v_first)
+    ranks = group_of(process_group)
     if k.shape[2] == v.shape[2]:
-        o, final = by_three_runs(LinearInputs(q, k, v, g), initial, cu_seqlens, Linear(scale, output_final_state))
+        options = Linear(scale, output_final_state, group=ranks)
+        o, final = by_three_runs(LinearInputs(q, k, v, g), initial, cu_seqlens, options)
     else:
         inputs = SsdInputs(q.to(v.dtype), k.to(v.dtype), v, g)
-        o, final = ssd(*inputs, initial, cu_seqlens, Ssd(scale, output_final_state))
+        o, final, _ = ssd(*inputs, initial, cu_seqlens, Ssd(scale, output_final_state, group=ranks))
     return o, returned_state(final, output_final_state, state_v_first)

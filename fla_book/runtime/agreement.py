@@ -1,0 +1,98 @@
+"""Checking that every rank of a group made the same call.
+
+A collective whose ranks bring different sizes hangs or crashes. So the ranks first swap notes of one fixed size.
+"""
+
+import itertools
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fla_book.runtime.arguments import INDICES
+from fla_book.runtime.kernel import has_data, is_traced
+from fla_book.runtime.ranks import gather_ranks
+from fla_book.runtime.registration import operator
+from fla_book.runtime.streams import without_waiting
+
+NOTE_BYTES = 2048
+
+
+class Description(NamedTuple):
+    """A call's arguments, one to a line. The sizes and then the numbers fill the text, since a trace may vary them."""
+
+    text: str
+    sizes: list[int]
+    numbers: list[float]
+    group: str
+
+
+def _describe(arguments: Mapping[str, Any], group: str) -> Description:
+    of_tensors, of_others, sizes, numbers = [], [], [], []
+    for name, value in arguments.items():
+        if isinstance(value, Tensor):
+            wants = " that wants a gradient" if torch.is_grad_enabled() and value.requires_grad else ""
+            of_tensors.append(f"{name} as a [{', '.join(['%d'] * value.ndim)}] tensor of {value.dtype}{wants}")
+            sizes += list(value.shape)
+            continue
+        for each in value if isinstance(value, tuple | list) else [value]:
+            if each is None or isinstance(each, bool | str):
+                of_others.append(f"{name}={each}".replace("%", "%%"))
+            elif isinstance(each, int | float):
+                of_others.append(f"{name}=%r")
+                numbers.append(float(each))
+            else:
+                of_others.append(f"{name} of type {type(each).__name__}")
+    return Description("\n".join(of_tensors + of_others), sizes, numbers, group)
+
+
+def _swap_notes(text: str, device: torch.device, group: str) -> list[list[str]]:
+    """Every rank's lines."""
+    note = bytearray(text.encode()[:NOTE_BYTES].ljust(NOTE_BYTES))
+    with without_waiting(device):
+        notes = gather_ranks(torch.frombuffer(note, dtype=torch.uint8).to(device), group).cpu()
+    return [each.tobytes().decode(errors="replace").rstrip().split("\n") for each in notes.numpy()]
+
+
+def _require_equal(notes: list[list[str]]) -> None:
+    for rank, note in enumerate(notes):
+        for first, other in itertools.zip_longest(notes[0], note, fillvalue="nothing more"):
+            if first != other:
+                raise ValueError(
+                    f"process_group has ranks whose calls differ: rank 0 passes {first}, and rank {rank} passes "
+                    f"{other}; expected equal slices, and otherwise the same call"
+                )
+
+
+@operator
+def compare_calls(like: Tensor, cu_seqlens: Tensor | None, description: Description) -> Tensor:
+    """Returns a copy of the bounds on the host, which is empty if there are none."""
+    is_captured = like.is_cuda and has_data(like) and torch.cuda.is_current_stream_capturing()
+    if is_captured and cu_seqlens is not None:
+        raise ValueError("cu_seqlens is given with process_group in a CUDA graph; expected at most one of the two")
+    bounds = torch.empty(0, device="cpu") if cu_seqlens is None else cu_seqlens.to("cpu", copy=True).contiguous()
+    if is_traced(like) or is_captured or not has_data(like):
+        return bounds
+    text = description.text % (*description.sizes, *description.numbers)
+    if cu_seqlens is not None:
+        text += f"\ncu_seqlens with the checksum {zlib.crc32(bounds.numpy().tobytes()):08x}"
+    _require_equal(_swap_notes(text, like.device, description.group))
+    return bounds
+
+
+# Without bounds nothing uses its result, and `torch.compile` would drop it.
+compare_calls.registered.register_effect(torch.library.EffectType.ORDERED)
+
+
+def require_same_call(name: str, arguments: Mapping[str, Any], device: torch.device, group: str) -> Tensor:
+    """Raise on every rank unless all passed the same shapes, dtypes, options and `cu_seqlens`.
+
+    It takes arguments that have not been checked. After it, a check that fails on one rank fails on all.
+    Returns `cu_seqlens` on the host, if those are fit to be read.
+    """
+    bounds = arguments["cu_seqlens"]
+    is_readable = isinstance(bounds, Tensor) and bounds.dtype in INDICES and bounds.ndim == 1
+    description = _describe({**arguments, "the function": name}, group)
+    return compare_calls(torch.empty(0, device=device), bounds if is_readable else None, description)
