@@ -360,8 +360,9 @@ def linear_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) -> di
 
 # %% tags=["ops"] module="recurrences.arguments"
 def require_scalars(v: Tensor, **scalars: Tensor) -> None:
+    B, T, H, _ = v.shape
     for name, tensor in scalars.items():
-        require_shape(name, tensor, v.shape[:3], "one number for each token and head of v", v.device)
+        require_shape(name, tensor, (B, T, H), "one number for each token and head of v", v.device)
 
 
 # %% tags=["ops"] module="recurrences.linear.backward"

@@ -114,7 +114,8 @@ def gla_chunk_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) ->
 
 # %% tags=["ops"] module="recurrences.halves"
 def require_decays(name: str, g: Tensor, k: Tensor, v: Tensor) -> None:
-    require_shape(name, g, (*v.shape[:3], k.shape[3]), "a key's width for each token and head of v", v.device)
+    B, T, H, _ = v.shape
+    require_shape(name, g, (B, T, H, k.shape[3]), "a key's width for each token and head of v", v.device)
 
 
 # %% tags=["api"] module="recurrences.linear.gla.operators"

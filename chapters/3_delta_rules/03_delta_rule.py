@@ -51,7 +51,15 @@ from fla_book.ops.recurrences.windows import (
     with_windows,
     write_tile,
 )
-from fla_book.runtime import accumulator, accumulator_dtype, architecture, contiguous, jit, next_power_of_2
+from fla_book.runtime import (
+    accumulator,
+    accumulator_dtype,
+    all_contiguous,
+    architecture,
+    contiguous,
+    jit,
+    next_power_of_2,
+)
 
 # %% [markdown]
 # ## The whole chunk
@@ -534,7 +542,7 @@ class Delta(NamedTuple):
 
 def for_kernels(inputs: DeltaInputs) -> DeltaInputs:
     q, k, v, *gates = inputs
-    return DeltaInputs._make([with_windows(q), with_windows(k), with_windows(v), *map(contiguous, gates)])
+    return DeltaInputs._make([with_windows(q), with_windows(k), with_windows(v), *all_contiguous(gates)])
 
 
 def allocate_wy(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

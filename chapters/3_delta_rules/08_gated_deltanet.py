@@ -50,7 +50,7 @@ from fla_book.runtime import (
     is_traced,
     operator,
     recorded_launches,
-    require_flag,
+    require_flags,
     require_shape,
     share_among,
     sliced,
@@ -199,8 +199,7 @@ def checked_delta(
     flags: DeltaFlags,
     group: str | None = None,
 ) -> Delta:
-    for name, flag in zip(DeltaFlags._fields, flags, strict=True):
-        require_flag(name, flag)
+    require_flags(flags)
     v_first = flags.state_v_first
     require_recurrence({"q": inputs.q, "k": inputs.k}, inputs.v, initial, cu_seqlens, grouped=True, v_first=v_first)
     require_gates(inputs, flags)

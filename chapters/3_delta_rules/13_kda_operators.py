@@ -38,8 +38,8 @@ from fla_book.ops.recurrences.delta.gates import DeltaInputs
 from fla_book.ops.recurrences.delta.kda.backward import kda_backward
 from fla_book.ops.recurrences.delta.kda.chain import kda_by_tokens, run_kda
 from fla_book.ops.recurrences.delta.kda.reference import chunk_kda_ref, kda_gate
-from fla_book.ops.recurrences.delta.kda.wy import Kda, gate_constants, kda_tensors
-from fla_book.ops.recurrences.delta.wy import group_size
+from fla_book.ops.recurrences.delta.kda.wy import Kda, kda_tensors
+from fla_book.ops.recurrences.delta.wy import NORM_EPS, group_size
 from fla_book.ops.recurrences.driver import Outputs, from_entering
 from fla_book.ops.recurrences.halves import require_decays
 from fla_book.ops.recurrences.states import (
@@ -68,7 +68,7 @@ from fla_book.runtime import (
     next_power_of_2,
     operator,
     pool_operator,
-    require_flag,
+    require_flags,
     require_number,
     require_shape,
     sliced,
@@ -175,9 +175,10 @@ def run_kda_steps(inputs: DeltaInputs, states: StepStates, cu_seqlens: Tensor | 
         BV = min(next_power_of_2(V), 4096 // BK)
         pointers = kda_tensors(inputs), states.initial, outputs, states.pool, contiguous(cu_seqlens)
         sizes = group_size(k, v), H, K, V, BK, BV
-        choices = {"V_FIRST": options.v_first, "ACC": accumulator(v.dtype)} | gate_constants(options)
+        gates = NORM_EPS if options.normalise else None, options.beta_top, options.lower_bound
+        choices = options.v_first, accumulator(v.dtype), *gates
         grid = (N * H * cdiv(V, BV),)
-        kda_recurrent_kernel[grid](*pointers, options.scale, states.given, T, *sizes, **choices, num_warps=2)
+        kda_recurrent_kernel[grid](*pointers, options.scale, states.given, T, *sizes, *choices, num_warps=2)
         clear_tail(cu_seqlens, o)
     return o
 
@@ -238,7 +239,7 @@ def require_kda_gates(inputs: Any, lower_bound: float | None, flags: KdaFlags) -
     for name, parameter in (("A_log", A_log), ("dt_bias", dt_bias)):
         if parameter is not None and not flags.use_gate_in_kernel:
             raise ValueError(f"{name} is given; expected use_gate_in_kernel=True with it")
-    H, K = g.shape[2:]
+    _, _, H, K = g.shape
     if A_log is not None:
         require_shape("A_log", A_log, (H,), "one number for each head of v", v.device, also=(1, 1, H, 1))
     if dt_bias is not None:
@@ -257,14 +258,13 @@ def checked_kda(
     group: str | None = None,
 ) -> tuple[Any, Kda]:
     """The inputs as the operators take them, and the options."""
-    for name, flag in zip(KdaFlags._fields, flags, strict=True):
-        require_flag(name, flag)
+    require_flags(flags)
     q, k, v, g, beta, A_log, dt_bias = inputs
     require_recurrence({"q": q, "k": k}, v, initial, cu_seqlens, grouped=True, v_first=flags.state_v_first)
     require_kda_gates(inputs, lower_bound, flags)
     if flags.use_gate_in_kernel and A_log is None:
         A_log = v.new_zeros(v.shape[2])
-    A_log, dt_bias = (None if each is None else each.flatten() for each in (A_log, dt_bias))
+    A_log, dt_bias = None if A_log is None else A_log.flatten(), None if dt_bias is None else dt_bias.flatten()
     is_bounded = flags.use_gate_in_kernel and lower_bound is not None
     options = Kda(
         default_scale(scale, q.shape[3]),

@@ -469,7 +469,7 @@ def checked_recurrent(
     require_recurrence(keys, v, initial_state, cu_seqlens, v_first=v_first)
     require_flag("reverse", asked.reverse)
     require_flag("output_final_state", asked.keep_final)
-    return asked._replace(scale=default_scale(asked.scale, next(iter(keys.values())).shape[3]))
+    return Recurrent(default_scale(asked.scale, keys["k"].shape[3]), *asked[1:])
 
 
 # %% [markdown]

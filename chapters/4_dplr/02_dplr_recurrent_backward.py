@@ -16,7 +16,6 @@
 # rest again, which is called *gradient checkpointing*, or *recomputation*.
 
 # %%
-import functools
 import math
 from typing import Any
 
@@ -441,7 +440,11 @@ def recur(
     if has_pool(pool, indices, initial):
         require_state_pool(pool, indices, keys["k"], v, cu_seqlens, v_first)
         return dplr_in_pool([*keys.values(), v], pool, indices, cu_seqlens, options._replace(v_first=v_first)), None
-    recurrence = functools.partial(dplr_recurrent, cu_seqlens=cu_seqlens, options=options)
+
+    def recurrence(*tensors: Any) -> Any:
+        arguments: Any = *tensors, cu_seqlens, options
+        return dplr_recurrent(*arguments)
+
     o, final = by_narrow_heads(recurrence, list(keys.values()), v, turned(initial, v_first))
     return o, returned_state(final, options.keep_final, v_first)
 

@@ -23,7 +23,7 @@ class StandIn(dist.ProcessGroup):
     """It has the two collectives that the operators use. `sent` lists how many bytes this rank brought to each."""
 
     def __init__(self, rank: int, count: int, swap: Swap) -> None:
-        super().__init__(rank, count)  # type: ignore[call-overload]
+        super().__init__(rank, count)
         self.label, self.swap, self.sent = f"fla_book stand-in {next(_serial_numbers)}", swap, list[int]()
 
     @property
@@ -34,12 +34,13 @@ class StandIn(dist.ProcessGroup):
         self.sent.append(tensor.nbytes)
         return self.swap(self.rank(), tensor)
 
-    def all_gather_single(self, output: Tensor, own: Tensor, *options: Any) -> Any:  # type: ignore[override]
+    def all_gather_single(self, output: Tensor, own: Tensor, *options: Any) -> Any:
         output.view(self.size(), *own.shape).copy_(self._everyones(own))
 
-    _allgather_base = all_gather_single  # its name in torch 2.11
+    # Its name in torch 2.11.
+    _allgather_base = all_gather_single  # type: ignore[assignment]
 
-    def allreduce(self, tensors: Any, *options: Any) -> Any:  # type: ignore[override]
+    def allreduce(self, tensors: Any, *options: Any) -> Any:
         tensors[0].copy_(self._everyones(tensors[0]).sum(0))
 
 

@@ -20,14 +20,7 @@ def _one_of(options: Collection[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def require_tensor(
-    name: str,
-    value: object,
-    *layouts: str,
-    dtypes: Sequence[torch.dtype] = FLOATS,
-    device: torch.device | None = None,
-) -> None:
-    """`layouts` are the accepted shapes, such as "B T H", "B S ..." or "... D". With none, any shape will do."""
+def _require_plain_type(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is of type {type(value).__name__}; expected a tensor")
     if type(value).__name__ == "DTensor":
@@ -35,6 +28,18 @@ def require_tensor(
             f"{name} is a DTensor; expected a plain tensor. Under fully_shard, make this call inside the forward of "
             "the sharded module that owns it. For a tensor-parallel shard, pass its to_local()"
         )
+
+
+def require_tensor(
+    name: str,
+    value: Any,
+    *layouts: str,
+    dtypes: Sequence[torch.dtype] = FLOATS,
+    device: torch.device | None = None,
+) -> None:
+    """`layouts` are the accepted shapes, such as "B T H", "B S ..." or "... D". With none, any shape will do."""
+    if type(value) is not Tensor:
+        _require_plain_type(name, value)
     if value.is_nested or value.layout != torch.strided:
         raise TypeError(f"{name} is a sparse or nested tensor; expected a dense one")
     if value.dtype not in dtypes:
@@ -42,8 +47,8 @@ def require_tensor(
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}; expected {device}, like the other tensors")
     for layout in layouts:
-        axes = layout.split()
-        if value.ndim >= len(axes) - 1 if "..." in axes else value.ndim == len(axes):
+        spaces = layout.count(" ")
+        if value.ndim >= spaces if "..." in layout else value.ndim == spaces + 1:
             return
     if layouts:
         expected = " or ".join(f"[{layout.replace(' ', ', ')}]" for layout in layouts)
@@ -54,6 +59,10 @@ def require_shape(
     name: str, value: Any, shape: Sequence[int], reason: str, device: torch.device, also: Sequence[int] | None = None
 ) -> None:
     """A floating tensor of exactly this shape, or of the shape `also`. `reason` ends the message, as in "like x"."""
+    # A step of decoding makes many of these checks, so the usual case is settled with no further call.
+    is_dense = type(value) is Tensor and not value.is_nested and value.layout == torch.strided
+    if is_dense and value.shape == shape and value.dtype in FLOATS and value.device == device:
+        return
     require_tensor(name, value, device=device)
     if value.shape != tuple(also if also is not None and value.ndim == len(also) else shape):
         expected = f"{list(shape)}" if also is None else f"{list(shape)} or {list(also)}"
@@ -68,6 +77,14 @@ def require_choice(name: str, value: object, options: Collection[object]) -> Non
 def require_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; expected True or False")
+
+
+def require_flags(flags: Any) -> None:
+    """A `NamedTuple` of flags, whose fields have the arguments' names."""
+    for flag in flags:
+        if flag is not True and flag is not False:
+            for name, value in flags._asdict().items():
+                require_flag(name, value)
 
 
 def _is_known(condition: bool) -> bool:

@@ -21,7 +21,7 @@ def cdiv(size: int, tile: int) -> int:
 
 def next_power_of_2(size: int) -> int:
     """For a tile's side. When `torch.compile` traces, nothing is launched, and looking at a size would fix it."""
-    return 1 if isinstance(size, torch.SymInt) else 1 << max(size - 1, 0).bit_length()
+    return 1 if isinstance(size, torch.SymInt) or size < 1 else 1 << (size - 1).bit_length()
 
 
 def accumulator(*dtypes: torch.dtype) -> tl.dtype:
@@ -59,8 +59,8 @@ def architecture(tensor: torch.Tensor) -> str:
 
 def allocate(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None) -> torch.Tensor:
     """Room for an optional result. A dtype of None gives an empty tensor, as an operator cannot return None."""
-    # torch takes twice as long over a `torch.Size` as over a plain tuple.
-    return like.new_empty(0) if dtype is None else like.new_empty(tuple(shape), dtype=dtype)
+    # torch is quickest over a plain tuple that is passed by name.
+    return like.new_empty(0) if dtype is None else like.new_empty(size=tuple(shape), dtype=dtype)
 
 
 def allocate_gradients(tensors: Sequence[Any], wanted: Sequence[bool]) -> list[torch.Tensor]:
@@ -85,4 +85,4 @@ def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def all_contiguous(tensors: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
-    return tuple(map(contiguous, tensors))
+    return tuple([None if each is None else each.contiguous() for each in tensors])

@@ -1,9 +1,13 @@
 """Questions about how PyTorch is running a call: plainly, under a tracer, or under a `torch.func` transform."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from fla_book.runtime.torch_private import count_dispatch_modes, has_saved_tensors_hooks, is_transformed
+
+PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 
 def is_observed() -> bool:
@@ -11,20 +15,21 @@ def is_observed() -> bool:
     return bool(torch.compiler.is_compiling() or count_dispatch_modes() or torch.jit.is_tracing())
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its memory simply holds its values, so that a kernel can read them with no help from the dispatcher."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter):
-        return False
+def are_plain(tensors: Iterable[Tensor]) -> bool:
+    """Whether memory simply holds their values, so that a kernel can read them with no help from the dispatcher."""
     try:
-        tensor.data_ptr()
+        for tensor in tensors:
+            if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
+                return False
+            tensor.data_ptr()
     except RuntimeError:  # it has no storage, like a gradient under `is_grads_batched`
         return False
-    return not tensor.is_neg()
+    return True
 
 
 def is_eager(*tensors: Tensor) -> bool:
     """Whether a kernel may be launched on these tensors directly, outside any `operator`."""
-    return not (is_observed() or is_transformed()) and all(map(is_plain, tensors))
+    return not (is_observed() or is_transformed()) and are_plain(tensors)
 
 
 def hides_overwriting() -> bool:

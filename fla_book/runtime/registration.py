@@ -1,5 +1,6 @@
 """`operator`: makes a function that launches kernels known to autograd and `torch.compile`."""
 
+import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fla_book.runtime.autograd import Eager, FirstDerivativeOnly, Transformed
-from fla_book.runtime.modes import is_observed, is_plain, is_variable
+from fla_book.runtime.modes import are_plain, is_observed, is_variable
 from fla_book.runtime.signatures import FlatSignature
 from fla_book.runtime.torch_private import is_forward_mode_on, is_transformed
 from fla_book.runtime.tracebacks import show_briefly
@@ -75,18 +76,20 @@ class Operator(Registered, Generic[Parameters, Result]):
         self.by_products: Sequence[str] = ()
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        inputs = self.signature.flattened(args, kwargs)
-        tensors = [value for value in inputs if isinstance(value, Tensor)]
+        values = (*args, *kwargs.values()) if kwargs else args
+        tensors = [value for value in values if value is not None and isinstance(value, Tensor)]
         self.refuse_tangents(tensors)
         if is_observed():
-            return self.registered(*inputs)
-        if is_transformed():
-            return Transformed.apply(self, *inputs)
-        if not all(map(is_plain, tensors)):
-            return self.registered(*inputs)
-        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
-            return Eager.apply(self, *inputs)
-        return self.forward(*args, **kwargs)
+            call: Callable[..., Any] = self.registered
+        elif is_transformed():
+            call = functools.partial(Transformed.apply, self)
+        elif not are_plain(tensors):
+            call = self.registered
+        elif torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            call = functools.partial(Eager.apply, self)
+        else:
+            return self.forward(*args, **kwargs)
+        return call(*self.signature.flattened(args, kwargs))
 
     def backward(
         self, *, saving: Saving = (), outputs: Sequence[str] = (), by_products: Sequence[str] = ()

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import multiprocessing
 import os
 
 import pytest
@@ -97,4 +98,9 @@ def one_of_four(rank, store):
 
 
 def test_four_ranks(tmp_path):
-    torch.multiprocessing.spawn(one_of_four, (tmp_path / "store",), nprocs=4)
+    # Most of the time goes on imports, which a fork server makes only once. CUDA does not survive a fork.
+    multiprocessing.set_forkserver_preload(
+        ["torch._dynamo", "torch.distributed.fsdp", "fla_book.checks.scaling.context"]
+    )
+    method = "spawn" if torch.cuda.is_available() else "forkserver"
+    torch.multiprocessing.start_processes(one_of_four, (tmp_path / "store",), nprocs=4, start_method=method)

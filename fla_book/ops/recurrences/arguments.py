@@ -24,23 +24,26 @@ def require_recurrence(
     """If `grouped`, several heads of v may share one of the keys, as later chapters allow."""
     (query, q), *others = keys.items()
     require_heads(query, q, "B T H K")
-    require_sequences(query, q, cu_seqlens)
+    if cu_seqlens is not None:
+        require_sequences(query, q, cu_seqlens)
+    shape, device = q.shape, q.device
     for name, tensor in others:
-        require_shape(name, tensor, q.shape, f"like {query}", q.device)
-    require_tensor("v", v, "B T H V", device=q.device)
-    (B, T, H, K), V = q.shape, v.shape[3]
-    if grouped and H > 0 and v.shape[2] > 0:
-        if v.shape[2] % H:
-            raise ValueError(f"v has {v.shape[2]} heads; expected a multiple of {query}'s {H}")
-        H = v.shape[2]
-    require_shape("v", v, (B, T, H, V), f"to match {query}", q.device)
+        require_shape(name, tensor, shape, f"like {query}", device)
+    require_tensor("v", v, "B T H V", device=device)
+    (B, T, H, K), (_, _, heads, V) = shape, v.shape
+    if grouped and H > 0 and heads > 0:
+        if heads % H:
+            raise ValueError(f"v has {heads} heads; expected a multiple of {query}'s {H}")
+        H = heads
+    require_shape("v", v, (B, T, H, V), f"to match {query}", device)
     require_flag("state_v_first", v_first)
     if initial_state is not None:
         N = count_sequences(q, cu_seqlens)
-        shape, layout = ((N, H, V, K), "which is [N, H, V, K]") if v_first else ((N, H, K, V), "which is [N, H, K, V]")
-        require_shape("initial_state", initial_state, shape, layout, q.device)
+        sizes, layout = ((N, H, V, K), "which is [N, H, V, K]") if v_first else ((N, H, K, V), "which is [N, H, K, V]")
+        require_shape("initial_state", initial_state, sizes, layout, device)
 
 
 def require_scalars(v: Tensor, **scalars: Tensor) -> None:
+    B, T, H, _ = v.shape
     for name, tensor in scalars.items():
-        require_shape(name, tensor, v.shape[:3], "one number for each token and head of v", v.device)
+        require_shape(name, tensor, (B, T, H), "one number for each token and head of v", v.device)

@@ -135,4 +135,5 @@ def halves_backward_constants(k: Tensor, v: Tensor) -> dict[str, Any]:
 
 
 def require_decays(name: str, g: Tensor, k: Tensor, v: Tensor) -> None:
-    require_shape(name, g, (*v.shape[:3], k.shape[3]), "a key's width for each token and head of v", v.device)
+    B, T, H, _ = v.shape
+    require_shape(name, g, (B, T, H, k.shape[3]), "a key's width for each token and head of v", v.device)

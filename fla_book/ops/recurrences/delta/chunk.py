@@ -16,7 +16,7 @@ from fla_book.ops.recurrences.driver import Outputs, from_entering, run_chunks
 from fla_book.ops.recurrences.states import turned, upstream_of
 from fla_book.ops.recurrences.windows import with_windows
 from fla_book.runtime import Call, allocate_gradients, by_narrow_heads, count_parts, group_of, in_dtype_of, is_traced
-from fla_book.runtime import operator, require_flag, require_shape, share_among, sliced, unless_empty
+from fla_book.runtime import operator, require_flags, require_shape, share_among, sliced, unless_empty
 
 
 @operator
@@ -132,8 +132,7 @@ def checked_delta(
     flags: DeltaFlags,
     group: str | None = None,
 ) -> Delta:
-    for name, flag in zip(DeltaFlags._fields, flags, strict=True):
-        require_flag(name, flag)
+    require_flags(flags)
     v_first = flags.state_v_first
     require_recurrence({"q": inputs.q, "k": inputs.k}, inputs.v, initial, cu_seqlens, grouped=True, v_first=v_first)
     require_gates(inputs, flags)

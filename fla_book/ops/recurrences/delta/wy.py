@@ -18,7 +18,8 @@ from fla_book.ops.recurrences.triangular.conditioning import REFLECTING, keeps_i
 from fla_book.ops.recurrences.triangular.inverse import invert, invert_by_blocks
 from fla_book.ops.recurrences.windows import Span, open_window, own_span, read_tile, token_stride, with_windows
 from fla_book.ops.recurrences.windows import write_tile
-from fla_book.runtime import accumulator, accumulator_dtype, architecture, cdiv, contiguous, jit, next_power_of_2
+from fla_book.runtime import accumulator, accumulator_dtype, all_contiguous, architecture, cdiv, contiguous, jit
+from fla_book.runtime import next_power_of_2
 from fla_book.runtime.stand_ins import tl
 
 
@@ -118,7 +119,7 @@ class Delta(NamedTuple):
 
 def for_kernels(inputs: DeltaInputs) -> DeltaInputs:
     q, k, v, *gates = inputs
-    return DeltaInputs._make([with_windows(q), with_windows(k), with_windows(v), *map(contiguous, gates)])
+    return DeltaInputs._make([with_windows(q), with_windows(k), with_windows(v), *all_contiguous(gates)])
 
 
 def allocate_wy(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

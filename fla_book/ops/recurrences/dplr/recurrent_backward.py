@@ -1,7 +1,6 @@
 # Extracted from chapters/4_dplr/02_dplr_recurrent_backward.py. Edit there, and run `fla-book extract`.
 """The DPLR rule's backward pass token by token, and its recurrent operators."""
 
-import functools
 import math
 from typing import Any
 
@@ -231,7 +230,11 @@ def recur(
     if has_pool(pool, indices, initial):
         require_state_pool(pool, indices, keys["k"], v, cu_seqlens, v_first)
         return dplr_in_pool([*keys.values(), v], pool, indices, cu_seqlens, options._replace(v_first=v_first)), None
-    recurrence = functools.partial(dplr_recurrent, cu_seqlens=cu_seqlens, options=options)
+
+    def recurrence(*tensors: Any) -> Any:
+        arguments: Any = *tensors, cu_seqlens, options
+        return dplr_recurrent(*arguments)
+
     o, final = by_narrow_heads(recurrence, list(keys.values()), v, turned(initial, v_first))
     return o, returned_state(final, options.keep_final, v_first)
 

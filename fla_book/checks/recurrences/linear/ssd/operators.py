@@ -64,7 +64,8 @@ def mamba2_takes_any_decay(A: float, odd_step: float) -> None:
 
 @lab.check()
 def a_step_on_its_limit_has_a_gradient() -> None:
-    inputs = mamba_inputs((1, 40, 2, 5, 1, 7)) | {"dt_softplus": False, "dt_bias": None, "dt_limit": (0, 1)}
+    inputs = mamba_inputs((1, 40, 2, 5, 1, 7))
+    inputs |= {"dt_softplus": False, "dt_bias": None, "dt_limit": (0, 1)}
     inputs["dt"].fill_(1)[:, ::2] = 0
     assert_gradients_match(mamba_chunk_scan_combined, mamba_chunk_scan_combined_ref, inputs)
 
