@@ -189,14 +189,14 @@ def load_token(
     TIED: tl.constexpr,
     ACC: tl.constexpr,
 ) -> Token:
-    """`p` is a column, and `n` a row. The head's state is contiguous, and begins at `state_at`."""
+    """`p` is a column, and `n` a row. The head's state is contiguous, and begins at `state_at`, or −1 for none."""
     b, h, is_row, inside = head // H, head % H, p < P, (p < P) & (n < N)
     if TIED:
         A = load_strided(token.A, strides.A, (h, p), is_row, ACC)
     else:
         A = load_strided(token.A, strides.A, (h, p, n), inside, ACC)
     return Token(
-        load(token.state, state_at + p * N + n, inside, ACC),
+        load(token.state, state_at + p * N + n, inside & (state_at >= 0), ACC),
         load_strided(token.x, strides.x, (b, h, p), is_row, ACC),
         load_strided(token.dt, strides.dt, (b, h, p), is_row, ACC),
         A,
@@ -246,15 +246,13 @@ def ssm_step_kernel(
     state_at = head * P * N
     if pool is not None:
         row = pool_row(pool, head // H)
-        if row < 0:
-            tl.store(y_ptr + head * P + p, 0, mask=p < P)
-            return
-        state_at = row * pool.stride + head % H * P * N
+        state_at = tl.where(row < 0, -1, row * pool.stride + head % H * P * N)
     now = load_token(token, strides, head, state_at, p, n, H, GROUP, P, N, TIED, ACC)
     _, _, S, o = take_step(now, n < N, SOFTPLUS)
     tl.debug_barrier()
-    tl.store(next_ptr + state_at + p * N + n, S, mask=(p < P) & (n < N))
-    tl.store(y_ptr + head * P + p, o if token.z is None else o * now.z * tl.sigmoid(now.z), mask=p < P)
+    tl.store(next_ptr + state_at + p * N + n, S, mask=(p < P) & (n < N) & (state_at >= 0))
+    y = o if token.z is None else o * now.z * tl.sigmoid(now.z)
+    tl.store(y_ptr + head * P + p, tl.where(state_at >= 0, y, 0), mask=p < P)
 
 
 def step_rows(state: Tensor) -> int:

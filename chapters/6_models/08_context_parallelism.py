@@ -467,7 +467,9 @@ def own_work_of_a_rank() -> dict[str, Any]:
     for name, make in slice_workloads().items():
         function, inputs = make()
         timed[name] = {passes: time_own_work(function, inputs, passes == "f+b") for passes in ("forward", "f+b")}
-    return {"operators": [each.__name__ for each, _, _ in OPERATORS.values()], "ms": timed}
+    # Naming the operators ties the record to their code, so that it shows when they have changed.
+    named = chunk_simple_gla, mamba_chunk_scan_combined, chunk_gla, chunk_kda, chunk_rwkv7, causal_conv1d
+    return {"operators": [each.__name__ for each in (chunk_gated_delta_rule, *named)], "ms": timed}
 
 
 # %%

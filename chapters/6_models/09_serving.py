@@ -480,15 +480,17 @@ def one_token_times(name: str) -> dict[str, float]:
 # %% tags=["checks"] module="scaling.serving"
 @lab.experiment("The host's time for one token")
 def one_token_host_times() -> dict[str, Any]:
-    return {name: one_token_times(name) for name in POOLED}
+    # Naming the operators ties the record to their code, so that it shows when they have changed.
+    rules = fused_recurrent_simple_gla, fused_recurrent_gla, fused_recurrent_gated_delta_rule, fused_recurrent_kda
+    operators = [each.__name__ for each in (*rules, fused_mul_recurrent_rwkv7, causal_conv1d)]
+    return {"operators": operators, "microseconds": {name: one_token_times(name) for name in POOLED}}
 
 
 # %%
 def host_table(found):
-    columns = "fla_book", "in a pool", "fla"
-    rows = [
-        (name, *(f"{times[each]:.0f}" if each in times else "" for each in columns)) for name, times in found.items()
-    ]
+    columns, rows = ("fla_book", "in a pool", "fla"), []
+    for name, times in found["microseconds"].items():
+        rows.append((name, *(f"{times[each]:.0f}" if each in times else "" for each in columns)))
     return Markdown(table(("µs for a call", *columns), rows))
 
 

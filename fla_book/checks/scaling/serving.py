@@ -273,4 +273,7 @@ def one_token_times(name: str) -> dict[str, float]:
 
 @lab.experiment("The host's time for one token")
 def one_token_host_times() -> dict[str, Any]:
-    return {name: one_token_times(name) for name in POOLED}
+    # Naming the operators ties the record to their code, so that it shows when they have changed.
+    rules = fused_recurrent_simple_gla, fused_recurrent_gla, fused_recurrent_gated_delta_rule, fused_recurrent_kda
+    operators = [each.__name__ for each in (*rules, fused_mul_recurrent_rwkv7, causal_conv1d)]
+    return {"operators": operators, "microseconds": {name: one_token_times(name) for name in POOLED}}
