@@ -197,8 +197,9 @@ def pool_row(pool: Pool, n: tl.tensor) -> tl.tensor:
 def clear_rows(
     ptr: tl.tensor, at: tl.tensor, inside: tl.tensor, first: tl.tensor, stop: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    for token in range(first, stop):
-        store_if_wanted(ptr, tl.cast(token, tl.int64) * WIDTH + at, 0, inside)
+    if ptr is not None:
+        for token in range(first, stop):
+            tl.store(ptr + tl.cast(token, tl.int64) * WIDTH + at, 0, mask=inside)
 
 
 def require_pool(

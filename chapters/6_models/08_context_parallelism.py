@@ -273,13 +273,19 @@ with lab.rejected(ValueError):
 # %% [markdown]
 # ## Checks
 #
-# One check serves the [token shift](../5_layers_and_losses/10_token_shift.py), the convolution and every rule:
-# [linear attention](../2_linear_attention/03_states.py) and
-# [Mamba-2](../2_linear_attention/15_mamba2_operators.py) with [its reference](../2_linear_attention/12_mamba2.py),
-# [GLA](../2_linear_attention/10_gla_operators.py) with [its](../2_linear_attention/08_gla.py),
-# [KDA](../3_delta_rules/13_kda_operators.py) with [its](../3_delta_rules/10_kda.py), and
-# [RWKV-7](../4_dplr/07_chunk_rwkv7.py). It compares the outputs, the final states and every gradient with those of the
-# whole. Rank 0's loss ignores the final states, and the others share them.
+# One check serves every operator that takes a group. Their functions and references come from these chapters.
+#
+# | Operator | Function | Reference |
+# |---|---|---|
+# | Linear attention | [2.15](../2_linear_attention/15_mamba2_operators.py) | [2.3](../2_linear_attention/03_states.py) |
+# | Mamba-2 | The same | [2.12](../2_linear_attention/12_mamba2.py) |
+# | GLA | [2.10](../2_linear_attention/10_gla_operators.py) | [2.8](../2_linear_attention/08_gla.py) |
+# | KDA | [3.13](../3_delta_rules/13_kda_operators.py) | [3.10](../3_delta_rules/10_kda.py) |
+# | RWKV-7 | [4.7](../4_dplr/07_chunk_rwkv7.py) | [4.5](../4_dplr/05_dplr_rule.py) |
+# | Token shift | [5.10](../5_layers_and_losses/10_token_shift.py) | The same |
+#
+# The check compares the outputs, the final states and every gradient with those of the whole. Rank 0's loss ignores the
+# final states, and the others share them.
 
 
 # %% fold="Each operator, with its reference and its inputs" tags=["checks"] module="scaling.context"

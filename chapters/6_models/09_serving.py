@@ -190,7 +190,7 @@ def spread_out(states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Some memory, a pool within it, and the rows of the pool that hold these states."""
     N, *row = states.shape
     memory = lab.randn(N + 2, 2, *row, dtype=states.dtype)
-    indices = torch.arange(N + 1, 1, -1, device=states.device, dtype=torch.int32)
+    indices = torch.arange(N, 0, -1, device=states.device, dtype=torch.int32)
     memory[indices, 1] = states
     return memory, memory[:, 1], indices
 
@@ -205,11 +205,11 @@ def assert_pool_matches(function: Any, reference: Any, inputs: dict[str, Any], p
     pooled = {"initial_state": None, "state_pool": pool, "state_indices": indices.where(is_real, padding)}
     with poisoned_allocations():
         o, final = function(**inputs | pooled)
-    assert final is None
-    lab.assert_close(o, exact_o, dtype=o.dtype, name="the output")
-    lab.assert_close(pool[indices[is_real]], exact_final[is_real], dtype=pool.dtype, name="the states")
     before[indices[is_real], 1] = pool[indices[is_real]]
-    assert torch.equal(memory, before)
+    assert torch.equal(memory, before), "memory outside the sequences' own rows was changed"
+    lab.assert_close(pool[indices[is_real]], exact_final[is_real], dtype=pool.dtype, name="the states")
+    lab.assert_close(o, exact_o, dtype=o.dtype, name="the output")
+    assert final is None
 
 
 # %% [markdown]
@@ -520,7 +520,7 @@ def copies_rows(kernel):
     expected[[1, 4]] = memory[3].clone()
     sources, targets = torch.tensor([[2, -1, 2, 7, 5], [0, 1, 3, 4, 7]], device=lab.DEVICE)
     kernel[(5, 3)](memory[1:8], sources, targets, 7, 20, BM=8)
-    lab.assert_close(memory, expected, name="the pool, with a row on each side")
+    lab.assert_close(memory, expected, name="memory")
 
 
 # %% tags=["exercise"]

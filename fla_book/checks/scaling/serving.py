@@ -58,7 +58,7 @@ def spread_out(states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Some memory, a pool within it, and the rows of the pool that hold these states."""
     N, *row = states.shape
     memory = lab.randn(N + 2, 2, *row, dtype=states.dtype)
-    indices = torch.arange(N + 1, 1, -1, device=states.device, dtype=torch.int32)
+    indices = torch.arange(N, 0, -1, device=states.device, dtype=torch.int32)
     memory[indices, 1] = states
     return memory, memory[:, 1], indices
 
@@ -73,11 +73,11 @@ def assert_pool_matches(function: Any, reference: Any, inputs: dict[str, Any], p
     pooled = {"initial_state": None, "state_pool": pool, "state_indices": indices.where(is_real, padding)}
     with poisoned_allocations():
         o, final = function(**inputs | pooled)
-    assert final is None
-    lab.assert_close(o, exact_o, dtype=o.dtype, name="the output")
-    lab.assert_close(pool[indices[is_real]], exact_final[is_real], dtype=pool.dtype, name="the states")
     before[indices[is_real], 1] = pool[indices[is_real]]
-    assert torch.equal(memory, before)
+    assert torch.equal(memory, before), "memory outside the sequences' own rows was changed"
+    lab.assert_close(pool[indices[is_real]], exact_final[is_real], dtype=pool.dtype, name="the states")
+    lab.assert_close(o, exact_o, dtype=o.dtype, name="the output")
+    assert final is None
 
 
 RECURRENT = list(POOLED)[:5]

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fla_book.ops.common.memory import store_if_wanted
 from fla_book.runtime import INDICES, check_indices, jit, require_tensor
 from fla_book.runtime.stand_ins import tl
 
@@ -32,8 +31,9 @@ def pool_row(pool: Pool, n: tl.tensor) -> tl.tensor:
 def clear_rows(
     ptr: tl.tensor, at: tl.tensor, inside: tl.tensor, first: tl.tensor, stop: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    for token in range(first, stop):
-        store_if_wanted(ptr, tl.cast(token, tl.int64) * WIDTH + at, 0, inside)
+    if ptr is not None:
+        for token in range(first, stop):
+            tl.store(ptr + tl.cast(token, tl.int64) * WIDTH + at, 0, mask=inside)
 
 
 def require_pool(
