@@ -168,8 +168,8 @@ lab.assert_close(final, expected_final)
 # - **No other launch.** It takes the chunked form's gates, groups and strides. A program has all of $q$ and $k$, so it
 #   normalises them itself, unless `EPS` is `None`.
 # - **A transposed state** is read as it lies, since a copy would triple the cost of a step.
-# - **A pool.** A server's states can be [updated where they
-#   lie](../2_linear_attention/10_gla_operators.py#Where-the-states-are).
+# - **A pool.** A server's states can be
+#   [updated where they lie](../2_linear_attention/10_gla_operators.py#Where-the-states-are).
 
 
 # %% tags=["ops"] module="recurrences.delta.recurrent"

@@ -317,7 +317,7 @@ def place_at(
 # The kernel can also write $u$, and a copy of the state every $C$ steps. Those are for the next chapter, and cost
 # nothing while their pointers are `None`. The same holds for
 # [a server's `pool`](../2_linear_attention/10_gla_operators.py#Where-the-states-are). Notice that `next_v` is
-# loaded a step early.
+# loaded a step early. `V_FIRST` reads a pool's states in the other layout.
 
 
 # %% tags=["ops"] module="recurrences.dplr.recurrent"

@@ -452,8 +452,8 @@ def recur(
 # %% [markdown]
 # The three public functions have fla's names, arguments and defaults, with two exceptions. They take `state_v_first`
 # and [a pool](../2_linear_attention/10_gla_operators.py#Where-the-states-are), as all our recurrent functions do.
-# And every function that is named after RWKV-7 defaults to a scale of 1, so that a model can
-# read its prompt with one, and go on with another. Values of more than 256 features are cut into narrower heads by
+# And every function that is named after RWKV-7 defaults to a scale of 1, so that a model can read its prompt with one,
+# and go on with another. Values of more than 256 features are cut into narrower heads by
 # [`by_narrow_heads`](../2_linear_attention/07_linear_attention_backward.py).
 
 

@@ -378,10 +378,12 @@ def conv_gradients(call: Call, dy: Tensor | None, dfinal: Tensor | None) -> dict
 # %% [markdown]
 # ## The function and the module
 #
-# The windows live in registers, so we put a limit on the width. It is twice what models use. In place of
-# an initial state, the function takes [a server's
-# pool](../2_linear_attention/10_gla_operators.py#Where-the-states-are). With a `process_group`, each rank holds [a
-# slice of the tokens](../6_models/08_context_parallelism.py), and `with_halo` fetches the last few of the rank before.
+# The windows live in registers, so we put a limit on the width. It is twice what models use.
+#
+# In place of an initial state, the function takes
+# [a server's pool](../2_linear_attention/10_gla_operators.py#Where-the-states-are). With a `process_group`, each rank
+# holds [a slice of the tokens](../6_models/08_context_parallelism.py), and `with_halo` fetches the last few of the rank
+# before.
 
 
 # %% tags=["ops"] module="layers.causal_conv"

@@ -273,16 +273,14 @@ with lab.rejected(ValueError):
 # %% [markdown]
 # ## Checks
 #
-# One check serves every operator that takes a group. Their functions and references come from these chapters.
+# One check serves every operator that takes a group. Beside the gated delta rule and the convolution, these are:
 #
-# | Operator | Function | Reference |
-# |---|---|---|
-# | Linear attention | [2.15](../2_linear_attention/15_mamba2_operators.py) | [2.3](../2_linear_attention/03_states.py) |
-# | Mamba-2 | The same | [2.12](../2_linear_attention/12_mamba2.py) |
-# | GLA | [2.10](../2_linear_attention/10_gla_operators.py) | [2.8](../2_linear_attention/08_gla.py) |
-# | KDA | [3.13](../3_delta_rules/13_kda_operators.py) | [3.10](../3_delta_rules/10_kda.py) |
-# | RWKV-7 | [4.7](../4_dplr/07_chunk_rwkv7.py) | [4.5](../4_dplr/05_dplr_rule.py) |
-# | Token shift | [5.10](../5_layers_and_losses/10_token_shift.py) | The same |
+# - [linear attention](../2_linear_attention/03_states.py) and [Mamba-2](../2_linear_attention/12_mamba2.py), through
+#   [their operators](../2_linear_attention/15_mamba2_operators.py);
+# - [GLA](../2_linear_attention/08_gla.py), through [`chunk_gla`](../2_linear_attention/10_gla_operators.py);
+# - [KDA](../3_delta_rules/10_kda.py), through [`chunk_kda`](../3_delta_rules/13_kda_operators.py);
+# - [the DPLR rule](../4_dplr/05_dplr_rule.py), through [`chunk_rwkv7`](../4_dplr/07_chunk_rwkv7.py);
+# - [the token shift](../5_layers_and_losses/10_token_shift.py).
 #
 # The check compares the outputs, the final states and every gradient with those of the whole. Rank 0's loss ignores the
 # final states, and the others share them.
@@ -523,8 +521,8 @@ lab.show_findings(own_work_of_a_rank, efficiency_table)
 
 # %% [markdown]
 # The model leaves out the latency of each collective, links that fall short of their published speed, and ranks that
-# wait for a slower one. All of those make it too hopeful. But it is for the rule alone. The rest of a layer takes
-# longer than the rule does and sends nothing, so a whole model would lose a smaller share.
+# wait for a slower one. All of those make it too hopeful. But it is for the rule alone. The projections and the MLP
+# send nothing, so a whole layer would lose a smaller share.
 #
 # ## Your turn
 #
