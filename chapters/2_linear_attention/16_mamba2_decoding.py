@@ -628,6 +628,7 @@ lab.show(mamba2_decoding_speed)
 @lab.exercise(hint="A step size scales a row of A. The last program's tile overhangs.")
 def first_mamba_step(kernel):
     token, y = first_mamba_inputs(1, 20, 16, FP32) | {"z": None}, lab.unwritten(1, 20)
+    token["A"].clamp_(min=-9)  # a step of zero would make NaN of −inf, which is not this exercise's subject
     expected_y, expected_state = lab.on_a_copy(selective_state_update_ref, "state")(**token)
     kernel[(3,)](*(token[name] for name in ("state", "x", "dt", "A", "B", "C")), y, 20)
     lab.assert_close(y, expected_y, name="y")
