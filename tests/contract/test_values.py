@@ -29,7 +29,7 @@ def test_every_public_function_is_in_the_suite():
     enrolled = {
         inspect.unwrap(function) for each in everything(Example) for function in (each.operator, each.reference)
     }
-    assert {getattr(_public, name) for name in _public.__all__ if name.islower()} == enrolled
+    assert {inspect.unwrap(getattr(_public, name)) for name in _public.__all__ if name.islower()} == enrolled
 
 
 def test_kernels_run_forward_and_backward(example):
