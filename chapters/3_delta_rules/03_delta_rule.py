@@ -51,7 +51,15 @@ from fla_book.ops.recurrences.windows import (
     with_windows,
     write_tile,
 )
-from fla_book.runtime import accumulator, accumulator_dtype, architecture, contiguous, jit, next_power_of_2
+from fla_book.runtime import (
+    accumulator,
+    accumulator_dtype,
+    all_contiguous,
+    architecture,
+    contiguous,
+    jit,
+    next_power_of_2,
+)
 
 # %% [markdown]
 # ## The whole chunk
@@ -529,11 +537,12 @@ class Delta(NamedTuple):
     beta_top: int = 0  # β is this multiple of its logit's sigmoid. With 0 it is given as it is.
     v_first: bool = False
     segment: int | None = None
+    group: str | None = None
 
 
 def for_kernels(inputs: DeltaInputs) -> DeltaInputs:
     q, k, v, *gates = inputs
-    return DeltaInputs._make([with_windows(q), with_windows(k), with_windows(v), *map(contiguous, gates)])
+    return DeltaInputs._make([with_windows(q), with_windows(k), with_windows(v), *all_contiguous(gates)])
 
 
 def allocate_wy(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -119,7 +119,7 @@ def shares_of_steps(Mt: tl.tensor, shares: tl.tensor, layout_of: tl.tensor, DOT:
     return matmul(as_matrix(Mt, layout_of, DOT), shares, DOT)
 
 
-def run_together(plan: Plan, first: Callable[[], None], second: Callable[[], None]) -> None:
+def run_together(plan: Plan, first: Callable[[], object], second: Callable[[], object]) -> None:
     """Two runs of the driver. Segments fill the GPU anyway, and a short chain is not worth a second stream."""
     if plan.cut_from is None and plan.T >= 2048:
         side_by_side(plan.v, first, second)
@@ -135,4 +135,5 @@ def halves_backward_constants(k: Tensor, v: Tensor) -> dict[str, Any]:
 
 
 def require_decays(name: str, g: Tensor, k: Tensor, v: Tensor) -> None:
-    require_shape(name, g, (*v.shape[:3], k.shape[3]), "a key's width for each token and head of v", v.device)
+    B, T, H, _ = v.shape
+    require_shape(name, g, (B, T, H, k.shape[3]), "a key's width for each token and head of v", v.device)
