@@ -619,7 +619,7 @@ with lab.rejected():
 
 # %% [markdown]
 # A mistake in `Block` itself would be in both versions, and would pass. For that we need a model that someone else
-# wrote, and [we will have one](03_generating.py#Checks) once we can save a checkpoint.
+# wrote, and [we will have one](06_checkpoints.py#Checks) once we can save a checkpoint.
 #
 # ## Takeaways
 #

@@ -7,23 +7,18 @@
 # ---
 
 # %% [markdown]
-# # Generating, and keeping a model
+# # Generating
 #
 # **Needs:** [The language model](02_language_model.py).
 #
-# Our model can score a text. In this chapter we make it write one, and then save the model and open it again. The cost
-# of writing is quite unlike that of training: there is hardly any arithmetic, and the slowest part is the host. The
-# chapter ends with the finished class, `RWKV7`.
+# Our model can score a text. In this chapter we make it write one, and then several at once. The cost of writing is
+# quite unlike that of training: there is hardly any arithmetic, and the slowest part is the host.
 
 # %%
-import argparse
-import contextlib
 import copy
-import re
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Self
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,23 +26,9 @@ from torch import Tensor, nn
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.checks.rwkv7.language_model import random_model
-from fla_book.ops.rwkv7.block import usual_inner_widths
 from fla_book.ops.rwkv7.language_model import LanguageModel, State, require_in_vocabulary
-from fla_book.runtime import (
-    FLOATS,
-    INDICES,
-    StrPath,
-    accumulator_dtype,
-    load_safely,
-    require_choice,
-    require_flag,
-    require_integer,
-    require_number,
-    require_tensor,
-    save_atomically,
-)
+from fla_book.runtime import INDICES, accumulator_dtype, require_integer, require_number, require_tensor
 from fla_book.runtime.modules import hooks_ever_registered, runs_only_stock_code
-from fla_book.runtime.weights import is_sharded, without_wrappers
 
 # %% [markdown]
 # ## Choosing a token
@@ -84,6 +65,22 @@ def draw_tokens(logits: Tensor, temperature: float, top_p: float, generator: tor
         return torch.multinomial(p, 1, generator=generator)
     p, order = p.sort(descending=True, stable=True)
     return order.gather(-1, torch.multinomial(p * (p.cumsum(-1) - p < max(top_p, 1e-30)), 1, generator=generator))
+
+
+# %% [markdown]
+# The random numbers come from a *generator*. If the rows of a batch share one, what each draws depends on the others.
+# So a row may bring its own.
+
+
+# %% tags=["ops"] module="rwkv7.generating"
+Generators = torch.Generator | Sequence[torch.Generator] | None
+
+
+def draw_for_each(logits: Tensor, temperature: float, top_p: float, generator: Generators) -> Tensor:
+    if not isinstance(generator, Sequence):
+        return draw_tokens(logits, temperature, top_p, generator)
+    rows = zip(logits.split(1), generator, strict=True)
+    return torch.cat([draw_tokens(row, temperature, top_p, own) for row, own in rows])
 
 
 # %% [markdown]
@@ -200,279 +197,221 @@ def decode(model: LanguageModel, prompt: Tensor, state: Any, count: int, *draw: 
             logits, state = logits_by_calls(model, tokens, state)
         else:
             logits = decoder(tokens[:, -1:])
-        tokens = draw_tokens(logits, *draw)
+        tokens = draw_for_each(logits, *draw)
         yield tokens.clone()  # the caller may change it
 
 
-def checked_prompt(prompt: Any, model: LanguageModel) -> Tensor:
+# %% [markdown]
+# ## Several prompts
+#
+# A step of decoding takes one token from each sequence, however long its past is. So prompts of unequal length differ
+# only in the prefill. A transformer pads them, and masks the padding. We would have to keep it out of every state and
+# cache. It is simpler to [pack](../1_triton/02_packed_sequences.py) the prompts, as the model then keeps them apart.
+#
+# The packed row is read in pieces too. Every piece has all the sequences, with their bounds clamped to it. Those that
+# lie outside it are then empty, and an empty sequence hands its state on unchanged.
+
+# %% tags=["figure"]
+lab.draw_boxes(
+    "Three prompts are packed without their last tokens, which make the first step of decoding",
+    {
+        "The prompts": [lab.Boxes("tile", 0), lab.Boxes("a", 1), lab.Boxes("kernel", 2)],
+        "The prefill, with the bounds 0, 3, 3, 8": [lab.Boxes("til", 0), lab.Boxes("kerne", 2)],
+        "The first step of decoding": [lab.Boxes("e", 0), lab.Boxes("a", 1), lab.Boxes("l", 2)],
+    },
+)
+
+
+# %% tags=["ops"] module="rwkv7.generating"
+def end_to_end(sequences: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The `[1, T]` packed tokens, and their `cu_seqlens`."""
+    tokens = torch.cat(list(sequences))
+    return tokens[None], torch.tensor([0, *itertools.accumulate(map(len, sequences))], device=tokens.device)
+
+
+def read_packed(model: LanguageModel, sequences: Sequence[Tensor], state: Any) -> Any:
+    tokens, cu_seqlens = end_to_end(sequences)
+    read = model.features if runs_only_stock_code(model) else model
+    with torch.no_grad():
+        for start in range(0, tokens.shape[1], PROMPT_PIECE):
+            piece = tokens[:, start : start + PROMPT_PIECE]
+            state = read(piece, state, (cu_seqlens - start).clamp(0, piece.shape[1]))[1]
+    return state
+
+
+def decode_each(model: LanguageModel, prompts: list[Tensor], state: Any, count: int, *draw: Any) -> Iterator[Tensor]:
+    if len({len(each) for each in prompts}) > 1:
+        state = read_packed(model, [each[:-1] for each in prompts], state)
+        prompts = [each[-1:] for each in prompts]
+    yield from decode(model, torch.stack(prompts), state, count, *draw)
+
+
+# %% [markdown]
+# The answers have unequal lengths too. One ends with a *stop token*, such as that which marks the end of a document.
+# A graph cannot drop a row, so a row that has stopped stays in the batch, and we put its stop token in place of all
+# that it draws later. To learn that every row has stopped, the host must wait for the GPU, once for each token.
+
+
+# %% tags=["ops"] module="rwkv7.generating"
+def until_stopped(steps: Iterator[Tensor], stop_tokens: Tensor) -> Iterator[Tensor]:
+    last = None
+    for tokens in steps:
+        last = tokens if last is None else torch.where(torch.isin(last, stop_tokens), last, tokens)
+        yield last.clone()
+        if torch.isin(last, stop_tokens).all():
+            return
+
+
+def up_to_first_stop(tokens: Tensor, stop_tokens: Tensor) -> Tensor:
+    stops = torch.isin(tokens, stop_tokens).nonzero()
+    return tokens[: int(stops[0]) + 1] if len(stops) else tokens
+
+
+# %% [markdown]
+# ## A model that writes
+#
+# A stream is lazy: it does no work until it is asked for a token. Its arguments are checked at once all the same, so
+# that an error points at the call that made it.
+
+
+# %% fold="The checks of the arguments" tags=["ops"] module="rwkv7.generating"
+def checked_prompt(name: str, prompt: Any, model: LanguageModel, *layouts: str) -> Tensor:
     if isinstance(prompt, str):
-        raise TypeError("prompt is of type str; expected tokens, such as `prompt.encode()` for a model of bytes")
+        raise TypeError(f"{name} is of type str; expected tokens, such as `prompt.encode()` for a model of bytes")
     if isinstance(prompt, Sequence):
         try:
             prompt = torch.tensor(list(prompt), dtype=None if len(prompt) else torch.int64)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise ValueError(
-                f"prompt cannot be read ({error}); expected tokens, or equally long lists of them"
-            ) from error
-    require_tensor("prompt", prompt, "T", "B T", dtypes=INDICES)
+            expected = "tokens, or equally long lists of them. For several prompts of any lengths, use generate_batch"
+            raise ValueError(f"{name} cannot be read ({error}); expected {expected}") from error
+    require_tensor(name, prompt, *layouts, dtypes=INDICES)
     if prompt.numel() == 0:
-        raise ValueError(f"prompt has shape {list(prompt.shape)}; expected at least one token")
-    require_in_vocabulary("prompt", prompt, model.vocab_size)
+        raise ValueError(f"{name} has shape {list(prompt.shape)}; expected at least one token")
+    require_in_vocabulary(name, prompt, model.vocab_size)
     return prompt.to(next(model.parameters()).device, torch.int64, copy=True)
 
 
-# %% [markdown]
-# ## Checkpoints
-#
-# A model's checkpoint has nothing to do with those of the backward pass. RWKV's is a `.pth` file that maps each
-# weight's name to its tensor. Our names are already the official ones, so to save is to write out `state_dict()`. But
-# the file holds no sizes, and to load it we must read them off the shapes.
-#
-# Files in the wild differ a little. A trainer such as Lightning keeps the weights in one entry, beside its own state.
-# Whatever held the model has left its prefix on every name, which we find by what stands before `emb.weight`. And a row
-# may be `[D]` in place of `[1, 1, D]`.
+def is_batch(prompt: Any) -> bool:
+    if isinstance(prompt, Tensor):
+        return prompt.ndim > 1
+    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+    return isinstance(first, Sequence) or (isinstance(first, Tensor) and first.ndim > 0)
 
 
-# %% fold="Finding the weights in a file" tags=["ops"] module="rwkv7.generating"
-TRAINERS_ENTRIES = "state_dict", "model_state_dict", "model", "module"
+def checked_prompts(name: str, prompts: Any, model: LanguageModel) -> list[Tensor]:
+    if not is_batch(prompts):
+        raise ValueError(f"{name} holds no prompts; expected a list of one or more, each a list or tensor of tokens")
+    if isinstance(prompts, Tensor):
+        return list(checked_prompt(name, prompts, model, "B T"))
+    return [checked_prompt(f"{name}[{n}]", each, model, "T") for n, each in enumerate(prompts)]
 
 
-def entry_of_weights(contents: Any) -> Mapping[Any, Any]:
-    if not isinstance(contents, Mapping):
-        raise ValueError(f"it holds a {type(contents).__name__}; expected a dictionary of weights")
-    if {"text_sha256", "optimiser"} <= contents.keys():
-        raise ValueError("it is a run's training.pt, which is for resuming; expected the model.pth beside it")
-    entries = [contents[name] for name in TRAINERS_ENTRIES if isinstance(contents.get(name), Mapping)]
-    return entries[0] if entries else contents
+def checked_stop_tokens(stop_tokens: Any, model: LanguageModel) -> Tensor:
+    listed = stop_tokens.tolist() if isinstance(stop_tokens, Tensor) else stop_tokens
+    if isinstance(listed, str) or not isinstance(listed, Collection):
+        raise TypeError(f"stop_tokens is {listed!r}; expected a list of tokens")
+    tokens = [require_integer("a stop token", each, at_least=0, at_most=model.vocab_size - 1) for each in listed]
+    return torch.tensor(tokens, dtype=torch.int64, device=next(model.parameters()).device)
 
 
-def without_prefix(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    prefixes = sorted(name.removesuffix("emb.weight") for name in weights if f".{name}".endswith(".emb.weight"))
-    if len(prefixes) > 1:
-        raise ValueError(f"it has both {prefixes[0]}emb.weight and {prefixes[1]}emb.weight; expected one model")
-    prefix = prefixes[0] if prefixes else ""
-    if strays := [name for name in weights if not name.startswith(prefix)]:
-        raise ValueError(f"it has {strays[0]}, which is outside the model {prefix.rstrip('.')!r}")
-    return {name.removeprefix(prefix): each for name, each in weights.items()}
-
-
-def named_tensors(contents: Any) -> dict[str, Tensor]:
-    entries = entry_of_weights(contents)
-    for name, value in entries.items():
-        if not isinstance(value, Tensor):
-            raise ValueError(f"its entry {name!r} is of type {type(value).__name__}; expected only weights")
-        if value.dtype not in FLOATS or value.layout != torch.strided or value.is_meta:
-            raise ValueError(f"{name} is a {value.dtype} tensor, or has no plain data; expected dense floating weights")
-    weights = {without_wrappers(str(name)): entries[name] for name in entries}
-    if len(weights) < len(entries):
-        raise ValueError("it has some weights twice, with and without a wrapper's prefix")
-    return without_prefix(weights)
+def require_generators(generator: Any, B: int) -> None:
+    is_list = isinstance(generator, list | tuple)
+    if is_list and len(generator) != B:
+        raise ValueError(f"generator has {len(generator)} entries; expected one for each of the {B} prompts")
+    for each in generator if is_list else [generator]:
+        if not isinstance(each, torch.Generator | None):
+            raise TypeError(f"generator is of type {type(each).__name__}; expected a torch.Generator")
 
 
 # %% [markdown]
-# The official trainer gives the first layer a value residual too. It never uses those three weights, and many files
-# lack them, but it refuses such a file. So we drop them when we load, and add them, as zeros, when we save.
-# `sizes_of` then reads the sizes off the shapes.
-
-
-# %% fold="The unused weights, and the sizes" tags=["ops"] module="rwkv7.generating"
-def without_unused(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: each for name, each in weights.items() if not re.fullmatch(r"blocks\.0\.att\.v[012]", name)}
-
-
-def with_unused(weights: Mapping[str, Tensor], rank: int) -> dict[str, Tensor]:
-    """A model's `state_dict()` as a `.pth` file holds it. `rank` is its `inner_widths.v`."""
-    like = weights["blocks.0.att.w0"]
-    D = like.shape[-1]
-    shapes = {"v0": (1, 1, D), "v1": (D, rank), "v2": (rank, D)}
-    return {**weights, **{f"blocks.0.att.{name}": like.new_zeros(shape) for name, shape in shapes.items()}}
-
-
-def sizes_of(weights: Mapping[str, Tensor]) -> dict[str, Any]:
-    def shape(name: str) -> torch.Size:
-        if name not in weights:
-            raise ValueError(f"it has no {name}")
-        if weights[name].ndim != 2:
-            raise ValueError(f"{name} has shape {list(weights[name].shape)}; expected a matrix")
-        return weights[name].shape
-
-    if any("time_decay" in name for name in weights):
-        raise ValueError("it has time_decay weights, so it is for an earlier version of RWKV")
-    (V, D), (_, K) = shape("emb.weight"), shape("blocks.0.att.r_k")
-    layers = len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
-    w, a, g = (shape(f"blocks.0.att.{name}1")[1] for name in "wag")
-    if layers > 1:
-        v = shape("blocks.1.att.v1")[1]
-    else:
-        v = shape("blocks.0.att.v1")[1] if "blocks.0.att.v1" in weights else usual_inner_widths(D).v
-    inner = w, a, v, g, shape("blocks.0.ffn.key.weight")[0]
-    return {"vocab_size": V, "width": D, "layers": layers, "head_size": K, "inner_widths": inner}
-
-
-# %% [markdown]
-# With the sizes we build an empty model on the `meta` device, where tensors have shapes but no memory. It tells us
-# exactly what the file should hold. Anything else is refused, since a weight that we quietly ignored would belong to
-# some other architecture. We ask the same before saving, so that we never write a file that we could not open.
-
-
-# %% fold="Holding the weights against an empty model" tags=["ops"] module="rwkv7.generating"
-def fitted(weights: Mapping[str, Tensor], empty: nn.Module) -> dict[str, Tensor]:
-    shapes = {name: each.shape for name, each in empty.state_dict().items()}
-    for fault, names in [("lacks", shapes.keys() - weights), ("has the unknown", weights.keys() - shapes)]:
-        if names:
-            raise ValueError(f"it {fault} {min(names)}" + (f", and {len(names) - 1} more" if len(names) > 1 else ""))
-    for name, shape in shapes.items():
-        if weights[name].shape not in (shape, shape[2:] or shape):
-            raise ValueError(f"{name} has shape {list(weights[name].shape)}; expected {list(shape)}")
-    return {name: weights[name].reshape(shape) for name, shape in shapes.items()}
-
-
-def model_and_weights(kind: Any, contents: Any, refusal: str) -> tuple[Any, dict[str, Tensor]]:
-    try:
-        weights = named_tensors(contents)
-        with torch.device("meta"):
-            empty = kind(**sizes_of(weights))
-        return empty, fitted(without_unused(weights), empty)
-    except ValueError as error:
-        raise ValueError(f"{refusal}: {error}") from error
-
-
-# %% [markdown]
-# Two dangers remain, and the runtime has a function for each. A `.pth` file can hold code that runs when it is opened,
-# so `load_safely` passes `weights_only=True`, which allows only data. And a save that is cut short would destroy the
-# last good checkpoint. So `save_atomically` writes a draft beside it, and renames that only when it is complete.
-#
-# Trainers often keep their settings in an `argparse.Namespace`. That only holds values, so we allow it too.
+# `stream` joins the steps above, and the other two methods collect what it yields. The class that the package exports,
+# `RWKV7`, is this one [with checkpoints added](06_checkpoints.py).
 
 
 # %% tags=["ops"] module="rwkv7.generating"
-def read_checkpoint(path: StrPath) -> Any:
-    is_allowed = argparse.Namespace in torch.serialization.get_safe_globals()  # then it must stay so afterwards
-    with torch.serialization.safe_globals([] if is_allowed else [argparse.Namespace]):
-        return load_safely(path)
+Tokens = Tensor | Sequence[int]
 
 
-# %% [markdown]
-# ## The finished class
-#
-# `save` also serves a model that is *sharded*, with a slice of each weight in each of several processes. We meet those
-# in [the next chapter](04_training.py#Several-GPUs).
-
-
-# %% tags=["api"] module="rwkv7.generating"
-class RWKV7(LanguageModel):
-    """The RWKV-7 language model, with its published initial weights.
-
-    On a GPU, run it in bfloat16 or under bfloat16 autocast. The chunked kernel is several times slower in other dtypes.
-
-    Any submodule may be hooked, patched, wrapped or replaced. It is then called, where a plain one would be fused, and
-    `generate` uses no CUDA graph.
-
-    Args:
-        vocab_size (int): How many different tokens there are.
-        width (int): A token's features: a multiple of `head_size`, and at most 16,384.
-        layers (int): The number of blocks.
-        head_size (int): At most 256. The kernels are fastest at 64.
-        kernels (bool): False uses plain PyTorch, which on a CPU is far faster. The attribute can be set at any time.
-        checkpointing (bool): Run each block again in the backward pass, to save memory. It can be set at any time too.
-        inner_widths (Sequence[int]): The ranks of the decay, the rate, the value residual and the gate, and the width
-            inside channel mixing. By default they follow from `width`.
-    """
-
+class GeneratingModel(LanguageModel):
     def stream(
         self,
-        prompt: Tensor | Sequence[int],
+        prompt: Tokens | Sequence[Tokens],
         max_new_tokens: int,
         *,
         temperature: float = 1.0,
         top_p: float = 1.0,
+        stop_tokens: Collection[int] = (),
         state: State | None = None,
-        generator: torch.Generator | None = None,
+        generator: Generators = None,
     ) -> Iterator[Tensor]:
-        """As `generate`, but yields each new token as it is drawn: `[B, 1]`, or `[1]` for a prompt with no batch."""
-        prompt, count = checked_prompt(prompt, self), require_integer("max_new_tokens", max_new_tokens, at_least=0)
+        """As `generate`, but yields each new token as it is drawn: `[B, 1]`, or `[1]` for a prompt with no batch.
+
+        It also takes a list of B prompts of any lengths.
+        """
+        has_batch = is_batch(prompt)
+        if has_batch:
+            prompts = checked_prompts("prompt", prompt, self)
+        else:
+            prompts = [checked_prompt("prompt", prompt, self, "T")]
+        count = require_integer("max_new_tokens", max_new_tokens, at_least=0)
         temperature = require_number("temperature", temperature, at_least=0)
         top_p = require_number("top_p", top_p, at_least=0, at_most=1)
-        if not isinstance(generator, torch.Generator | None):
-            raise TypeError(f"generator is of type {type(generator).__name__}; expected a torch.Generator")
-        steps = decode(self, torch.atleast_2d(prompt), state, count, temperature, top_p, generator)
-        return (tokens.view(*prompt.shape[:-1], 1) for tokens in steps)
+        require_generators(generator, len(prompts))
+        steps = decode_each(self, prompts, state, count, temperature, top_p, generator)
+        if len(stops := checked_stop_tokens(stop_tokens, self)):
+            steps = until_stopped(steps, stops)
+        return steps if has_batch else (tokens[0] for tokens in steps)
 
     def generate(
         self,
-        prompt: Tensor | Sequence[int],
+        prompt: Tokens,
         max_new_tokens: int,
         *,
         temperature: float = 1.0,
         top_p: float = 1.0,
+        stop_tokens: Collection[int] = (),
         state: State | None = None,
-        generator: torch.Generator | None = None,
+        generator: Generators = None,
     ) -> Tensor:
-        """The prompt, followed by `max_new_tokens` more. To stop sooner, use `stream`.
+        """The prompt, followed by up to `max_new_tokens` more.
 
         Args:
             prompt: `[T]` or `[B, T]` tokens, with T at least 1: a tensor on any device, a list or bytes.
             temperature: Divides the logits. At 0, the likeliest token is taken.
             top_p: Draw only from the likeliest tokens whose probabilities add up to this.
+            stop_tokens: A row ends with the first of these that it draws, and repeats that until all rows have ended.
             state: The state after whatever came before the prompt. It is not modified.
-            generator: On the model's device. None uses torch's own.
+            generator: On the model's device, or a list with one for each row. None uses torch's own.
 
         Returns:
             An int64 tensor on the model's device, with as many axes as the prompt.
         """
-        prompt = checked_prompt(prompt, self)
-        steps = self.stream(
-            prompt, max_new_tokens, temperature=temperature, top_p=top_p, state=state, generator=generator
-        )
+        prompt = checked_prompt("prompt", prompt, self, "T", "B T")
+        draw: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "generator": generator}
+        steps = self.stream(prompt, max_new_tokens, stop_tokens=stop_tokens, state=state, **draw)
         return torch.cat([prompt, *steps], dim=-1)
 
-    def save(self, path: StrPath) -> None:
-        """Write a `.pth` file in the official layout, in the weights' own dtype. A failure leaves the old file whole.
-
-        Under `fully_shard`, every rank must call this, and rank 0 writes.
-
-        Raises:
-            ValueError: If `load` would refuse the weights, as after pruning or adding some. Nothing is written then.
-        """
-        weights = self.state_dict()
-        whole = {
-            without_wrappers(name): (each.full_tensor() if is_sharded(each) else each.detach()).cpu()
-            for name, each in weights.items()
-        }
-        model_and_weights(type(self), whole, "the model no longer has the official layout")
-        if not any(map(is_sharded, weights.values())) or torch.distributed.get_rank() == 0:
-            save_atomically(with_unused(whole, self.inner_widths.v), path)
-
-    @classmethod
-    def load(
-        cls,
-        path: StrPath,
+    def generate_batch(
+        self,
+        prompts: Sequence[Tokens],
+        max_new_tokens: int,
         *,
-        kernels: bool = True,
-        device: torch.device | str = "cpu",
-        dtype: torch.dtype | None = None,
-    ) -> Self:
-        """Open a `.pth` file in the official layout, taking every size from it.
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        stop_tokens: Collection[int] = (),
+        state: State | None = None,
+        generator: Generators = None,
+    ) -> list[Tensor]:
+        """What `generate` gives for each of these prompts alone, computed together. They may have any lengths.
 
-        The weights may have a prefix, and be in a trainer's `state_dict`, `model_state_dict`, `model` or `module`.
-
-        Args:
-            dtype: None means float32, or float64 for a file that has it. So no digit is lost.
-
-        Raises:
-            ValueError: If the file is damaged, or holds something else. The message says what is wrong.
+        To draw the same random numbers as alone, give `generator` a list, with one for each prompt. A `state` has a
+        row for each.
         """
-        require_flag("kernels", kernels)
-        require_choice("dtype", dtype, (None, *FLOATS))
-        model, weights = model_and_weights(cls, read_checkpoint(path), f"{path} is not an RWKV-7 checkpoint")
-        model.kernels = kernels
-        dtype = dtype or accumulator_dtype(*(each.dtype for each in weights.values()))
-        copies = {
-            name: torch.empty(each.shape, dtype=dtype, device=device).copy_(each.detach())
-            for name, each in weights.items()
-        }
-        model.load_state_dict(copies, assign=True)
-        return model
+        prompts, stops = checked_prompts("prompts", prompts, self), checked_stop_tokens(stop_tokens, self)
+        draw: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "generator": generator}
+        steps = self.stream(prompts, max_new_tokens, stop_tokens=stop_tokens, state=state, **draw)
+        answers = torch.cat([stops.new_empty(len(prompts), 0), *steps], dim=1)
+        return [torch.cat([each, up_to_first_stop(new, stops)]) for each, new in zip(prompts, answers, strict=True)]
 
 
 # %% [markdown]
@@ -493,7 +432,7 @@ class RWKV7(LanguageModel):
 def greedy_tokens_are_the_likeliest(
     sizes: Any, B: int, T: int, count: int, kernels: bool = True, dtype: torch.dtype = FP32, autocast: bool = False
 ) -> None:
-    model = random_model(*sizes, kind=RWKV7).to(dtype).requires_grad_(False)  # type: ignore[misc]
+    model = random_model(*sizes, kind=GeneratingModel).to(dtype).requires_grad_(False)  # type: ignore[misc]
     model.kernels, prompt = kernels, lab.labels(sizes[0], B, T)
     with torch.autocast(lab.DEVICE.type, BF16, enabled=autocast):
         text = model.generate(prompt, count, temperature=0)
@@ -517,38 +456,40 @@ def draws_have_the_right_shares(temperature: float, top_p: float, expected: list
 
 
 # %% [markdown]
-# A model that is saved and loaded must have the same weights, to the bit.
+# In a batch, each prompt must get what it gets alone: the same draws, up to the same stop token. A quarter of this
+# vocabulary stops, so the rows end at different steps. The model is in `float32`. In 16 bits, a batch of another shape
+# rounds in another way, which now and then changes a token.
 
 
 # %% tags=["checks"] module="rwkv7.generating"
-@lab.check(lab.case(layers=1, dtype=FP32), lab.case(layers=3, dtype=BF16))
-def checkpoints_keep_every_bit(layers: int, dtype: torch.dtype) -> None:
-    model = random_model(layers=layers, dtype=dtype, kind=RWKV7)
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(Path(folder, "model.pth"))
-        loaded = RWKV7.load(Path(folder, "model.pth"), device=lab.DEVICE).state_dict()
-    for name, weight in model.state_dict().items():
-        lab.assert_close(loaded[name], weight.float(), tolerance=0, name=name)
+@lab.check(lab.case(lengths=[3, 1], count=2, kernels=True), lab.case(lengths=[5, 1, 40, 2], count=9, kernels=False))
+def prompts_get_what_they_get_alone(lengths: list[int], count: int, kernels: bool, batched: Any = list) -> None:
+    model, prompts = random_model(D=16, kind=GeneratingModel), [lab.labels(50, each) for each in lengths]
+    model.kernels = kernels
+    own, again = ([torch.Generator(lab.DEVICE).manual_seed(seed) for seed in lengths] for _ in range(2))
+    options = {"max_new_tokens": count, "temperature": 0.3, "stop_tokens": range(12)}
+    together = model.generate_batch(given := batched(prompts), **options, generator=own)
+    for n, prompt in enumerate(prompts):
+        alone = model.generate(prompt, **options, generator=again[n])
+        lab.assert_close(together[n][len(given[n]) :], alone[len(prompt) :], name=f"answer {n}")
 
 
 # %%
-lab.run(greedy_tokens_are_the_likeliest, draws_have_the_right_shares, checkpoints_keep_every_bit)
+lab.run(greedy_tokens_are_the_likeliest, draws_have_the_right_shares, prompts_get_what_they_get_alone)
 
 # %% [markdown]
-# Here is what becomes of a download that stopped halfway.
+# Padding on the left will not do, since the state remembers it.
+
 
 # %%
-with tempfile.TemporaryDirectory() as folder, lab.rejected(ValueError), contextlib.chdir(folder):
-    RWKV7(50, 32, 2, 16).save("model.pth")
-    Path("model.pth").write_bytes(Path("model.pth").read_bytes()[:20_000])
-    RWKV7.load("model.pth")
+def padded(prompts):
+    return nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_side="left")
+
+
+with lab.rejected():
+    prompts_get_what_they_get_alone.function([1] * 15 + [30], 9, kernels=False, batched=padded)
 
 # %% [markdown]
-# So far we have only compared our own code with our own code. A checkpoint lets us ask someone else. The test
-# `tests/model/test_checkpoints.py` saves a model with noise in every weight, and opens the file with `rwkv`, the
-# package of RWKV's author, which needs `RWKV_V7_ON=1` set. It gives the same logits as our kernels, to the accuracy of
-# `float32`. That is the proof that all these chapters add up to RWKV-7.
-#
 # ## Performance
 #
 # We time one step of the decoder, for the last chapter's model and $B$ sequences at once. The floor is to read the
@@ -610,9 +551,7 @@ for B, point in lab.recorded("generation_speed").sweep.items():
 # ## Takeaways
 #
 # - Decoding is bound by launches. A state of fixed size, and operators that never wait, let one graph replace them all.
-# - Take a checkpoint's sizes from its shapes, and refuse what does not fit. Never write over the only good copy.
-# - Agreement with your own reference shows that the kernels are right. Only someone else's program shows that the model
-#   is.
+# - Pack prompts of unequal length. After the prefill, every sequence is a state of the same size.
 #
 # ## Exercises
 #
@@ -639,7 +578,7 @@ for B, point in lab.recorded("generation_speed").sweep.items():
 
 # %% tags=["solution"]
 # The solution to exercise 2, in code
-model, shared, requests = random_model(kind=RWKV7), lab.labels(50, 1, 40), lab.labels(50, 3, 5)
+model, shared, requests = random_model(kind=GeneratingModel), lab.labels(50, 1, 40), lab.labels(50, 3, 5)
 model.kernels = False
 state = [[each.expand(3, *each.shape[1:]) for each in layer] for layer in model(shared)[1]]
 joined = torch.cat([shared.expand(3, 40), requests], dim=1)
@@ -652,5 +591,3 @@ assert torch.equal(written, model.generate(joined, 4, temperature=0)[:, 40:])
 #
 # - Drawing from the nucleus is due to Ari Holtzman, Jan Buys, Li Du, Maxwell Forbes and Yejin Choi,
 #   [The Curious Case of Neural Text Degeneration](https://arxiv.org/abs/1904.09751).
-# - The layout of a checkpoint is that of [RWKV-LM](https://github.com/BlinkDL/RWKV-LM), and of Bo Peng's `rwkv`
-#   package.

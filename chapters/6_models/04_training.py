@@ -9,10 +9,10 @@
 # %% [markdown]
 # # Training
 #
-# **Needs:** [Generating, and keeping a model](03_generating.py).
+# **Needs:** [Generating](03_generating.py).
 #
 # The last test of a kernel is whether a model learns through it. A gradient that is a little biased can pass every
-# check, and still spoil a run of many steps. So we end by training our model on real text, with the kernels and
+# check, and still spoil a run of many steps. So we now train our model on real text, with the kernels and
 # without. The text is this book. The command `fla-book train` is made of the functions that we write here.
 
 # %%
@@ -27,7 +27,8 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from fla_book import lab
-from fla_book.ops.rwkv7.generating import RWKV7
+from fla_book.ops.rwkv7.generating import GeneratingModel
+from fla_book.ops.rwkv7.language_model import LanguageModel
 from fla_book.runtime import jit, operator
 
 # %% [markdown]
@@ -129,8 +130,11 @@ def held_out_loss(model: nn.Module, text: Tensor, B: int, T: int) -> float:
 
 
 # %% tags=["ops"] module="rwkv7.training"
-def make_optimiser(model: RWKV7, lr: float) -> torch.optim.Optimizer:
-    groups = [group | {"peak_lr": group["lr"]} for group in model.parameter_groups(lr)]
+def make_optimiser(model: LanguageModel, lr: float) -> torch.optim.Optimizer:
+    groups = []
+    for group in model.parameter_groups(lr):
+        if trained := [each for each in group["params"] if each.requires_grad]:
+            groups.append(group | {"params": trained, "peak_lr": group["lr"]})
     return torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-18, fused=model.emb.weight.is_cuda)
 
 
@@ -138,11 +142,10 @@ def share_of_peak(step: int, steps: int) -> float:
     return min((step + 1) / 10, 1) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
-def train_step(model: nn.Module, optimiser: torch.optim.Optimizer, windows: Tensor, share: float) -> Tensor:
-    """Returns the loss before the update."""
+def train_step(model: nn.Module, optimiser: torch.optim.Optimizer, loss: Tensor, share: float) -> Tensor:
+    """Updates the weights, and returns the loss from before that."""
     for group in optimiser.param_groups:
         group["lr"] = share * group["peak_lr"]
-    loss = loss_on(model, windows)
     loss.backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimiser.step()
@@ -157,14 +160,14 @@ def train_step(model: nn.Module, optimiser: torch.optim.Optimizer, windows: Tens
 
 
 # %% tags=["checks"] module="rwkv7.training"
-def losses_on_one_batch(model: RWKV7, windows: Tensor, steps: int) -> Tensor:
+def losses_on_one_batch(model: LanguageModel, windows: Tensor, steps: int) -> Tensor:
     optimiser = make_optimiser(model, 3e-3)
-    return torch.stack([train_step(model, optimiser, windows, 1) for _ in range(steps)])
+    return torch.stack([train_step(model, optimiser, loss_on(model, windows), 1) for _ in range(steps)])
 
 
 @lab.check()
 def kernels_train_like_the_reference() -> None:
-    model = RWKV7(256, 16, 2, 16).to(lab.DEVICE)
+    model = LanguageModel(256, 16, 2, 16).to(lab.DEVICE)
     plain, windows = copy.deepcopy(model), torch.tensor([list(b"kernels, kernels")])
     plain.kernels = False
     losses, expected = losses_on_one_batch(model, windows, 4), losses_on_one_batch(plain, windows, 4)
@@ -179,7 +182,8 @@ def bigram_entropy_is_right(text: bytes, nats: float) -> None:
 
 # %%
 lab.run(kernels_train_like_the_reference, bigram_entropy_is_right)
-losses = losses_on_one_batch(RWKV7(256, 16, 1, 16).to(lab.DEVICE), draw_windows(training, 1, 15, seed=0, step=0), 4)
+model = LanguageModel(256, 16, 1, 16).to(lab.DEVICE)
+losses = losses_on_one_batch(model, draw_windows(training, 1, 15, seed=0, step=0), 4)
 print("Losses:", *(f"{each:.2f}" for each in losses))
 
 # %% [markdown]
@@ -190,11 +194,14 @@ print("Losses:", *(f"{each:.2f}" for each in losses))
 
 
 # %% tags=["checks"] module="rwkv7.training"
-def train(model: RWKV7, training: Tensor, held_out: Tensor, steps: int, B: int, T: int, lr: float) -> dict[str, Any]:
+def train(
+    model: LanguageModel, training: Tensor, held_out: Tensor, steps: int, B: int, T: int, lr: float
+) -> dict[str, Any]:
     optimiser = make_optimiser(model, lr)
     curves: dict[str, Any] = {"training": [], "held out": []}
     for step in range(steps):
-        loss = train_step(model, optimiser, draw_windows(training, B, T, 0, step), share_of_peak(step, steps))
+        windows = draw_windows(training, B, T, 0, step)
+        loss = train_step(model, optimiser, loss_on(model, windows), share_of_peak(step, steps))
         curves["training"].append([step, round(loss.item(), 4)])
         if (step + 1) % 50 == 0:
             curves["held out"].append([step + 1, round(held_out_loss(model, held_out, B, T), 4)])
@@ -203,7 +210,7 @@ def train(model: RWKV7, training: Tensor, held_out: Tensor, steps: int, B: int, 
 
 @lab.experiment("Training on the book's text, with the kernels and without")
 def training_run() -> dict[str, Any]:
-    text, model = lab.book_text(), RWKV7(256, 256, 4).to(lab.DEVICE)
+    text, model = lab.book_text(), GeneratingModel(256, 256, 4).to(lab.DEVICE)
     plain, parts = copy.deepcopy(model), split_text(text)
     plain.kernels = False
     runs = {name: train(each, *parts, 400, 32, 256, 3e-3) for name, each in {"plain": plain, "kernels": model}.items()}
@@ -247,7 +254,7 @@ print(*found["samples"], sep="\n\n- - -\n\n")
 # batch is the mean of their losses. So its gradient is the mean of their gradients.
 
 # %%
-model, windows = RWKV7(256, 32, 2, 16, kernels=False), draw_windows(training, 4, 20, seed=0, step=0)
+model, windows = LanguageModel(256, 32, 2, 16, kernels=False), draw_windows(training, 4, 20, seed=0, step=0)
 whole, *shares = (
     torch.autograd.grad(loss_on(model, each), model.head.weight)[0] for each in (windows, *windows.chunk(2))
 )
@@ -266,7 +273,7 @@ lab.assert_close(sum(shares) / 2, whole)
 
 
 # %% tags=["ops"] module="rwkv7.training"
-def spread_over_ranks(model: RWKV7, shard: bool) -> nn.Module:
+def spread_over_ranks(model: LanguageModel, shard: bool) -> nn.Module:
     """The module to call. Make the optimiser after this, since sharding replaces the weights."""
     from torch.distributed.fsdp import fully_shard  # slow to import
 
@@ -293,7 +300,8 @@ def spread_over_ranks(model: RWKV7, shard: bool) -> nn.Module:
 #
 # With no GPU, the command trains a smaller model in plain PyTorch. It can be stopped at any moment, and goes on from
 # there when it is run again. As a model can get worse by learning its text by heart, the command keeps the one with the
-# lowest held-out loss. `fla-book train --help` lists its options.
+# lowest held-out loss. `fla-book train --help` lists its options. It can also
+# [fine-tune a released model](07_fine_tuning.py).
 #
 # ## Takeaways
 #

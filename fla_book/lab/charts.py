@@ -9,7 +9,13 @@ from fla_book.lab.figures import COLOURS, INK, Picture, drawing
 Curve = Sequence[Sequence[float]]  # pairs of a step and a loss
 
 
-def plot_losses(title: str, runs: Mapping[str, Mapping[str, Curve]], bigram_entropy: float) -> Picture:
+def plot_losses(
+    title: str,
+    runs: Mapping[str, Mapping[str, Curve]],
+    to_beat: float,
+    label: str = "bigram entropy",
+    unit: str = "byte",
+) -> Picture:
     """Each run has a "training" curve and a "held out" one, in nats. Later runs are drawn thinner, to hide nothing."""
     picture = Picture(title)
     with drawing(picture, height=3.9) as axes:
@@ -18,8 +24,8 @@ def plot_losses(title: str, runs: Mapping[str, Mapping[str, Curve]], bigram_entr
             training, held_out = (np.reshape(curves[kind], (-1, 2)).T for kind in ("training", "held out"))
             axes.plot(*training, color=colour, linewidth=2.2 if is_first else 0.9, label=f"{name}, training")
             axes.plot(*held_out, "o" if is_first else "x", color=colour, zorder=3, label=f"{name}, held out")
-        axes.axhline(bigram_entropy, color=INK, linestyle=":", linewidth=1.2, label="bigram entropy")
-        axes.set(xlabel="step", ylabel="nats for each byte", title=title, ylim=(0, None))
+        axes.axhline(to_beat, color=INK, linestyle=":", linewidth=1.2, label=label)
+        axes.set(xlabel="step", ylabel=f"nats for each {unit}", title=title, ylim=(0, None))
         axes.grid(axis="y")
         axes.figure.legend(loc="outside lower center", ncols=2, columnspacing=1.2, handlelength=1.6)
     return picture

@@ -33,10 +33,10 @@ from fla_book.ops.recurrences.triangular.inverse import solve_tril, solve_tril_r
 from fla_book.ops.recurrences.triangular.system import chunk_scaled_dot_kkt_fwd, chunk_scaled_dot_kkt_fwd_ref
 from fla_book.ops.rwkv7.channel_mixing import channel_mixing_rwkv7, channel_mixing_rwkv7_torch
 from fla_book.ops.rwkv7.gates import prepare_rwkv7, prepare_rwkv7_ref
-from fla_book.ops.rwkv7.generating import RWKV7
 from fla_book.ops.rwkv7.group_norm import finish_rwkv7, finish_rwkv7_ref
 from fla_book.ops.rwkv7.key_update import fused_k_rwkv7, k_update_ref
 from fla_book.ops.rwkv7.mixing import fused_addcmul_rwkv7, torch_addcmul_rwkv7
+from fla_book.ops.rwkv7.model import RWKV7
 from fla_book.ops.rwkv7.output_gate import gate_output_correction, gate_output_correction_ref
 from fla_book.ops.rwkv7.value_residual import blend_values, blend_values_ref
 from fla_book.ops.sequences.global_cumsum import chunk_global_cumsum, chunk_global_cumsum_ref

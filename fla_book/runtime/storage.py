@@ -51,8 +51,6 @@ def _require_whole(file: BinaryIO, path: StrPath) -> None:
         raise ValueError(f"{path} is empty; expected a file written by torch.save")
     if start == LFS_POINTER_START:
         raise ValueError(f"{path} is {LFS_POINTER}")
-    if start[8:10] == b'{"':
-        raise ValueError(f"{path} is a safetensors file; expected a .pth file, as written by torch.save")
     if not start.startswith(ZIP_START):
         expected = "the zip format that torch.save writes by default"
         raise ValueError(f"{path} begins with {start[:24]!r}; expected {expected}")

@@ -37,7 +37,10 @@ for name in ("script", "script_method"):  # it names these even with its JIT off
 from rwkv.model import RWKV
 model = RWKV("model", "cpu fp32")
 logits, state = model.forward(torch.load("tokens.pt").tolist(), None, full_output=True)
-torch.save([logits, *model.forward(7, state)], "answers.pt")
+tuned = model.generate_zero_state()
+tuned[1::3] = torch.load("state.pth").values()  # its RWKV-7 keeps S as [H, V, K], as RWKV-PEFT's kernel does
+tuned_logits, _ = model.forward(torch.load("tokens.pt").tolist(), tuned, full_output=True)
+torch.save([logits, *model.forward(7, state), tuned_logits], "answers.pt")
 """
 
 
@@ -45,9 +48,10 @@ def test_the_rwkv_package_gives_our_logits(model, path):
     pytest.importorskip("rwkv")
     model.save(path)
     torch.save(tokens := torch.randint(50, (20,)), path.with_name("tokens.pt"))
+    torch.save({f"blocks.{n}.att.time_state": torch.randn(2, 16, 16) for n in range(3)}, path.with_name("state.pth"))
     environment = os.environ | {"RWKV_V7_ON": "1", "RWKV_JIT_ON": "0"}
     subprocess.run([sys.executable, "-c", ASK_RWKV], cwd=path.parent, env=environment, check=True)
-    expected, expected_next, their_state = torch.load(path.with_name("answers.pt"))
+    expected, expected_next, their_state, expected_tuned = torch.load(path.with_name("answers.pt"))
     for kernels in (True, False):
         ours = RWKV7.load(path, kernels=kernels, device=lab.DEVICE).requires_grad_(False)
         logits, state = ours(tokens[None].to(lab.DEVICE))
@@ -55,6 +59,8 @@ def test_the_rwkv_package_gives_our_logits(model, path):
         lab.assert_close(logits[0].cpu(), expected)
         lab.assert_close(following[0, 0].cpu(), expected_next)
         lab.assert_close(state[-1][1][0].mT.cpu(), their_state[-2])
+    ours.load_time_state(path.with_name("state.pth"))
+    lab.assert_close(ours(tokens[None].to(lab.DEVICE))[0][0].cpu(), expected_tuned)
 
 
 def prefixed(prefix, weights):
@@ -162,7 +168,6 @@ def flipped(data, index, bit):
             "is damaged: its entry .* is marked as a folder",
         ),
         (lambda data: b"<!DOCTYPE html>", "begins with b'<!DOCTYPE html>'"),
-        (lambda data: bytes(8) + b'{"emb.weight"', "is a safetensors file"),
     ],
 )
 def test_a_damaged_file_is_named(model, path, change, message):

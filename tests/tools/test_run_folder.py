@@ -9,7 +9,7 @@ import torch
 from training_runs import QUICK, SIZES, are_equal, contents_of, interrupt_at, stored_in, terminate, weights_in
 
 from fla_book import RWKV7
-from fla_book.tools.language import trainer
+from fla_book.tools.language import corpora, trainer
 
 pytestmark = pytest.mark.usefixtures("beside_a_text")
 
@@ -25,13 +25,13 @@ def test_the_best_model_is_kept_through_a_break(command, monkeypatch):
     words = "train", "text.txt", *SIZES, "--lr", "0.1", "--steps", "24", "--save-every", "4"
     seen = []
     with monkeypatch.context() as patch:
-        real = trainer.held_out_loss
+        real = corpora.held_out_loss
 
         def watched(model, *rest):
             seen.append((real(model, *rest), {name: each.cpu().clone() for name, each in model.state_dict().items()}))
             return seen[-1][0]
 
-        patch.setattr(trainer, "held_out_loss", watched)
+        patch.setattr(corpora, "held_out_loss", watched)
         code, output = command(*words, "--out", "unbroken")
     lowest = min(range(len(seen)), key=lambda index: seen[index][0])
     best_step = 4 * (lowest + 1)
@@ -64,9 +64,10 @@ def test_the_best_model_is_kept_through_a_break(command, monkeypatch):
     ],
 )
 def test_the_advice_follows_the_losses(training, held_out, expected):
-    from fla_book.tools.language.advice import advice
+    from fla_book.tools.language.advice import Baseline, advice
 
-    given = advice([training[0]] * 10 + [training[1]] * 10, {10: held_out[0], 20: held_out[1]}, bigram_entropy=2.4)
+    baseline = Baseline("bigram entropy", 2.4)
+    given = advice([training[0]] * 10 + [training[1]] * 10, {10: held_out[0], 20: held_out[1]}, baseline)
     assert expected in given if expected else given is None
 
 
@@ -153,6 +154,14 @@ def test_a_runs_model_has_the_entries_that_save_writes(command):
     assert "training.pt is for resuming" in command("generate", "rwkv7-run/training.pt")[0]
 
 
+def test_a_run_in_format_2_goes_on(command):
+    command("train", *QUICK, "--steps", "1")
+    stored = stored_in("rwkv7-run")
+    del stored["origin"]
+    torch.save(stored | {"format": 2}, "rwkv7-run/training.pt")
+    assert "has taken 1 of its 2 steps" in command("train", *QUICK)[1]
+
+
 @pytest.fixture
 def format_1_run(beside_a_text):
     shutil.copytree(FORMAT_1_RUN, "rwkv7-run")
@@ -174,7 +183,7 @@ def test_a_run_in_format_1_generates_and_resumes_though_its_text_is_not_utf_8(co
 @pytest.mark.usefixtures("format_1_run")
 def test_the_model_of_a_run_in_format_1_is_not_replaced_by_a_worse_one(command, monkeypatch):
     rising = itertools.count(6.0)
-    monkeypatch.setattr(trainer, "held_out_loss", lambda *args: next(rising))
+    monkeypatch.setattr(corpora, "held_out_loss", lambda *args: next(rising))
     assert command("train", "text.txt", "--no-kernels")[0] == 0
     assert are_equal(weights_in("rwkv7-run"), weights_in(FORMAT_1_RUN))
 

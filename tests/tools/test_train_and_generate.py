@@ -1,5 +1,6 @@
 """`fla-book train` and `fla-book generate`, as a user meets them."""
 
+import json
 import os
 import re
 import shlex
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from training_runs import are_equal, contents_of, interrupt_at, weights_in
+from training_runs import are_equal, contents_of, in_two_processes, interrupt_at, weights_in
 
 from fla_book import RWKV7, lab
 from fla_book.tools.language import run_folder, trainer
@@ -74,13 +75,6 @@ def test_a_run_stored_in_format_1_goes_on(command):
     assert progress.training[:20] == stored["training"]
     assert progress.held_out[22] < progress.held_out[20]
     assert {each["step"].item() for each in progress.optimiser["state"].values()} == {22}
-
-
-def in_two_processes(*words):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    words = [*torchrun, "--nproc-per-node", "2", *words]
-    return subprocess.run(words, capture_output=True, text=True, env=environment, timeout=300)
 
 
 def test_a_bad_slice_on_one_rank_spares_the_checkpoint(command):
@@ -186,3 +180,35 @@ def test_generate_explains_a_checkpoint_that_it_cannot_use(command):
     broken.ln_out.bias[0] = torch.nan
     broken.save("nan.pth")
     assert "ln_out.bias holds NaN" in command("generate", "nan.pth")[0]
+
+
+def test_several_prompts_get_what_each_gets_alone(command):
+    RWKV7(256, 16, 1, 16).save("model.pth")
+    prompts, words = ["a long prompt", "", "é"], ["generate", "model.pth", "--seed", "3", "--max-new-tokens", "12"]
+    alone = [command(*words, "--prompt", each)[1] for each in prompts]
+    words += [f"--prompt={each}" for each in prompts]
+    assert command(*words) == (0, "- - -\n".join(alone))
+    records = [json.loads(line) for line in command(*words, "--jsonl")[1].splitlines()]
+    assert [each["prompt"] for each in records] == prompts
+    assert [f"{each['prompt']}{each['completion']}\n" for each in records] == alone
+
+
+@pytest.mark.parametrize(
+    ("stops", "expected"),
+    [
+        ("--stop de", ["abc", "defgh"]),
+        ("--stop e --stop cde", ["ab", "d"]),
+        ("--stop a --stop fx", ["abcde", "defgh"]),
+        ("--stop-token 100 --stop-token 103", ["abc", "def"]),
+    ],
+)
+def test_an_answer_ends_just_before_its_stop(command, stops, expected):
+    chain_of(b"abcdefghijk", 256).save("model.pth")
+    words = "generate", "model.pth", "--prompt", "a", "--prompt", "d", "--max-new-tokens", "4", *stops.split()
+    assert command(*words) == (0, "{}\n- - -\n{}\n".format(*expected))
+
+
+def test_a_stop_that_cannot_be_met_is_refused(command):
+    chain_of([], 256).save("model.pth")
+    assert "--stop is empty" in command("generate", "model.pth", "--stop=")[0]
+    assert "a stop token is 256" in command("generate", "model.pth", "--stop-token=256")[0]

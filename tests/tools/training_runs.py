@@ -3,6 +3,8 @@
 import os
 import shlex
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -31,9 +33,16 @@ def are_equal(first, second):
 
 
 def interrupt_at(monkeypatch, chosen, interruption):
-    real = trainer.draw_windows
-    monkeypatch.setattr(trainer, "draw_windows", lambda *args: (args[-1] == chosen and interruption()) or real(*args))
+    real = trainer.share_of_peak
+    monkeypatch.setattr(trainer, "share_of_peak", lambda *args: (args[0] == chosen and interruption()) or real(*args))
 
 
 def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def in_two_processes(*words):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    words = [*torchrun, "--nproc-per-node", "2", *words]
+    return subprocess.run(words, capture_output=True, text=True, env=environment, timeout=300)

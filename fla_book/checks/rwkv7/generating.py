@@ -1,9 +1,7 @@
 # Extracted from chapters/6_models/03_generating.py. Edit there, and run `fla-book extract`.
-"""For checks and benchmarks. Sampling, checkpoints, and the class `RWKV7`."""
+"""For checks and benchmarks. Sampling and decoding, for one prompt or several."""
 
 import copy
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ from torch import Tensor
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.checks.rwkv7.language_model import random_model
-from fla_book.ops.rwkv7.generating import RWKV7, Decoder, draw_tokens
+from fla_book.ops.rwkv7.generating import Decoder, GeneratingModel, draw_tokens
 from fla_book.ops.rwkv7.language_model import LanguageModel, State
 
 
@@ -25,7 +23,7 @@ from fla_book.ops.rwkv7.language_model import LanguageModel, State
 def greedy_tokens_are_the_likeliest(
     sizes: Any, B: int, T: int, count: int, kernels: bool = True, dtype: torch.dtype = FP32, autocast: bool = False
 ) -> None:
-    model = random_model(*sizes, kind=RWKV7).to(dtype).requires_grad_(False)  # type: ignore[misc]
+    model = random_model(*sizes, kind=GeneratingModel).to(dtype).requires_grad_(False)  # type: ignore[misc]
     model.kernels, prompt = kernels, lab.labels(sizes[0], B, T)
     with torch.autocast(lab.DEVICE.type, BF16, enabled=autocast):
         text = model.generate(prompt, count, temperature=0)
@@ -48,14 +46,16 @@ def draws_have_the_right_shares(temperature: float, top_p: float, expected: list
     lab.assert_close(shares, weights / weights.sum(), tolerance=0.02)
 
 
-@lab.check(lab.case(layers=1, dtype=FP32), lab.case(layers=3, dtype=BF16))
-def checkpoints_keep_every_bit(layers: int, dtype: torch.dtype) -> None:
-    model = random_model(layers=layers, dtype=dtype, kind=RWKV7)
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(Path(folder, "model.pth"))
-        loaded = RWKV7.load(Path(folder, "model.pth"), device=lab.DEVICE).state_dict()
-    for name, weight in model.state_dict().items():
-        lab.assert_close(loaded[name], weight.float(), tolerance=0, name=name)
+@lab.check(lab.case(lengths=[3, 1], count=2, kernels=True), lab.case(lengths=[5, 1, 40, 2], count=9, kernels=False))
+def prompts_get_what_they_get_alone(lengths: list[int], count: int, kernels: bool, batched: Any = list) -> None:
+    model, prompts = random_model(D=16, kind=GeneratingModel), [lab.labels(50, each) for each in lengths]
+    model.kernels = kernels
+    own, again = ([torch.Generator(lab.DEVICE).manual_seed(seed) for seed in lengths] for _ in range(2))
+    options = {"max_new_tokens": count, "temperature": 0.3, "stop_tokens": range(12)}
+    together = model.generate_batch(given := batched(prompts), **options, generator=own)
+    for n, prompt in enumerate(prompts):
+        alone = model.generate(prompt, **options, generator=again[n])
+        lab.assert_close(together[n][len(given[n]) :], alone[len(prompt) :], name=f"answer {n}")
 
 
 def decoding_step(model: LanguageModel, start: State, kernels: bool, use_graph: bool) -> Any:

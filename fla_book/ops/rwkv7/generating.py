@@ -1,20 +1,16 @@
 # Extracted from chapters/6_models/03_generating.py. Edit there, and run `fla-book extract`.
-"""Sampling, checkpoints, and the class `RWKV7`."""
+"""Sampling and decoding, for one prompt or several."""
 
-import argparse
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fla_book.ops.rwkv7.block import usual_inner_widths
 from fla_book.ops.rwkv7.language_model import LanguageModel, State, require_in_vocabulary
-from fla_book.runtime import FLOATS, INDICES, StrPath, accumulator_dtype, load_safely, require_choice, require_flag
-from fla_book.runtime import require_integer, require_number, require_tensor, save_atomically
+from fla_book.runtime import INDICES, accumulator_dtype, require_integer, require_number, require_tensor
 from fla_book.runtime.modules import hooks_ever_registered, runs_only_stock_code
-from fla_book.runtime.weights import is_sharded, without_wrappers
 
 
 def draw_tokens(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator | None = None) -> Tensor:
@@ -27,6 +23,16 @@ def draw_tokens(logits: Tensor, temperature: float, top_p: float, generator: tor
         return torch.multinomial(p, 1, generator=generator)
     p, order = p.sort(descending=True, stable=True)
     return order.gather(-1, torch.multinomial(p * (p.cumsum(-1) - p < max(top_p, 1e-30)), 1, generator=generator))
+
+
+Generators = torch.Generator | Sequence[torch.Generator] | None
+
+
+def draw_for_each(logits: Tensor, temperature: float, top_p: float, generator: Generators) -> Tensor:
+    if not isinstance(generator, Sequence):
+        return draw_tokens(logits, temperature, top_p, generator)
+    rows = zip(logits.split(1), generator, strict=True)
+    return torch.cat([draw_tokens(row, temperature, top_p, own) for row, own in rows])
 
 
 class Decoder(nn.Module):
@@ -94,232 +100,175 @@ def decode(model: LanguageModel, prompt: Tensor, state: Any, count: int, *draw: 
             logits, state = logits_by_calls(model, tokens, state)
         else:
             logits = decoder(tokens[:, -1:])
-        tokens = draw_tokens(logits, *draw)
+        tokens = draw_for_each(logits, *draw)
         yield tokens.clone()  # the caller may change it
 
 
-def checked_prompt(prompt: Any, model: LanguageModel) -> Tensor:
+def end_to_end(sequences: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The `[1, T]` packed tokens, and their `cu_seqlens`."""
+    tokens = torch.cat(list(sequences))
+    return tokens[None], torch.tensor([0, *itertools.accumulate(map(len, sequences))], device=tokens.device)
+
+
+def read_packed(model: LanguageModel, sequences: Sequence[Tensor], state: Any) -> Any:
+    tokens, cu_seqlens = end_to_end(sequences)
+    read = model.features if runs_only_stock_code(model) else model
+    with torch.no_grad():
+        for start in range(0, tokens.shape[1], PROMPT_PIECE):
+            piece = tokens[:, start : start + PROMPT_PIECE]
+            state = read(piece, state, (cu_seqlens - start).clamp(0, piece.shape[1]))[1]
+    return state
+
+
+def decode_each(model: LanguageModel, prompts: list[Tensor], state: Any, count: int, *draw: Any) -> Iterator[Tensor]:
+    if len({len(each) for each in prompts}) > 1:
+        state = read_packed(model, [each[:-1] for each in prompts], state)
+        prompts = [each[-1:] for each in prompts]
+    yield from decode(model, torch.stack(prompts), state, count, *draw)
+
+
+def until_stopped(steps: Iterator[Tensor], stop_tokens: Tensor) -> Iterator[Tensor]:
+    last = None
+    for tokens in steps:
+        last = tokens if last is None else torch.where(torch.isin(last, stop_tokens), last, tokens)
+        yield last.clone()
+        if torch.isin(last, stop_tokens).all():
+            return
+
+
+def up_to_first_stop(tokens: Tensor, stop_tokens: Tensor) -> Tensor:
+    stops = torch.isin(tokens, stop_tokens).nonzero()
+    return tokens[: int(stops[0]) + 1] if len(stops) else tokens
+
+
+def checked_prompt(name: str, prompt: Any, model: LanguageModel, *layouts: str) -> Tensor:
     if isinstance(prompt, str):
-        raise TypeError("prompt is of type str; expected tokens, such as `prompt.encode()` for a model of bytes")
+        raise TypeError(f"{name} is of type str; expected tokens, such as `prompt.encode()` for a model of bytes")
     if isinstance(prompt, Sequence):
         try:
             prompt = torch.tensor(list(prompt), dtype=None if len(prompt) else torch.int64)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise ValueError(
-                f"prompt cannot be read ({error}); expected tokens, or equally long lists of them"
-            ) from error
-    require_tensor("prompt", prompt, "T", "B T", dtypes=INDICES)
+            expected = "tokens, or equally long lists of them. For several prompts of any lengths, use generate_batch"
+            raise ValueError(f"{name} cannot be read ({error}); expected {expected}") from error
+    require_tensor(name, prompt, *layouts, dtypes=INDICES)
     if prompt.numel() == 0:
-        raise ValueError(f"prompt has shape {list(prompt.shape)}; expected at least one token")
-    require_in_vocabulary("prompt", prompt, model.vocab_size)
+        raise ValueError(f"{name} has shape {list(prompt.shape)}; expected at least one token")
+    require_in_vocabulary(name, prompt, model.vocab_size)
     return prompt.to(next(model.parameters()).device, torch.int64, copy=True)
 
 
-TRAINERS_ENTRIES = "state_dict", "model_state_dict", "model", "module"
+def is_batch(prompt: Any) -> bool:
+    if isinstance(prompt, Tensor):
+        return prompt.ndim > 1
+    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+    return isinstance(first, Sequence) or (isinstance(first, Tensor) and first.ndim > 0)
 
 
-def entry_of_weights(contents: Any) -> Mapping[Any, Any]:
-    if not isinstance(contents, Mapping):
-        raise ValueError(f"it holds a {type(contents).__name__}; expected a dictionary of weights")
-    if {"text_sha256", "optimiser"} <= contents.keys():
-        raise ValueError("it is a run's training.pt, which is for resuming; expected the model.pth beside it")
-    entries = [contents[name] for name in TRAINERS_ENTRIES if isinstance(contents.get(name), Mapping)]
-    return entries[0] if entries else contents
+def checked_prompts(name: str, prompts: Any, model: LanguageModel) -> list[Tensor]:
+    if not is_batch(prompts):
+        raise ValueError(f"{name} holds no prompts; expected a list of one or more, each a list or tensor of tokens")
+    if isinstance(prompts, Tensor):
+        return list(checked_prompt(name, prompts, model, "B T"))
+    return [checked_prompt(f"{name}[{n}]", each, model, "T") for n, each in enumerate(prompts)]
 
 
-def without_prefix(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    prefixes = sorted(name.removesuffix("emb.weight") for name in weights if f".{name}".endswith(".emb.weight"))
-    if len(prefixes) > 1:
-        raise ValueError(f"it has both {prefixes[0]}emb.weight and {prefixes[1]}emb.weight; expected one model")
-    prefix = prefixes[0] if prefixes else ""
-    if strays := [name for name in weights if not name.startswith(prefix)]:
-        raise ValueError(f"it has {strays[0]}, which is outside the model {prefix.rstrip('.')!r}")
-    return {name.removeprefix(prefix): each for name, each in weights.items()}
+def checked_stop_tokens(stop_tokens: Any, model: LanguageModel) -> Tensor:
+    listed = stop_tokens.tolist() if isinstance(stop_tokens, Tensor) else stop_tokens
+    if isinstance(listed, str) or not isinstance(listed, Collection):
+        raise TypeError(f"stop_tokens is {listed!r}; expected a list of tokens")
+    tokens = [require_integer("a stop token", each, at_least=0, at_most=model.vocab_size - 1) for each in listed]
+    return torch.tensor(tokens, dtype=torch.int64, device=next(model.parameters()).device)
 
 
-def named_tensors(contents: Any) -> dict[str, Tensor]:
-    entries = entry_of_weights(contents)
-    for name, value in entries.items():
-        if not isinstance(value, Tensor):
-            raise ValueError(f"its entry {name!r} is of type {type(value).__name__}; expected only weights")
-        if value.dtype not in FLOATS or value.layout != torch.strided or value.is_meta:
-            raise ValueError(f"{name} is a {value.dtype} tensor, or has no plain data; expected dense floating weights")
-    weights = {without_wrappers(str(name)): entries[name] for name in entries}
-    if len(weights) < len(entries):
-        raise ValueError("it has some weights twice, with and without a wrapper's prefix")
-    return without_prefix(weights)
+def require_generators(generator: Any, B: int) -> None:
+    is_list = isinstance(generator, list | tuple)
+    if is_list and len(generator) != B:
+        raise ValueError(f"generator has {len(generator)} entries; expected one for each of the {B} prompts")
+    for each in generator if is_list else [generator]:
+        if not isinstance(each, torch.Generator | None):
+            raise TypeError(f"generator is of type {type(each).__name__}; expected a torch.Generator")
 
 
-def without_unused(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: each for name, each in weights.items() if not re.fullmatch(r"blocks\.0\.att\.v[012]", name)}
+Tokens = Tensor | Sequence[int]
 
 
-def with_unused(weights: Mapping[str, Tensor], rank: int) -> dict[str, Tensor]:
-    """A model's `state_dict()` as a `.pth` file holds it. `rank` is its `inner_widths.v`."""
-    like = weights["blocks.0.att.w0"]
-    D = like.shape[-1]
-    shapes = {"v0": (1, 1, D), "v1": (D, rank), "v2": (rank, D)}
-    return {**weights, **{f"blocks.0.att.{name}": like.new_zeros(shape) for name, shape in shapes.items()}}
-
-
-def sizes_of(weights: Mapping[str, Tensor]) -> dict[str, Any]:
-    def shape(name: str) -> torch.Size:
-        if name not in weights:
-            raise ValueError(f"it has no {name}")
-        if weights[name].ndim != 2:
-            raise ValueError(f"{name} has shape {list(weights[name].shape)}; expected a matrix")
-        return weights[name].shape
-
-    if any("time_decay" in name for name in weights):
-        raise ValueError("it has time_decay weights, so it is for an earlier version of RWKV")
-    (V, D), (_, K) = shape("emb.weight"), shape("blocks.0.att.r_k")
-    layers = len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
-    w, a, g = (shape(f"blocks.0.att.{name}1")[1] for name in "wag")
-    if layers > 1:
-        v = shape("blocks.1.att.v1")[1]
-    else:
-        v = shape("blocks.0.att.v1")[1] if "blocks.0.att.v1" in weights else usual_inner_widths(D).v
-    inner = w, a, v, g, shape("blocks.0.ffn.key.weight")[0]
-    return {"vocab_size": V, "width": D, "layers": layers, "head_size": K, "inner_widths": inner}
-
-
-def fitted(weights: Mapping[str, Tensor], empty: nn.Module) -> dict[str, Tensor]:
-    shapes = {name: each.shape for name, each in empty.state_dict().items()}
-    for fault, names in [("lacks", shapes.keys() - weights), ("has the unknown", weights.keys() - shapes)]:
-        if names:
-            raise ValueError(f"it {fault} {min(names)}" + (f", and {len(names) - 1} more" if len(names) > 1 else ""))
-    for name, shape in shapes.items():
-        if weights[name].shape not in (shape, shape[2:] or shape):
-            raise ValueError(f"{name} has shape {list(weights[name].shape)}; expected {list(shape)}")
-    return {name: weights[name].reshape(shape) for name, shape in shapes.items()}
-
-
-def model_and_weights(kind: Any, contents: Any, refusal: str) -> tuple[Any, dict[str, Tensor]]:
-    try:
-        weights = named_tensors(contents)
-        with torch.device("meta"):
-            empty = kind(**sizes_of(weights))
-        return empty, fitted(without_unused(weights), empty)
-    except ValueError as error:
-        raise ValueError(f"{refusal}: {error}") from error
-
-
-def read_checkpoint(path: StrPath) -> Any:
-    is_allowed = argparse.Namespace in torch.serialization.get_safe_globals()  # then it must stay so afterwards
-    with torch.serialization.safe_globals([] if is_allowed else [argparse.Namespace]):
-        return load_safely(path)
-
-
-class RWKV7(LanguageModel):
-    """The RWKV-7 language model, with its published initial weights.
-
-    On a GPU, run it in bfloat16 or under bfloat16 autocast. The chunked kernel is several times slower in other dtypes.
-
-    Any submodule may be hooked, patched, wrapped or replaced. It is then called, where a plain one would be fused, and
-    `generate` uses no CUDA graph.
-
-    Args:
-        vocab_size (int): How many different tokens there are.
-        width (int): A token's features: a multiple of `head_size`, and at most 16,384.
-        layers (int): The number of blocks.
-        head_size (int): At most 256. The kernels are fastest at 64.
-        kernels (bool): False uses plain PyTorch, which on a CPU is far faster. The attribute can be set at any time.
-        checkpointing (bool): Run each block again in the backward pass, to save memory. It can be set at any time too.
-        inner_widths (Sequence[int]): The ranks of the decay, the rate, the value residual and the gate, and the width
-            inside channel mixing. By default they follow from `width`.
-    """
-
+class GeneratingModel(LanguageModel):
     def stream(
         self,
-        prompt: Tensor | Sequence[int],
+        prompt: Tokens | Sequence[Tokens],
         max_new_tokens: int,
         *,
         temperature: float = 1.0,
         top_p: float = 1.0,
+        stop_tokens: Collection[int] = (),
         state: State | None = None,
-        generator: torch.Generator | None = None,
+        generator: Generators = None,
     ) -> Iterator[Tensor]:
-        """As `generate`, but yields each new token as it is drawn: `[B, 1]`, or `[1]` for a prompt with no batch."""
-        prompt, count = checked_prompt(prompt, self), require_integer("max_new_tokens", max_new_tokens, at_least=0)
+        """As `generate`, but yields each new token as it is drawn: `[B, 1]`, or `[1]` for a prompt with no batch.
+
+        It also takes a list of B prompts of any lengths.
+        """
+        has_batch = is_batch(prompt)
+        if has_batch:
+            prompts = checked_prompts("prompt", prompt, self)
+        else:
+            prompts = [checked_prompt("prompt", prompt, self, "T")]
+        count = require_integer("max_new_tokens", max_new_tokens, at_least=0)
         temperature = require_number("temperature", temperature, at_least=0)
         top_p = require_number("top_p", top_p, at_least=0, at_most=1)
-        if not isinstance(generator, torch.Generator | None):
-            raise TypeError(f"generator is of type {type(generator).__name__}; expected a torch.Generator")
-        steps = decode(self, torch.atleast_2d(prompt), state, count, temperature, top_p, generator)
-        return (tokens.view(*prompt.shape[:-1], 1) for tokens in steps)
+        require_generators(generator, len(prompts))
+        steps = decode_each(self, prompts, state, count, temperature, top_p, generator)
+        if len(stops := checked_stop_tokens(stop_tokens, self)):
+            steps = until_stopped(steps, stops)
+        return steps if has_batch else (tokens[0] for tokens in steps)
 
     def generate(
         self,
-        prompt: Tensor | Sequence[int],
+        prompt: Tokens,
         max_new_tokens: int,
         *,
         temperature: float = 1.0,
         top_p: float = 1.0,
+        stop_tokens: Collection[int] = (),
         state: State | None = None,
-        generator: torch.Generator | None = None,
+        generator: Generators = None,
     ) -> Tensor:
-        """The prompt, followed by `max_new_tokens` more. To stop sooner, use `stream`.
+        """The prompt, followed by up to `max_new_tokens` more.
 
         Args:
             prompt: `[T]` or `[B, T]` tokens, with T at least 1: a tensor on any device, a list or bytes.
             temperature: Divides the logits. At 0, the likeliest token is taken.
             top_p: Draw only from the likeliest tokens whose probabilities add up to this.
+            stop_tokens: A row ends with the first of these that it draws, and repeats that until all rows have ended.
             state: The state after whatever came before the prompt. It is not modified.
-            generator: On the model's device. None uses torch's own.
+            generator: On the model's device, or a list with one for each row. None uses torch's own.
 
         Returns:
             An int64 tensor on the model's device, with as many axes as the prompt.
         """
-        prompt = checked_prompt(prompt, self)
-        steps = self.stream(
-            prompt, max_new_tokens, temperature=temperature, top_p=top_p, state=state, generator=generator
-        )
+        prompt = checked_prompt("prompt", prompt, self, "T", "B T")
+        draw: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "generator": generator}
+        steps = self.stream(prompt, max_new_tokens, stop_tokens=stop_tokens, state=state, **draw)
         return torch.cat([prompt, *steps], dim=-1)
 
-    def save(self, path: StrPath) -> None:
-        """Write a `.pth` file in the official layout, in the weights' own dtype. A failure leaves the old file whole.
-
-        Under `fully_shard`, every rank must call this, and rank 0 writes.
-
-        Raises:
-            ValueError: If `load` would refuse the weights, as after pruning or adding some. Nothing is written then.
-        """
-        weights = self.state_dict()
-        whole = {
-            without_wrappers(name): (each.full_tensor() if is_sharded(each) else each.detach()).cpu()
-            for name, each in weights.items()
-        }
-        model_and_weights(type(self), whole, "the model no longer has the official layout")
-        if not any(map(is_sharded, weights.values())) or torch.distributed.get_rank() == 0:
-            save_atomically(with_unused(whole, self.inner_widths.v), path)
-
-    @classmethod
-    def load(
-        cls,
-        path: StrPath,
+    def generate_batch(
+        self,
+        prompts: Sequence[Tokens],
+        max_new_tokens: int,
         *,
-        kernels: bool = True,
-        device: torch.device | str = "cpu",
-        dtype: torch.dtype | None = None,
-    ) -> Self:
-        """Open a `.pth` file in the official layout, taking every size from it.
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        stop_tokens: Collection[int] = (),
+        state: State | None = None,
+        generator: Generators = None,
+    ) -> list[Tensor]:
+        """What `generate` gives for each of these prompts alone, computed together. They may have any lengths.
 
-        The weights may have a prefix, and be in a trainer's `state_dict`, `model_state_dict`, `model` or `module`.
-
-        Args:
-            dtype: None means float32, or float64 for a file that has it. So no digit is lost.
-
-        Raises:
-            ValueError: If the file is damaged, or holds something else. The message says what is wrong.
+        To draw the same random numbers as alone, give `generator` a list, with one for each prompt. A `state` has a
+        row for each.
         """
-        require_flag("kernels", kernels)
-        require_choice("dtype", dtype, (None, *FLOATS))
-        model, weights = model_and_weights(cls, read_checkpoint(path), f"{path} is not an RWKV-7 checkpoint")
-        model.kernels = kernels
-        dtype = dtype or accumulator_dtype(*(each.dtype for each in weights.values()))
-        copies = {
-            name: torch.empty(each.shape, dtype=dtype, device=device).copy_(each.detach())
-            for name, each in weights.items()
-        }
-        model.load_state_dict(copies, assign=True)
-        return model
+        prompts, stops = checked_prompts("prompts", prompts, self), checked_stop_tokens(stop_tokens, self)
+        draw: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "generator": generator}
+        steps = self.stream(prompts, max_new_tokens, stop_tokens=stop_tokens, state=state, **draw)
+        answers = torch.cat([stops.new_empty(len(prompts), 0), *steps], dim=1)
+        return [torch.cat([each, up_to_first_stop(new, stops)]) for each, new in zip(prompts, answers, strict=True)]

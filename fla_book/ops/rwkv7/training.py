@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fla_book.ops.rwkv7.generating import RWKV7
+from fla_book.ops.rwkv7.language_model import LanguageModel
 
 
 def split_text(text: bytes) -> tuple[Tensor, Tensor]:
@@ -48,8 +48,11 @@ def held_out_loss(model: nn.Module, text: Tensor, B: int, T: int) -> float:
         return sum(len(batch) * loss_on(model, batch).item() for batch in windows.split(B)) / len(windows)
 
 
-def make_optimiser(model: RWKV7, lr: float) -> torch.optim.Optimizer:
-    groups = [group | {"peak_lr": group["lr"]} for group in model.parameter_groups(lr)]
+def make_optimiser(model: LanguageModel, lr: float) -> torch.optim.Optimizer:
+    groups = []
+    for group in model.parameter_groups(lr):
+        if trained := [each for each in group["params"] if each.requires_grad]:
+            groups.append(group | {"params": trained, "peak_lr": group["lr"]})
     return torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-18, fused=model.emb.weight.is_cuda)
 
 
@@ -57,11 +60,10 @@ def share_of_peak(step: int, steps: int) -> float:
     return min((step + 1) / 10, 1) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
-def train_step(model: nn.Module, optimiser: torch.optim.Optimizer, windows: Tensor, share: float) -> Tensor:
-    """Returns the loss before the update."""
+def train_step(model: nn.Module, optimiser: torch.optim.Optimizer, loss: Tensor, share: float) -> Tensor:
+    """Updates the weights, and returns the loss from before that."""
     for group in optimiser.param_groups:
         group["lr"] = share * group["peak_lr"]
-    loss = loss_on(model, windows)
     loss.backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimiser.step()
@@ -69,7 +71,7 @@ def train_step(model: nn.Module, optimiser: torch.optim.Optimizer, windows: Tens
     return loss.detach()
 
 
-def spread_over_ranks(model: RWKV7, shard: bool) -> nn.Module:
+def spread_over_ranks(model: LanguageModel, shard: bool) -> nn.Module:
     """The module to call. Make the optimiser after this, since sharding replaces the weights."""
     from torch.distributed.fsdp import fully_shard  # slow to import
 

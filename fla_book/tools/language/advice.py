@@ -2,13 +2,21 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 NOISE = 1.02  # a smaller rise of a loss means nothing
 WIDE_GAP = 1.25  # of the held-out loss over the training loss
 STEPS_AVERAGED = 10
 
 
-def advice(training: Sequence[float], held_out: Mapping[int, float], bigram_entropy: float) -> str | None:
+class Baseline(NamedTuple):
+    """The loss to beat."""
+
+    name: str
+    loss: float
+
+
+def advice(training: Sequence[float], held_out: Mapping[int, float], baseline: Baseline) -> str | None:
     def training_loss_at(step: int) -> float:
         return statistics.fmean(training[max(step - STEPS_AVERAGED, 0) : step])
 
@@ -18,9 +26,9 @@ def advice(training: Sequence[float], held_out: Mapping[int, float], bigram_entr
         if training_loss_at(last) > training_loss_at(lowest):
             return f"Both losses rose after step {lowest}. Try a lower --lr, with another --out."
         return f"The held-out loss rose after step {lowest}, as the model learned its text by heart. {more_text}"
-    if held_out[lowest] < bigram_entropy:
+    if held_out[lowest] < baseline.loss:
         return None
-    not_beaten = "The model has not beaten the bigram entropy"
+    not_beaten = f"The model has not beaten the {baseline.name}"
     if held_out[last] > WIDE_GAP * training_loss_at(last):
         return f"{not_beaten}, and does far better on the text that it has seen. {more_text}"
     return f"{not_beaten}. Try more --steps, or another --lr with another --out."

@@ -9,16 +9,44 @@ from typing import Annotated, Any
 import typer
 
 from fla_book.tools.errors import memory_explained
-from fla_book.tools.language.settings import SAVE_EVERY, WITH_KERNELS, WITHOUT_KERNELS
+from fla_book.tools.language import settings
 from fla_book.tools.paths import path_to_read, path_to_write
 
 INTERRUPTED, LARGEST_SEED = 130, 2**63 - 1
 
 
+def by_machine(name: str, with_kernels: object, without_kernels: object) -> str:
+    large, small = getattr(with_kernels, name), getattr(without_kernels, name)
+    return f"{large}" if large == small else f"{large}, or {small} with no GPU for the kernels"
+
+
+TUNING_DEFAULTS = {
+    "steps": f"{settings.EPOCHS} epochs, and at least {settings.FEWEST_STEPS} steps",
+    "lr": f"{settings.WEIGHTS_LR}, or {settings.STATE_LR} with --state-only",
+    **dict.fromkeys(settings.MODEL_SIZES, "the checkpoint's"),
+    **{
+        name: by_machine(name, settings.TUNING_WITH_KERNELS, settings.TUNING_WITHOUT_KERNELS)
+        for name in settings.Batches._fields
+    },
+}
+
+
 def setting(name: str, meaning: str, **limits: Any) -> Any:
-    large, small = getattr(WITH_KERNELS, name), getattr(WITHOUT_KERNELS, name)
-    default = large if large == small else f"{large}, or {small} with no GPU for the kernels"
-    return typer.Option(help=f"{meaning}. Default: {default}.", **limits)
+    default = by_machine(name, settings.WITH_KERNELS, settings.WITHOUT_KERNELS)
+    when_tuning = f" With --from: {TUNING_DEFAULTS[name]}." if name in TUNING_DEFAULTS else ""
+    return typer.Option(help=f"{meaning}. Default: {default}.{when_tuning}", **limits)
+
+
+State = Annotated[
+    Path | None,
+    typer.Option(
+        "--state",
+        metavar="FILE",
+        parser=path_to_read,
+        help="Start each text from this tuned state: a file of time_state entries, or its run's folder.",
+    ),
+]
+CHECKPOINTS = "A .pth or safetensors file, a model's folder from the Hugging Face hub, or a run's folder"
 
 
 def train(
@@ -27,13 +55,22 @@ def train(
         typer.Argument(
             metavar="[TEXT_FILE]...",
             parser=path_to_read,
-            help="UTF-8 text, read end to end. Default: the book's chapters.",
+            help="UTF-8 text, read end to end. Default: the book's chapters. With --from, each file is a document, "
+            'except that a .jsonl file has one on each line, as {"text": "..."}.',
         ),
     ] = None,
     out: Annotated[
         Path,
         typer.Option(metavar="DIR", parser=path_to_write, help="The run's folder. If it holds a run, that is resumed."),
     ] = Path("rwkv7-run"),
+    checkpoint: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="CHECKPOINT", parser=path_to_read, help=f"Fine-tune this. {CHECKPOINTS}."),
+    ] = None,
+    state: State = None,
+    state_only: Annotated[
+        bool, typer.Option("--state-only", help="With --from, train only the initial state, and write state.pth.")
+    ] = False,
     steps: Annotated[
         int | None,
         setting("steps", "Steps in all. Raising it extends a run, whose learning rate then jumps back up", min=1),
@@ -48,43 +85,61 @@ def train(
     save_every: Annotated[
         int | None,
         typer.Option(
-            min=1, help=f"Steps between held-out losses and checkpoints. Default: the run's own, or {SAVE_EVERY}."
+            min=1,
+            help=f"Steps between held-out losses and checkpoints. Default: the run's own, or {settings.SAVE_EVERY}.",
         ),
     ] = None,
     kernels: Annotated[bool | None, typer.Option(help="Use the Triton kernels. Default: on a GPU that can.")] = None,
+    checkpointing: Annotated[
+        bool, typer.Option("--checkpointing", help="Save memory by running each block again in the backward pass.")
+    ] = False,
     shard: Annotated[bool, typer.Option("--shard", help="Under torchrun, use FSDP2 in place of DDP.")] = False,
 ) -> None:
-    """Train a byte-level RWKV-7 model, and keep the one with the lowest held-out loss.
+    """Train a byte-level RWKV-7 model, or fine-tune a checkpoint, and keep the best by held-out loss.
 
     After Ctrl-C or a kill, run the same command to resume.
     """
-    from fla_book.tools.language import trainer
+    from fla_book.tools.language import starting, trainer
 
     sizes = {"width": width, "layers": layers, "head_size": head_size, "batch": batch, "length": length}
     asked = {
         name: each for name, each in (sizes | {"steps": steps, "lr": lr, "seed": seed}).items() if each is not None
     }
-    with memory_explained("lower --batch, --length or --width, with another --out if the run has begun"):
-        is_finished = trainer.train(files or [], out, asked, save_every=save_every, kernels=kernels, shard=shard)
+    request = starting.Request(out, asked, checkpoint=checkpoint, state=state, state_only=state_only)
+    means = trainer.Means(save_every=save_every, kernels=kernels, checkpointing=checkpointing, shard=shard)
+    smaller = "--batch or --length" if checkpoint else "--batch, --length or --width"
+    with memory_explained(f"lower {smaller}, with another --out if the run has begun, or add --checkpointing"):
+        is_finished = trainer.train(files or [], request, means)
     if not is_finished:
         raise typer.Exit(INTERRUPTED)
 
 
 def generate(
     checkpoint: Annotated[
-        Path,
-        typer.Argument(
-            parser=path_to_read, help="A .pth file, for bytes or for RWKV's World vocabulary, or a run's folder."
-        ),
+        Path, typer.Argument(parser=path_to_read, help=f"{CHECKPOINTS}, for bytes or for RWKV's World vocabulary.")
     ],
-    prompt: Annotated[str, typer.Option(help="The text to go on from. Default: the start of a line.")] = "",
+    prompt: Annotated[
+        list[str] | None,
+        typer.Option(help="The text to go on from. Repeat it for several. Default: the start of a line."),
+    ] = None,
+    state: State = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End an answer just before this text. Repeatable.")] = None,
+    stop_token: Annotated[
+        list[int] | None, typer.Option(min=0, help="End an answer just before the token with this number. Repeatable.")
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=0, help="The most tokens to write.")] = 400,
     temperature: Annotated[float, typer.Option(min=0, help="Lower is tamer. 0 takes the likeliest token.")] = 0.8,
     top_p: Annotated[float, typer.Option(min=0, max=1, help="Draw from this much of the probability.")] = 0.9,
     seed: Annotated[int | None, typer.Option(min=0, max=LARGEST_SEED, help="Default: a new one each time.")] = None,
+    jsonl: Annotated[
+        bool, typer.Option("--jsonl", help='Print a line of JSON for each prompt, with "prompt" and "completion".')
+    ] = False,
 ) -> None:
     """Write text with an RWKV-7 checkpoint."""
     from fla_book.tools.language import writer
 
-    with memory_explained("use a smaller model, or a machine with more"):
-        writer.write(checkpoint, prompt, max_new_tokens, temperature=temperature, top_p=top_p, seed=seed)
+    sampling = writer.Sampling(
+        max_new_tokens, temperature, top_p, seed, stop_texts=stop or [], stop_tokens=stop_token or []
+    )
+    with memory_explained("use a smaller model or fewer prompts, or a machine with more"):
+        writer.write(checkpoint, state, prompt or [""], sampling, as_jsonl=jsonl)

@@ -10,6 +10,7 @@ from fla_book.tools.errors import ToolError
 from fla_book.tools.language.processes import Ranks
 
 BYTES_FOR_A_WEIGHT = 16  # itself, its gradient and AdamW's two averages, all in float32
+BYTES_FOR_A_FROZEN_WEIGHT = 4
 
 
 def suits_kernels(device: torch.device) -> bool:
@@ -38,9 +39,9 @@ def main_memory_bytes() -> int | None:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
 
 
-def require_room(weight_count: int, ranks: Ranks, shard: bool) -> None:
+def require_room(trained: int, frozen: int, ranks: Ranks, shard: bool, remedy: str) -> None:
     """Linux grants more memory than it has, and kills the process that then uses it, with no message."""
-    needed = BYTES_FOR_A_WEIGHT * weight_count // (ranks.count if shard else 1)
+    needed = (BYTES_FOR_A_WEIGHT * trained + BYTES_FOR_A_FROZEN_WEIGHT * frozen) // (ranks.count if shard else 1)
     room: int | None
     if ranks.device.type == "cuda":
         place, room = "the GPU", torch.cuda.get_device_properties(ranks.device).total_memory
@@ -48,6 +49,6 @@ def require_room(weight_count: int, ranks: Ranks, shard: bool) -> None:
         place, room = "this machine", main_memory_bytes()
     if room is not None and needed > room:
         raise ToolError(
-            f"out of memory: training {weight_count:,} weights takes at least {needed / 1e9:,.1f} GB, "
-            f"and {place} has {room / 1e9:,.1f} GB; lower --width or --layers"
+            f"out of memory: training {trained:,} weights takes at least {needed / 1e9:,.1f} GB, "
+            f"and {place} has {room / 1e9:,.1f} GB; {remedy}"
         )

@@ -12,8 +12,22 @@ from fla_book.runtime import drafts_of, load_safely, save_atomically
 from fla_book.tools.errors import ToolError
 from fla_book.tools.language.settings import SAVE_EVERY, Settings
 
-FORMAT = 2
-MODEL, PROGRESS, TABLE, PLOT = "model.pth", "training.pt", "loss.csv", "loss.svg"
+FORMAT = 3
+FILES = MODEL, STATE, PROGRESS, TABLE, PLOT = "model.pth", "state.pth", "training.pt", "loss.csv", "loss.svg"
+
+
+@dataclasses.dataclass
+class Origin:
+    """What a fine-tuning run started from."""
+
+    checkpoint: str
+    state: str | None
+    sha256: str  # of the weights, so the same for any form of the file
+    vocab_size: int
+    inner_widths: list[int]
+    has_time_state: bool
+    state_only: bool
+    held_out: float | None = None  # its loss, before any step
 
 
 @dataclasses.dataclass
@@ -28,6 +42,17 @@ class Progress:
     optimiser: dict[str, Any] = dataclasses.field(default_factory=dict)
     best_step: int | None = None
     best_weights: dict[str, Any] = dataclasses.field(default_factory=dict)
+    origin: Origin | None = None
+
+    @property
+    def is_state_only(self) -> bool:
+        """If so, its weights are just `time_state`, and the checkpoint has the rest."""
+        return self.origin is not None and self.origin.state_only
+
+    @property
+    def result(self) -> str:
+        """The file that holds `kept_weights`."""
+        return STATE if self.is_state_only else MODEL
 
     @property
     def done(self) -> int:
@@ -53,7 +78,7 @@ class Progress:
 
     @property
     def kept_weights(self) -> dict[str, Any]:
-        """Those of model.pth: the best, or the latest until there is a held-out loss to choose by."""
+        """The best, or the latest until there is a held-out loss to choose by."""
         return self.weights if self.best_step is None else self.best_weights
 
 
@@ -68,7 +93,7 @@ def claimed(folder: Path) -> Iterator[None]:
     except filelock.Timeout:
         raise ToolError(f"another run is training in {folder}; wait for it, or choose another --out") from None
     with lock:
-        for name in (MODEL, PROGRESS, TABLE, PLOT):
+        for name in FILES:
             for left_by_a_kill in drafts_of(folder / name):
                 left_by_a_kill.unlink()
         yield
@@ -85,7 +110,7 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
 def read_progress(folder: Path) -> Progress | None:
     path = folder / PROGRESS
     if not path.exists():
-        if found := [name for name in (MODEL, TABLE, PLOT) if (folder / name).exists()]:
+        if found := [name for name in FILES if (folder / name).exists()]:
             raise ToolError(f"{folder} has a {found[0]}, but no {PROGRESS} to resume from; choose another --out")
         return None
     try:
@@ -96,12 +121,14 @@ def read_progress(folder: Path) -> Progress | None:
         version = fields.pop("format")
         if version == 1:
             fields = _from_format_1(fields)
-        elif version != FORMAT:
+        elif version not in range(2, FORMAT + 1):
             raise ToolError(f"{path} has format {version}; this version of fla_book reads formats 1 to {FORMAT}")
-        return Progress(**fields | {"settings": Settings(**fields["settings"])})
+        origin = Origin(**fields["origin"]) if fields.get("origin") else None
+        return Progress(**fields | {"settings": Settings(**fields["settings"]), "origin": origin})
     except (KeyError, TypeError, AttributeError) as error:
         raise ToolError(f"cannot resume: {path} was not written by `fla-book train`") from error
 
 
 def write_progress(folder: Path, progress: Progress) -> None:
-    save_atomically(vars(progress) | {"format": FORMAT, "settings": vars(progress.settings)}, folder / PROGRESS)
+    as_dictionaries = {"settings": vars(progress.settings), "origin": progress.origin and vars(progress.origin)}
+    save_atomically(vars(progress) | as_dictionaries | {"format": FORMAT}, folder / PROGRESS)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from fla_book.tools.errors import ToolError
 
@@ -26,6 +26,18 @@ class Settings:
 
 WITH_KERNELS = Settings(steps=400, width=256, layers=4, head_size=64, batch=32, length=256, lr=3e-3)
 WITHOUT_KERNELS = Settings(steps=400, width=128, layers=2, head_size=32, batch=16, length=64, lr=4e-3)
+
+
+class Batches(NamedTuple):
+    batch: int
+    length: int
+
+
+# For fine-tuning, where the checkpoint gives the model's sizes, and the text the number of steps.
+MODEL_SIZES = "width", "layers", "head_size"
+TUNING_WITH_KERNELS, TUNING_WITHOUT_KERNELS = Batches(batch=8, length=1024), Batches(batch=2, length=512)
+EPOCHS, FEWEST_STEPS = 3, 20
+WEIGHTS_LR, STATE_LR = 1e-5, 1e-2
 
 
 def flag(name: str) -> str:
