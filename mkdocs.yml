@@ -9,6 +9,7 @@ nav:
       - The rules, side by side: rules.md
       - Notation: notation.md
       - API: api.md
+      - Using an RWKV-7 checkpoint: rwkv7.md
       - Hugging Face transformers: transformers.md
       - Performance: performance.md
       - Hardware and limits: hardware.md
