@@ -509,7 +509,7 @@ lab.show(linear_segments_speed)
 #
 # Nothing says that the segments must be on one GPU. If each *rank* of a `group` of processes holds a slice of the
 # tokens, then its slice is one more segment, and the ranks need only send each other their maps. That takes no new
-# kernel, and [has a chapter of its own](../6_models/08_context_parallelism.py), which derives and checks the code
+# kernel, and [has a chapter of its own](../6_models/09_context_parallelism.py), which derives and checks the code
 # below. The code is here because it is part of the driver, and you can skip it until then.
 
 

@@ -75,7 +75,7 @@ from fla_book.runtime import (
 #
 # The forward operator saves only its inputs. Every kernel takes the values in blocks, so they can be of any width.
 # `gradients_by` takes the backward operator as an argument, since decoding will use it too. `sliced` lets a
-# public function take a `process_group`, for [a sequence on several devices](../6_models/08_context_parallelism.py).
+# public function take a `process_group`, for [a sequence on several devices](../6_models/09_context_parallelism.py).
 
 
 # %% tags=["ops"] module="recurrences.linear.gla.operators"
@@ -170,7 +170,7 @@ def chunk_gla(
 #
 # A server keeps the states of all its requests as the rows of one tensor, a *pool*, and each step serves some of them.
 # Copying those out and back would triple the cost. So every recurrent kernel can also take the pool, with an index for
-# each sequence, and update those rows where they lie. [Serving](../6_models/09_serving.py) derives and checks the code
+# each sequence, and update those rows where they lie. [Serving](../6_models/10_serving.py) derives and checks the code
 # below, and until then you can take `pool` to be `None`.
 
 

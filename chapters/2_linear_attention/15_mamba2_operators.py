@@ -221,7 +221,7 @@ def require_scan(inputs: SsdInputs, seq_idx: Tensor | None, initial: Tensor | No
 
 
 # %% [markdown]
-# On [several devices](../6_models/08_context_parallelism.py), the token before a slice's first is another rank's.
+# On [several devices](../6_models/09_context_parallelism.py), the token before a slice's first is another rank's.
 
 
 # %% fold="The restarts in a rank's slice" tags=["ops"] module="recurrences.linear.ssd.operators"

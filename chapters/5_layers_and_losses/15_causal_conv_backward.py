@@ -382,7 +382,7 @@ def conv_gradients(call: Call, dy: Tensor | None, dfinal: Tensor | None) -> dict
 #
 # In place of an initial state, the function takes
 # [a server's pool](../2_linear_attention/10_gla_operators.py#Where-the-states-are). With a `process_group`, each rank
-# holds [a slice of the tokens](../6_models/08_context_parallelism.py), and `with_halo` fetches the last few of the rank
+# holds [a slice of the tokens](../6_models/09_context_parallelism.py), and `with_halo` fetches the last few of the rank
 # before.
 
 

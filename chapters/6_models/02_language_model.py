@@ -321,7 +321,7 @@ class LanguageModel(nn.Module):
 
 # %% [markdown]
 # The embeddings start tiny, and `ln0` scales them up. So one small step of the optimiser moves a token far, and the
-# model soon leaves its random start behind. We come back to `parameter_groups` when we [train](04_training.py). Here is
+# model soon leaves its random start behind. We come back to `parameter_groups` when we [train](05_training.py). Here is
 # a toy model, running through the real kernels. It knows nothing yet, so its loss is near that of a guess among 50
 # tokens, which is $\ln 50$. A loss in natural logarithms is said to be in *nats*.
 

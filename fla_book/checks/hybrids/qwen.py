@@ -1,4 +1,4 @@
-# Extracted from chapters/6_models/05_hybrids.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/6_models/08_hybrids.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. Timing and fine-tuning Qwen3.5, with our kernels and without."""
 
 import contextlib

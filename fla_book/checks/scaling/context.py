@@ -1,4 +1,4 @@
-# Extracted from chapters/6_models/08_context_parallelism.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/6_models/09_context_parallelism.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. One sequence on several devices."""
 
 import functools

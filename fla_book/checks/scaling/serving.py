@@ -1,4 +1,4 @@
-# Extracted from chapters/6_models/09_serving.py. Edit there, and run `fla-book extract`.
+# Extracted from chapters/6_models/10_serving.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. Serving from a pool of states."""
 
 import collections

@@ -10,7 +10,7 @@
 # # Serving from a pool of states
 #
 # **Needs:** [Decoding with the delta rule](../3_delta_rules/09_delta_decoding.py);
-# [The convolution's backward pass](../5_layers_and_losses/15_causal_conv_backward.py); [Generating](03_generating.py).
+# [The convolution's backward pass](../5_layers_and_losses/15_causal_conv_backward.py); [Generating](04_generating.py).
 #
 # A server writes many replies at once, since a step for one request leaves most of a GPU idle. Requests arrive at any
 # time, and their replies differ in length. In this chapter we keep their states so that they can come and go, and build

@@ -10,7 +10,7 @@
 # # Hybrids in transformers
 #
 # **Needs:** [Gated DeltaNet's whole layer](../5_layers_and_losses/18_gated_deltanet_layer.py);
-# [Linear cross entropy](../5_layers_and_losses/07_linear_cross_entropy.py); [Training](04_training.py).
+# [Linear cross entropy](../5_layers_and_losses/07_linear_cross_entropy.py); [Training](05_training.py).
 #
 # Most people meet these layers inside a model that someone else wrote. A *hybrid*, such as Qwen3.5, has a recurrence in
 # most of its layers, and softmax attention in the rest. The library transformers defines many of them. In this
@@ -402,7 +402,7 @@ lab.plot_bars(
 #
 # ## Fine-tuning on packed text
 #
-# One step can agree while a run drifts. So we end as [the last chapter](04_training.py) did, with two runs from one
+# One step can agree while a run drifts. So we end as [the last chapter](05_training.py) did, with two runs from one
 # start. Having no pretrained model, we make our own: a small hybrid first learns this book's code. Then we fine-tune it
 # on the book's prose, with each paragraph as a document.
 
