@@ -243,7 +243,7 @@ def gla_bwd_inputs_kernel(
 # The kernel gives each head of $v$ its own $dq$ and $dk$, which we then sum over each group.
 
 
-# %% tags=["ops"] module="recurrences.halves"
+# %% tags=["ops"] module="recurrences.driver"
 def run_together(plan: Plan, first: Callable[[], object], second: Callable[[], object]) -> None:
     """Two runs of the driver. Segments fill the GPU anyway, and a short chain is not worth a second stream."""
     if plan.cut_from is None and plan.T >= 2048:
@@ -253,6 +253,7 @@ def run_together(plan: Plan, first: Callable[[], object], second: Callable[[], o
         second()
 
 
+# %% tags=["ops"] module="recurrences.halves"
 def halves_backward_constants(k: Tensor, v: Tensor) -> dict[str, Any]:
     V = v.shape[3]
     # At least two blocks: if the loop over them is gone, the assembler of Triton 3.6 breaks the later matmuls.

@@ -28,7 +28,7 @@ from fla_book import lab
 from fla_book.checks.recurrences.linear.forward import factors, linear_chunk
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.numerics import matmul, operand_dtype, scaled_matmul
-from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks
+from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks, run_together
 from fla_book.ops.recurrences.linear.ssd.chain import open_states
 from fla_book.ops.recurrences.linear.ssd.factors import (
     G_HIGH,
@@ -47,7 +47,7 @@ from fla_book.ops.recurrences.linear.ssd.factors import (
 from fla_book.ops.recurrences.segments import Plan
 from fla_book.ops.recurrences.states import boundary, count_boundaries
 from fla_book.ops.recurrences.windows import open_window, own_span, read_tile, token_stride, write_tile
-from fla_book.runtime import accumulator, cdiv, jit, next_power_of_2, side_by_side
+from fla_book.runtime import accumulator, cdiv, jit, next_power_of_2
 
 # %% [markdown]
 # ## Derivation
@@ -412,9 +412,8 @@ def through_gate(gate: Tensor, dy: Tensor, o: Tensor, dgate: Tensor | None) -> N
 # %% [markdown]
 # ## Launching
 #
-# With no gate, the two chains do not depend on each other, and one alone seldom fills the GPU. So if they are long, and
-# the driver has not cut them into segments, `side_by_side` launches them in two
-# [streams](09_gla_backward.py#Launching). Those are queues of launches, whose kernels may overlap.
+# With no gate, the two chains do not depend on each other, and one alone seldom fills the GPU. So they
+# [run together](09_gla_backward.py#Launching), as GLA's do.
 
 
 # %% tags=["ops"] module="recurrences.linear.ssd.backward"
@@ -444,11 +443,8 @@ def run_ssd_chains(
         go_back()
     elif states is None:
         go_back()
-    elif plan.cut_from is None and plan.T >= 2048:
-        side_by_side(v, go_back, go_forth)
     else:
-        go_back()
-        go_forth()
+        run_together(plan, go_back, go_forth)
     return do
 
 

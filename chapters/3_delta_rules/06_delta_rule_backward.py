@@ -46,7 +46,7 @@ from fla_book.ops.recurrences.delta.wy import (
     prepared_from,
     run_wy,
 )
-from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks
+from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks, run_together
 from fla_book.ops.recurrences.segments import Plan
 from fla_book.ops.recurrences.states import allocate_states, boundary, keep_state, read_state, state_tile
 from fla_book.ops.recurrences.windows import (
@@ -56,7 +56,7 @@ from fla_book.ops.recurrences.windows import (
     token_stride,
     write_tile,
 )
-from fla_book.runtime import jit, side_by_side
+from fla_book.runtime import jit
 
 # %% [markdown]
 # ## The gradients
@@ -354,7 +354,7 @@ def delta_rule_bwd_states_kernel(
 # ## Launching
 #
 # On one long sequence with 32 heads of 128, each chain has 64 programs for an H100's 132 SMs. But the two do not depend
-# on each other. The launches of one *stream* run in turn, and those of different streams may overlap, so `side_by_side`
+# on each other. The launches of one *stream* run in turn, and those of different streams may overlap, so `run_together`
 # can give each chain its own. Segments need no such help, since they fill the GPU. And a short call would lose more by
 # the host's extra work.
 #
@@ -387,11 +387,7 @@ def run_both_chains(
     into = into._replace(states=dstates, u=None if dv is into.o else dv)
     go_back = functools.partial(run_chunks, reversed_chain(forward, do), plan, initial=dfinal, into=into)
     go_forth = functools.partial(run_chunks, forward, plan.alone, initial=initial, into=Outputs(u=e, states=states))
-    if plan.cut_from is None and plan.T >= 2048:
-        side_by_side(v, go_back, go_forth)
-    else:
-        go_back()
-        go_forth()
+    run_together(plan, go_back, go_forth)
     return Kept(do, dv, e, states, dnext=dstates[1:])
 
 

@@ -51,7 +51,7 @@ from fla_book.ops.recurrences.delta.kda.wy import (
     run_kda_wy,
     takes_shortcut,
 )
-from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks
+from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks, run_together
 from fla_book.ops.recurrences.halves import (
     as_matrix,
     as_summand,
@@ -61,7 +61,6 @@ from fla_book.ops.recurrences.halves import (
     halves_backward_constants,
     is_reader,
     mirror,
-    run_together,
     shares_of_steps,
     through_level,
 )

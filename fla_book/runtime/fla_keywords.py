@@ -14,6 +14,7 @@ class Row(NamedTuple):
     operators: str
     # For an option that we lack, what to do in place of it. None means that the keywords have no effect.
     advice: str | None = None
+    library: str = "fla"
 
 
 CHUNKED = "chunk_*_rule chunk_*gla chunk_kda chunk_rwkv7"
@@ -44,27 +45,27 @@ TABLE = (
     Row("seq_idx", "causal_conv1d ShortConvolution.forward", "Pass cu_seqlens"),
     Row("output_dtype", "l2norm", "Convert x first"),
     Row("use_l2warp", LINEAR_LOSSES, "lse_square_scale also keeps the logits small"),
-    Row("return_varlen_states", MAMBA_SCAN, "With cu_seqlens, return_final_states gives those states"),
-    Row("state_dtype", MAMBA_SCAN, "Convert the final states"),
+    Row("return_varlen_states", MAMBA_SCAN, "With cu_seqlens, return_final_states gives those states", "mamba_ssm"),
+    Row("state_dtype", MAMBA_SCAN, "Convert the final states", "mamba_ssm"),
 )
 
 Function = Callable[..., Any]
-Extras = Mapping[str, str | None]
+Extras = Mapping[str, Row]
 
 
 def extra_keywords(name: str, function: Function) -> Extras:
-    """The table's keywords for this public name, less the function's own parameters, each with its advice."""
+    """The table's keywords for this public name, less the function's own parameters, each with its row."""
     rows = [row for row in TABLE if any(fnmatch.fnmatchcase(name, each) for each in row.operators.split())]
     own = inspect.signature(function).parameters
-    return {keyword: row.advice for row in rows for keyword in row.keywords.split() if keyword not in own}
+    return {keyword: row for row in rows for keyword in row.keywords.split() if keyword not in own}
 
 
 def _without(extras: Extras, keywords: Mapping[str, Any], name: str) -> dict[str, Any]:
     for keyword, value in keywords.items():
-        advice = extras.get(keyword)
-        if advice is not None and value is not None and value is not False:
-            owner = "mamba_ssm's" if name.startswith(MAMBA_SCAN) else "fla's"
-            raise ValueError(f"{keyword} is an option of {owner} that {name} lacks; expected None or False. {advice}")
+        row = extras.get(keyword)
+        if row is not None and row.advice is not None and value is not None and value is not False:
+            lack = f"{keyword} is an option of {row.library}'s that {name} lacks"
+            raise ValueError(f"{lack}; expected None or False. {row.advice}")
     return {keyword: value for keyword, value in keywords.items() if keyword not in extras}
 
 

@@ -75,7 +75,7 @@ def test_a_use_cache_of_none_asks_for_no_state(example):
 
 def test_an_option_that_we_lack_is_refused(example):
     arguments = next(small_calls(example))
-    lacking = [keyword for keyword, advice in extra_keywords(example.name, example.operator).items() if advice]
+    lacking = [keyword for keyword, row in extra_keywords(example.name, example.operator).items() if row.advice]
     for keyword in lacking:
         for value in (True, 1, torch.zeros(2)):
             with pytest.raises(ValueError, match=rf"^{keyword} is an option of \w+'s that {example.name} lacks"):
@@ -86,7 +86,7 @@ def test_an_option_that_we_lack_is_refused(example):
 def test_no_option_that_changes_a_result_is_ignored(name):
     extras = extra_keywords(name, getattr(fla_book, name))
     options = {keyword for keyword, value in FROM_FLA[name].items() if value is None or value is False}
-    assert all(extras[keyword] for keyword in (options - {"accumulate_grad_in_fp32"}) & extras.keys())
+    assert all(extras[keyword].advice for keyword in (options - {"accumulate_grad_in_fp32"}) & extras.keys())
 
 
 def test_every_keyword_of_the_table_is_needed():

@@ -1,7 +1,8 @@
-# Extracted from chapters/2_linear_attention/04_linear_attention.py, chapters/2_linear_attention/05_segments.py. Edit
-# there, and run `fla-book extract`.
+# Extracted from chapters/2_linear_attention/04_linear_attention.py, chapters/2_linear_attention/05_segments.py,
+# chapters/2_linear_attention/09_gla_backward.py. Edit there, and run `fla-book extract`.
 """The one driver of the chunked rules: it runs a rule's chain over whole sequences or segments."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from fla_book.ops.recurrences.segments import Plan, compose_segments, cut, is_fi
 from fla_book.ops.recurrences.segments import leaving, only_leaving, segment_length
 from fla_book.ops.recurrences.states import states_or_none, turned
 from fla_book.ops.recurrences.tiles import Tiles
-from fla_book.runtime import Call, accumulator_dtype, cdiv, contiguous, gather_ranks, rank_and_count
+from fla_book.runtime import Call, accumulator_dtype, cdiv, contiguous, gather_ranks, rank_and_count, side_by_side
 
 
 class Outputs(NamedTuple):
@@ -130,3 +131,12 @@ def allocate_entering(k: Tensor, v: Tensor, initial: Tensor | None, group: str |
 def from_entering(call: Call, v_first: bool = False) -> Call:
     """For a backward pass: the call, with the states that entered the slice as its initial ones."""
     return call if call.options.group is None else Call(**vars(call) | {"initial": turned(call.entering, v_first)})
+
+
+def run_together(plan: Plan, first: Callable[[], object], second: Callable[[], object]) -> None:
+    """Two runs of the driver. Segments fill the GPU anyway, and a short chain is not worth a second stream."""
+    if plan.cut_from is None and plan.T >= 2048:
+        side_by_side(plan.v, first, second)
+    else:
+        first()
+        second()

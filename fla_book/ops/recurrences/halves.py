@@ -2,7 +2,6 @@
 # chapters/2_linear_attention/10_gla_operators.py. Edit there, and run `fla-book extract`.
 """A decay for each feature: its factors within a chunk, found by halves, and its tiles."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +9,9 @@ from torch import Tensor
 
 from fla_book.ops.common.numerics import as_operand, matmul, operand_dtype
 from fla_book.ops.common.varlen import count_sequences
-from fla_book.ops.recurrences.segments import Plan
 from fla_book.ops.recurrences.states import count_boundaries
 from fla_book.ops.recurrences.tiles import Tiles, is_tuned, tile_side
-from fla_book.runtime import accumulator, accumulator_dtype, architecture, jit, require_shape, side_by_side
+from fla_book.runtime import accumulator, accumulator_dtype, architecture, jit, require_shape
 from fla_book.runtime.stand_ins import tl
 
 
@@ -117,15 +115,6 @@ def through_level(mirrored: tl.tensor, x: tl.tensor, F: tl.tensor, level: tl.ten
 def shares_of_steps(Mt: tl.tensor, shares: tl.tensor, layout_of: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
     """For each step, the sum of the shares of the tokens that its row of Mt marks."""
     return matmul(as_matrix(Mt, layout_of, DOT), shares, DOT)
-
-
-def run_together(plan: Plan, first: Callable[[], object], second: Callable[[], object]) -> None:
-    """Two runs of the driver. Segments fill the GPU anyway, and a short chain is not worth a second stream."""
-    if plan.cut_from is None and plan.T >= 2048:
-        side_by_side(plan.v, first, second)
-    else:
-        first()
-        second()
 
 
 def halves_backward_constants(k: Tensor, v: Tensor) -> dict[str, Any]:

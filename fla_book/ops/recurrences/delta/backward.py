@@ -12,11 +12,11 @@ from fla_book.ops.common.numerics import matmul, operand_dtype
 from fla_book.ops.common.varlen import sequence_bounds
 from fla_book.ops.recurrences.delta.forward import open_sources, read_link
 from fla_book.ops.recurrences.delta.steps import delta_bwd_steps, next_ill_conditioned, nth_chunk
-from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks
+from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks, run_together
 from fla_book.ops.recurrences.segments import Plan
 from fla_book.ops.recurrences.states import allocate_states, boundary, keep_state, read_state, state_tile
 from fla_book.ops.recurrences.windows import open_window, span_of, token_stride, write_tile
-from fla_book.runtime import jit, side_by_side
+from fla_book.runtime import jit
 from fla_book.runtime.stand_ins import tl
 
 
@@ -101,9 +101,5 @@ def run_both_chains(
     into = into._replace(states=dstates, u=None if dv is into.o else dv)
     go_back = functools.partial(run_chunks, reversed_chain(forward, do), plan, initial=dfinal, into=into)
     go_forth = functools.partial(run_chunks, forward, plan.alone, initial=initial, into=Outputs(u=e, states=states))
-    if plan.cut_from is None and plan.T >= 2048:
-        side_by_side(v, go_back, go_forth)
-    else:
-        go_back()
-        go_forth()
+    run_together(plan, go_back, go_forth)
     return Kept(do, dv, e, states, dnext=dstates[1:])

@@ -19,9 +19,9 @@ from fla_book.ops.recurrences.delta.kda.chain import plan_kda
 from fla_book.ops.recurrences.delta.kda.wy import SUB_CHUNK, Kda, KdaTensors, allocate_kda_wy, from_middle
 from fla_book.ops.recurrences.delta.kda.wy import gate_constants, kda_tensors, rate_gate, read_decays, run_kda_wy
 from fla_book.ops.recurrences.delta.kda.wy import takes_shortcut
-from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks
+from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks, run_together
 from fla_book.ops.recurrences.halves import as_matrix, as_summand, beside, crosses, fade, halves_backward_constants
-from fla_book.ops.recurrences.halves import is_reader, mirror, run_together, shares_of_steps, through_level
+from fla_book.ops.recurrences.halves import is_reader, mirror, shares_of_steps, through_level
 from fla_book.ops.recurrences.segments import Plan
 from fla_book.ops.recurrences.states import allocate_states, boundary
 from fla_book.ops.recurrences.tiles import tile_side

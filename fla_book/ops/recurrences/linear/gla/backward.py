@@ -11,9 +11,9 @@ from fla_book.ops.common.numerics import matmul, operand_dtype
 from fla_book.ops.common.varlen import clear_tail
 from fla_book.ops.recurrences.chunks import load_rows, store_rows
 from fla_book.ops.recurrences.decay import clamp_decay
-from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks
+from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks, run_together
 from fla_book.ops.recurrences.halves import as_summand, beside, crosses, fade, halves_backward_constants, is_reader
-from fla_book.ops.recurrences.halves import mirror, run_together, shares_of_steps, through_level
+from fla_book.ops.recurrences.halves import mirror, shares_of_steps, through_level
 from fla_book.ops.recurrences.linear.gla.forward import GlaInputs, chunk_at, prepare_gla
 from fla_book.ops.recurrences.segments import Plan
 from fla_book.ops.recurrences.states import allocate_states, state_tile

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from fla_book.ops.common.memory import load, slot_and_channels, store_if_wanted
 from fla_book.ops.common.numerics import matmul, operand_dtype, scaled_matmul
-from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks
+from fla_book.ops.recurrences.driver import Chain, Outputs, run_chunks, run_together
 from fla_book.ops.recurrences.linear.ssd.chain import open_states
 from fla_book.ops.recurrences.linear.ssd.factors import G_HIGH, STEP, TABLE_ROWS, Z_STEP, F, Ssd, SsdInputs, Z
 from fla_book.ops.recurrences.linear.ssd.factors import decays_between, load_pair, load_steps, rate_at
 from fla_book.ops.recurrences.segments import Plan
 from fla_book.ops.recurrences.states import boundary, count_boundaries
 from fla_book.ops.recurrences.windows import open_window, own_span, read_tile, token_stride, write_tile
-from fla_book.runtime import accumulator, cdiv, jit, next_power_of_2, side_by_side
+from fla_book.runtime import accumulator, cdiv, jit, next_power_of_2
 from fla_book.runtime.stand_ins import tl
 
 BEGUN, CROSSING, READS, WRITES, THROUGH = (tl.constexpr(row) for row in range(5))
@@ -258,11 +258,8 @@ def run_ssd_chains(
         go_back()
     elif states is None:
         go_back()
-    elif plan.cut_from is None and plan.T >= 2048:
-        side_by_side(v, go_back, go_forth)
     else:
-        go_back()
-        go_forth()
+        run_together(plan, go_back, go_forth)
     return do
 
 
