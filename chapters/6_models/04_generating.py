@@ -9,13 +9,11 @@
 # %% [markdown]
 # # Generating
 #
-# **Needs:** [The language model](02_language_model.py).
+# **Needs:** [One token, quickly](03_rwkv7_decoding.py).
 #
-# Our model can score a text. In this chapter we make it write one, and then several at once. The cost of writing is
-# quite unlike that of training: there is hardly any arithmetic, and the slowest part is the host.
+# Our decoder gives the logits of the next token. In this chapter we make it write a text, and then several at once.
 
 # %%
-import copy
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -26,6 +24,7 @@ from torch import Tensor, nn
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.checks.rwkv7.language_model import random_model
+from fla_book.ops.rwkv7.decoder import Decoder
 from fla_book.ops.rwkv7.language_model import LanguageModel, State, require_in_vocabulary
 from fla_book.runtime import INDICES, accumulator_dtype, require_integer, require_number, require_tensor
 from fla_book.runtime.modules import hooks_ever_registered, runs_only_stock_code
@@ -84,79 +83,8 @@ def draw_for_each(logits: Tensor, temperature: float, top_p: float, generator: G
 
 
 # %% [markdown]
-# ## Decoding
+# ## One prompt
 #
-# A step of [decoding](../3_delta_rules/09_delta_decoding.py) reads only the state, so the millionth token costs what
-# the first did.
-#
-# What is that cost? For one sequence, each weight is read once and used once, so the floor is set by HBM's bandwidth.
-# For the last chapter's model of 12 layers, in `bfloat16`:
-
-# %%
-gpu, weights = lab.recorded("squared_relu_speed").machine, 12 * 12.75 * 768**2 + 65536 * 768
-print(f"Reading the weights: {2 * weights / gpu.bytes_per_second * 1e3:.2f} ms")
-
-# %% [markdown]
-# But a block launches some 25 kernels, so a token takes about 300 launches, and Python needs tens of microseconds for
-# each. The GPU would be idle nearly all the time. The cure is a [CUDA graph](../1_triton/02_packed_sequences.py), which
-# records the launches once and replays them all in one call.
-#
-# A graph replays the same kernels on the same addresses. So its inputs must live in buffers that never move. We copy
-# each new token into such a buffer, and the last thing that the graph does is to copy the new state over the old. With
-# a transformer this is awkward, as its KV cache grows. For us the shapes never change, and none of our operators makes
-# the host wait.
-
-# %% tags=["figure"]
-lab.draw_flow(
-    "One replay reads the token's and the state's buffers, and overwrites the state's",
-    [
-        [lab.Step("copy in the token", 0, 5.5), lab.Step("the state's buffers", 6.5, 12, 2)],
-        [lab.Step("in the graph: the model", 0, 12, 0, {2.7: "token", 9.2: "state"})],
-        [
-            lab.Step("draw the next token", 0, 5.5, inputs={2.7: "logits"}),
-            lab.Step("in the graph: copy back", 6.5, 12, 0, {9.2: "new state"}),
-        ],
-    ],
-)
-
-
-# %% tags=["ops"] module="rwkv7.generating"
-class Decoder(nn.Module):
-    """Takes `[B, 1]` tokens to `[B, V]` logits, and keeps the state. The next call may overwrite the logits."""
-
-    def __init__(self, model: LanguageModel, state: State, use_graph: bool) -> None:
-        super().__init__()
-        with torch.inference_mode(False), torch.no_grad():  # so that the buffers can be overwritten in any mode
-            self.model, self.state = model, [(x.clone(), S.clone(), y.clone()) for x, S, y in state]
-            self.tokens = state[0][0].new_zeros(len(state[0][0]), 1, dtype=torch.int64)
-        self.graph = self.capture() if use_graph else None
-
-    def step(self) -> Tensor:
-        logits, state = self.model(self.tokens, self.state)
-        for old, new in zip(zip(*self.state, strict=True), zip(*state, strict=True), strict=True):
-            torch._foreach_copy_(old, new)  # one launch for all the layers
-        return logits[:, 0]
-
-    def capture(self) -> torch.cuda.CUDAGraph:
-        # Autocast's cached copies of the weights could be freed while the graph still reads them.
-        uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
-        with torch.no_grad(), uncached, torch.cuda.device(self.tokens.device):
-            self.model(self.tokens, self.state)  # compiles the kernels, which cannot be done while recording
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                self.logits = self.step()
-        return graph
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        with torch.no_grad():
-            self.tokens.copy_(tokens)
-            if self.graph is None:
-                return self.step()
-        self.graph.replay()
-        return self.logits
-
-
-# %% [markdown]
 # The prompt is known in advance, so the chunked kernel can read it. That is the prefill, and as we want only the state,
 # the head is skipped. We take it in pieces, so that even a whole book needs little memory. Its last token is held back,
 # to be the decoder's first. To record a graph, the host must go through the model twice, which a short answer would not
@@ -490,83 +418,14 @@ with lab.rejected():
     prompts_get_what_they_get_alone.function([1] * 15 + [30], 9, kernels=False, batched=padded)
 
 # %% [markdown]
-# ## Performance
-#
-# We time one step of the decoder, for the last chapter's model and $B$ sequences at once. The floor is to read the
-# weights, and to read and write the state. "Eager" is the model with `kernels=False`, and we put that in a graph too,
-# to tell what the graph buys from what the kernels do. Each call moves a decoder's state on, so when errors are
-# measured, `restart` first puts it back.
-
-
-# %% tags=["checks"] module="rwkv7.generating"
-def decoding_step(model: LanguageModel, start: State, kernels: bool, use_graph: bool) -> Any:
-    model = copy.copy(model)
-    model.kernels = kernels
-    decoder = Decoder(model, start, use_graph)
-
-    def step(tokens: Tensor, restart: bool) -> Tensor:
-        if restart:
-            torch._foreach_copy_(sum(decoder.state, ()), sum(start, ()))
-        return decoder(tokens)
-
-    return step
-
-
-@lab.benchmark("RWKV-7 model, one token for each of B sequences", sizes=[1, 8, 64, 512])
-def generation_speed(B: int = 1) -> lab.Workload:
-    model, tokens = random_model(65536, 768, 12, 64, BF16).requires_grad_(False), lab.labels(65536, B, 1)
-    state = model(tokens, model(tokens)[1])[1]
-    wide_state = [(x.double(), S.double(), y.double()) for x, S, y in state]
-    weight_bytes = sum(each.nbytes for name, each in model.named_parameters() if name != "emb.weight")
-    return lab.Workload(
-        decoding_step(model, state, kernels=True, use_graph=True),
-        decoding_step(copy.deepcopy(model).double(), wide_state, kernels=False, use_graph=False),
-        {"tokens": lab.labels(65536, B, 1), "restart": False},
-        least_bytes=weight_bytes + 2 * sum(each.nbytes for each in sum(state, ())),
-        peers={"eager": decoding_step(model, state, kernels=False, use_graph=False)},
-        alternatives={
-            "no graph": decoding_step(model, state, kernels=True, use_graph=False),
-            "eager in a graph": decoding_step(model, state, kernels=False, use_graph=True),
-        },
-        when_compared={"restart": True},
-    )
-
-
-# %%
-lab.show(generation_speed)
-for B, point in lab.recorded("generation_speed").sweep.items():
-    print(f"B = {B}: {B / point.ms['fla_book'] * 1e3:,.0f} tokens a second")
-
-# %% [markdown]
-# Without the graph, the time is about the same for one sequence as for 512, and our kernels gain little on plain
-# PyTorch. It is all the host's. The graph makes a single sequence about twenty times as fast. Only then do the kernels
-# matter, by a factor of three to five.
-#
-# Even so, one sequence is far from its floor. Its 300 kernels still run one after another, at about 3 µs each, with
-# almost nothing to do. So more sequences come nearly free: 64 take only about one and a half times as long as one.
-#
-# These times leave out the drawing of the token, which is outside the graph. And a graph's memory is set aside when it
-# is recorded, so the table's MB do not include it.
-#
 # ## Takeaways
 #
-# - Decoding is bound by launches. A state of fixed size, and operators that never wait, let one graph replace them all.
+# - Read a prompt by chunks, and write by steps. Take a shortcut only where it skips no one's Python.
 # - Pack prompts of unequal length. After the prefill, every sequence is a state of the same size.
 #
 # ## Exercises
 #
-# **1.** In our benchmark, from what $B$ on must a step move more bytes of state than of weights?
-#
-# <details markdown="1">
-# <summary>Solution</summary>
-#
-# A sequence has 12 layers × 12 heads × 64² numbers of four bytes, which is 2.4 MB, read once and written once. The
-# weights are 281 MB, so the answer is about 60. Our decoder copies the state back, which moves it twice, and so it gets
-# there at 30.
-#
-# </details>
-#
-# **2.** Many requests begin with the same long text. How can it be read just once?
+# **1.** Many requests begin with the same long text. How can it be read just once?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
@@ -577,7 +436,7 @@ for B, point in lab.recorded("generation_speed").sweep.items():
 # </details>
 
 # %% tags=["solution"]
-# The solution to exercise 2, in code
+# The solution to exercise 1, in code
 model, shared, requests = random_model(kind=GeneratingModel), lab.labels(50, 1, 40), lab.labels(50, 3, 5)
 model.kernels = False
 state = [[each.expand(3, *each.shape[1:]) for each in layer] for layer in model(shared)[1]]

@@ -104,9 +104,15 @@ INPUTS: dict[str, list[Input]] = {
     "deltanet_layer_speed": [_bf16("gate", B=1, T=16384, H=32, V=128), _bf16("qkv", B=1, T=16384, D=8192)],
     "model_speed": [Input("tokens", "int64", {"B": 8, "T": 4096})],
     "generation_speed": [Input("tokens", "int64", {"B": 1, "T": 1})],
+    "large_generation_speed": [Input("tokens", "int64", {"B": 1, "T": 1})],
     "pooled_decoding_speed": [_bf16("v", B=256, T=1, H=32, V=128), _fp32("state_pool", N=272, H=32, K=128, V=128)],
 }
-MODELS = dict.fromkeys(["model_speed", "generation_speed"], Model(V=65536, D=768, layers=12, K=64, dtype="bfloat16"))
+SMALLEST_RWKV7 = Model(V=65536, D=768, layers=12, K=64, dtype="bfloat16")
+MODELS = {
+    "model_speed": SMALLEST_RWKV7,
+    "generation_speed": SMALLEST_RWKV7,
+    "large_generation_speed": SMALLEST_RWKV7._replace(D=2560, layers=32),
+}
 
 
 def in_brief(benchmark: str, *, sizes: bool) -> str:

@@ -13,13 +13,13 @@ from torch.utils.hooks import RemovableHandle
 from fla_book.runtime.torch_private import FakeTensor
 
 
-def _is_stock_function(function: object) -> bool:
+def is_stock_function(function: object) -> bool:
     """Whether PyTorch or this package defined it. Its globals say so, since a wrapper copies its `__module__`."""
     return getattr(function, "__globals__", {}).get("__name__", "").startswith(("torch.nn.modules.", "fla_book.ops."))
 
 
 _STOCK_FORWARDS: dict[type[nn.Module], object] = {
-    kind: kind.forward if _is_stock_function(kind.forward) else None
+    kind: kind.forward if is_stock_function(kind.forward) else None
     for kind in (nn.Embedding, nn.GroupNorm, nn.LayerNorm, nn.Linear)
 }
 # Any other type of weight, such as a quantised one, brings its own arithmetic.
@@ -42,16 +42,18 @@ def is_intercepted(module: nn.Module) -> bool:
     )
 
 
+def has_plain_weights(module: nn.Module) -> bool:
+    return all(type(weight) in _PLAIN_WEIGHTS for weight in module._parameters.values())
+
+
 def is_plain_module(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether a call would do just what PyTorch's `kind` does, so that a kernel may take its weights instead."""
-    if type(module).forward is not _STOCK_FORWARDS[kind] or is_intercepted(module):
-        return False
-    return all(type(weight) in _PLAIN_WEIGHTS for weight in module._parameters.values())
+    return type(module).forward is _STOCK_FORWARDS[kind] and not is_intercepted(module) and has_plain_weights(module)
 
 
 def runs_only_stock_code(model: nn.Module) -> bool:
     """Whether every module in it is PyTorch's or this package's, with no hook or patch."""
-    return all(_is_stock_function(type(each).forward) and not is_intercepted(each) for each in model.modules())
+    return all(is_stock_function(type(each).forward) and not is_intercepted(each) for each in model.modules())
 
 
 def hooks_ever_registered() -> int:

@@ -151,7 +151,8 @@ def test_the_table_of_models_agrees_with_the_workloads(name, monkeypatch):
     assert asked.value.value == (*sizes, getattr(torch, dtype))
     defaults = {name: each.default for name, each in inspect.signature(workload).parameters.items()}
     assert shapes.INPUTS[name][0].sizes == {"B": defaults["B"], "T": defaults.get("T", 1)}
-    assert shapes.in_full(name).endswith("The model is in bfloat16, with 12 layers, D = 768, K = 64 and V = 65536.")
+    _, D, layers, _ = sizes
+    assert shapes.in_full(name).endswith(f"is in bfloat16, with {layers} layers, D = {D}, K = 64 and V = 65536.")
     assert shapes.in_brief(name, sizes=False) == "[B, T], bfloat16"
 
 

@@ -1,17 +1,14 @@
 # Extracted from chapters/6_models/04_generating.py. Edit there, and run `fla-book extract`.
-"""For checks and benchmarks. Sampling and decoding, for one prompt or several."""
+"""For checks and benchmarks. Sampling and writing, for one prompt or several."""
 
-import copy
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.checks.rwkv7.language_model import random_model
-from fla_book.ops.rwkv7.generating import Decoder, GeneratingModel, draw_tokens
-from fla_book.ops.rwkv7.language_model import LanguageModel, State
+from fla_book.ops.rwkv7.generating import GeneratingModel, draw_tokens
 
 
 @lab.check(
@@ -56,36 +53,3 @@ def prompts_get_what_they_get_alone(lengths: list[int], count: int, kernels: boo
     for n, prompt in enumerate(prompts):
         alone = model.generate(prompt, **options, generator=again[n])
         lab.assert_close(together[n][len(given[n]) :], alone[len(prompt) :], name=f"answer {n}")
-
-
-def decoding_step(model: LanguageModel, start: State, kernels: bool, use_graph: bool) -> Any:
-    model = copy.copy(model)
-    model.kernels = kernels
-    decoder = Decoder(model, start, use_graph)
-
-    def step(tokens: Tensor, restart: bool) -> Tensor:
-        if restart:
-            torch._foreach_copy_(sum(decoder.state, ()), sum(start, ()))
-        return decoder(tokens)
-
-    return step
-
-
-@lab.benchmark("RWKV-7 model, one token for each of B sequences", sizes=[1, 8, 64, 512])
-def generation_speed(B: int = 1) -> lab.Workload:
-    model, tokens = random_model(65536, 768, 12, 64, BF16).requires_grad_(False), lab.labels(65536, B, 1)
-    state = model(tokens, model(tokens)[1])[1]
-    wide_state = [(x.double(), S.double(), y.double()) for x, S, y in state]
-    weight_bytes = sum(each.nbytes for name, each in model.named_parameters() if name != "emb.weight")
-    return lab.Workload(
-        decoding_step(model, state, kernels=True, use_graph=True),
-        decoding_step(copy.deepcopy(model).double(), wide_state, kernels=False, use_graph=False),
-        {"tokens": lab.labels(65536, B, 1), "restart": False},
-        least_bytes=weight_bytes + 2 * sum(each.nbytes for each in sum(state, ())),
-        peers={"eager": decoding_step(model, state, kernels=False, use_graph=False)},
-        alternatives={
-            "no graph": decoding_step(model, state, kernels=True, use_graph=False),
-            "eager in a graph": decoding_step(model, state, kernels=False, use_graph=True),
-        },
-        when_compared={"restart": True},
-    )

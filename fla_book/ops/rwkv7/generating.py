@@ -1,13 +1,14 @@
 # Extracted from chapters/6_models/04_generating.py. Edit there, and run `fla-book extract`.
-"""Sampling and decoding, for one prompt or several."""
+"""Sampling and writing, for one prompt or several."""
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from fla_book.ops.rwkv7.decoder import Decoder
 from fla_book.ops.rwkv7.language_model import LanguageModel, State, require_in_vocabulary
 from fla_book.runtime import INDICES, accumulator_dtype, require_integer, require_number, require_tensor
 from fla_book.runtime.modules import hooks_ever_registered, runs_only_stock_code
@@ -33,41 +34,6 @@ def draw_for_each(logits: Tensor, temperature: float, top_p: float, generator: G
         return draw_tokens(logits, temperature, top_p, generator)
     rows = zip(logits.split(1), generator, strict=True)
     return torch.cat([draw_tokens(row, temperature, top_p, own) for row, own in rows])
-
-
-class Decoder(nn.Module):
-    """Takes `[B, 1]` tokens to `[B, V]` logits, and keeps the state. The next call may overwrite the logits."""
-
-    def __init__(self, model: LanguageModel, state: State, use_graph: bool) -> None:
-        super().__init__()
-        with torch.inference_mode(False), torch.no_grad():  # so that the buffers can be overwritten in any mode
-            self.model, self.state = model, [(x.clone(), S.clone(), y.clone()) for x, S, y in state]
-            self.tokens = state[0][0].new_zeros(len(state[0][0]), 1, dtype=torch.int64)
-        self.graph = self.capture() if use_graph else None
-
-    def step(self) -> Tensor:
-        logits, state = self.model(self.tokens, self.state)
-        for old, new in zip(zip(*self.state, strict=True), zip(*state, strict=True), strict=True):
-            torch._foreach_copy_(old, new)  # one launch for all the layers
-        return logits[:, 0]
-
-    def capture(self) -> torch.cuda.CUDAGraph:
-        # Autocast's cached copies of the weights could be freed while the graph still reads them.
-        uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
-        with torch.no_grad(), uncached, torch.cuda.device(self.tokens.device):
-            self.model(self.tokens, self.state)  # compiles the kernels, which cannot be done while recording
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                self.logits = self.step()
-        return graph
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        with torch.no_grad():
-            self.tokens.copy_(tokens)
-            if self.graph is None:
-                return self.step()
-        self.graph.replay()
-        return self.logits
 
 
 PROMPT_PIECE, FEWEST_FOR_A_GRAPH = 4096, 8

@@ -1,0 +1,83 @@
+# Extracted from chapters/6_models/03_rwkv7_decoding.py. Edit there, and run `fla-book extract`.
+"""For checks and benchmarks. A step of decoding, replayed from a CUDA graph."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fla_book import lab
+from fla_book.checks.common.inputs import BF16, FP32
+from fla_book.checks.rwkv7.language_model import random_model
+from fla_book.ops.rwkv7.decoder import Decoder, Step, step_by_calling
+from fla_book.ops.rwkv7.fused_step import fused_step
+from fla_book.ops.rwkv7.gemv import by_gemv, by_matmuls
+from fla_book.ops.rwkv7.language_model import LanguageModel, State
+
+RAGGED = functools.partial(LanguageModel, inner_widths=(3, 5, 2, 70, 11))
+
+
+@lab.check(
+    lab.case(sizes=(50, 10, 2, 5), B=1, multiply=by_gemv, kind=RAGGED),
+    lab.case(sizes=(50, 32, 2, 16), B=2, multiply=by_matmuls),
+    lab.full_size(sizes=(65536, 768, 2, 64), B=1, multiply=by_gemv, dtype=BF16),
+    lab.full_size(sizes=(256, 2560, 2, 64), B=2, multiply=by_gemv, dtype=BF16),
+    lab.full_size(sizes=(256, 768, 2, 64), B=64, multiply=by_matmuls, dtype=BF16),
+    lab.full_size(sizes=(256, 256, 2, 128), B=1, multiply=by_gemv, dtype=torch.float16),
+)
+def decoder_matches_reference(
+    sizes: Any, B: int, multiply: Any, dtype: torch.dtype = FP32, kind: Any = LanguageModel, step: Any = fused_step
+) -> None:
+    model, tokens = random_model(*sizes, dtype, kind).requires_grad_(False), lab.labels(sizes[0], B, 5)
+    model.kernels = False
+    start, limit = model(tokens[:, :3])[1], 8 * lab.TOLERANCES[dtype]
+    expected, expected_state = copy.deepcopy(model).double()(tokens[:, 3:], start)
+    decoder = Decoder(model, start, tokens.is_cuda, functools.partial(step, multiply=multiply))
+    for t in range(2):
+        lab.assert_close(decoder(tokens[:, 3 + t, None]), expected[:, t], dtype=dtype, tolerance=limit, name="logits")
+    for ours, right in zip(sum(decoder.state, ()), sum(expected_state, ()), strict=True):
+        lab.assert_close(ours.flatten(1), right.flatten(1), dtype=ours.dtype, tolerance=limit, name="state")
+
+
+def decoding_step(model: LanguageModel, start: State, use_graph: bool, step: Step | None = None) -> Any:
+    decoder = Decoder(model, start, use_graph, step)
+
+    def take_step(tokens: Tensor, restart: bool) -> Tensor:
+        if restart:
+            torch._foreach_copy_(sum(decoder.state, ()), sum(start, ()))
+        return decoder(tokens)
+
+    return take_step
+
+
+def decoding_workload(model: LanguageModel, B: int) -> lab.Workload:
+    plain, tokens = copy.copy(model.requires_grad_(False)), lab.labels(model.vocab_size, B, 1)
+    plain.kernels = False
+    state = plain(tokens, plain(tokens)[1])[1]
+    wide_state = [(x.double(), S.double(), y.double()) for x, S, y in state]
+    weight_bytes = sum(each.nbytes for name, each in model.named_parameters() if name != "emb.weight")
+    return lab.Workload(
+        decoding_step(model, state, use_graph=True),
+        decoding_step(copy.deepcopy(plain).double(), wide_state, use_graph=False),
+        {"tokens": lab.labels(model.vocab_size, B, 1), "restart": False},
+        least_bytes=weight_bytes + 2 * sum(each.nbytes for each in sum(state, ())),
+        peers={"eager": decoding_step(plain, state, use_graph=False)},
+        alternatives={
+            "no graph": decoding_step(model, state, use_graph=False),
+            "not fused": decoding_step(model, state, use_graph=True, step=step_by_calling),
+            "no GEMV": decoding_step(model, state, True, functools.partial(fused_step, multiply=by_matmuls)),
+        },
+        when_compared={"restart": True},
+    )
+
+
+@lab.benchmark("RWKV-7 0.1B, one token for each of B sequences", sizes=[1, 8, 64, 512], target=lab.NearFloor(5))
+def generation_speed(B: int = 1) -> lab.Workload:
+    return decoding_workload(random_model(65536, 768, 12, 64, BF16), B)
+
+
+@lab.benchmark("RWKV-7 2.9B, one token for each of B sequences", sizes=[1, 64], target=lab.NearFloor(1.6))
+def large_generation_speed(B: int = 1) -> lab.Workload:
+    return decoding_workload(random_model(65536, 2560, 32, 64, BF16), B)
