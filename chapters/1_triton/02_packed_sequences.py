@@ -301,9 +301,9 @@ def move(padded: Tensor, packed: Tensor, cu_seqlens: Tensor, *, left: bool, pack
 # cannot clear only the tail, since it does not know where that begins.
 #
 # So a small kernel does it, here and in every later operator on packed sequences. A few programs, two for each SM, read
-# the last bound, and take turns at the blocks after it. With no tail their loops run no times, and the launch costs
-# microseconds. One launch serves a tuple of tensors: `tl.static_range` is unrolled when compiled, so it can index a
-# tuple.
+# the last bound, and take turns at the blocks after it, in a loop over `tl.range`, a kernel's `range`. With no tail
+# that runs no times, and the launch costs microseconds. One launch serves a tuple of tensors: `tl.static_range` is
+# unrolled when compiled, so it can index a tuple.
 
 
 # %% tags=["ops"] module="common.varlen"

@@ -327,7 +327,8 @@ with lab.rejected():
 # stores those in `positions`, `[T]`, and leaves the tail alone. The grid has a program for each slot, and $C$ is a
 # power of two.
 #
-# Do it without `find_chunk` or a loop. There are at most `BN` sequences, so all the $f_n$ fit in one tile.
+# Do it without `find_chunk` or a loop. There are at most `BN` sequences, so all the $f_n$ fit in one tile, and
+# `tl.sum` adds up a tile.
 
 
 # %%

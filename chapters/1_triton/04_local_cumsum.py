@@ -216,9 +216,8 @@ lab.assert_close(sum_token_by_token(g, 4), chunk_local_cumsum_ref(g, 4))
 # load as zero, so they add nothing. Two more ideas fit in the same few lines:
 #
 # - **Reversing is only indexing.** To sum from the end, load the rows last first, and store each where it came from.
-# - **Load ahead.** `tl.range` is `range` with options. With `num_stages=3`, the compiler requests the next two tiles
-#   while this one is being summed. This is called *software pipelining*, and the three tiles under way are its
-#   *stages*.
+# - **Load ahead.** With `num_stages=3` in `tl.range`, the compiler requests the next two tiles while this one is being
+#   summed. This is called *software pipelining*, and the three tiles under way are its *stages*.
 
 
 # %% tags=["ops"] module="sequences.local_cumsum"

@@ -112,10 +112,10 @@ print(f"Five passes: {5 * one_pass:.2f} ms")
 # small. An SM has 256 KB of *registers*, the fast storage in which threads keep their values, and even 16,384 features
 # in `float32` take only a quarter of that. So we make the tile as wide as the row, and load it once.
 #
-# A tile's width `BK` is $K$ rounded up to a power of two, so some columns are padding. They must load as zeros, which
-# leave a sum alone. Most kernels from here on load their tiles in that way, so we give it a function, in which `at`
-# holds the tile's offsets and `inside` is its mask. Its partner is for later chapters, where a kernel may have a result
-# that the caller does not want. The pointer is then `None`, and nothing is stored.
+# A tile's width `BK` is $K$ rounded up to a power of two, so some columns are padding. `other=0` loads them as zeros,
+# which leave a sum alone. Most kernels from here on load their tiles in that way, so we give it a function, in which
+# `at` holds the tile's offsets and `inside` is its mask. Its partner is for later chapters, where a kernel may have a
+# result that the caller does not want. The pointer is then `None`, and nothing is stored.
 
 
 # %% tags=["ops"] module="common.memory"

@@ -185,8 +185,7 @@ def gated_ref(x, g):
 
 
 # %% [markdown]
-# **Ask which gradient.** A check stops at the first result that is wrong, so we compare them all. `lab.evaluate`
-# returns an operator's output and its gradients by name.
+# **Ask which gradient.** A check stops at the first result that is wrong, so we compare them all.
 
 
 # %%

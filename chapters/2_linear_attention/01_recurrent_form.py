@@ -90,7 +90,8 @@ lab.draw_flow(
 # | Mamba-2, where $q$, $k$ and $v$ are called $C$, $B$ and $X$ | One number for each head, computed from the token |
 # | Gated linear attention, or GLA | One number for each row of the state, computed from the token |
 #
-# This part takes one number for each token and head, which fla calls *simple* GLA. That covers RetNet and Mamba-2.
+# We take one number for each token and head, which fla calls *simple* GLA. That covers RetNet and Mamba-2.
+# [Full GLA](08_gla.py) comes later.
 #
 # ## Reference
 #

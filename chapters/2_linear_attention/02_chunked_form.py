@@ -547,7 +547,7 @@ momentum.verify(momentum_kernel)
 # $W_{ts} = \sum_i q_{ti}\, k_{si} \exp(G_{ti} - G_{si})$, whose factor cannot leave the sum. To make it a matmul we
 # must split the factor, but we may do that at any token $m$: it is $\exp(G_t - G_m) \cdot \exp(G_m - G_s)$. If
 # $s \le m \le t$, neither half is above 1. So one $m$ in the middle serves all the pairs that lie on both sides of it,
-# and each half of the chunk is then the same problem again.
+# and each half of the chunk is then the same problem again. [GLA](08_gla.py) makes a kernel of that.
 #
 # </details>
 

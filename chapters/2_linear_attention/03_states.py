@@ -156,9 +156,9 @@ def require_recurrence(
 
 
 # %% [markdown]
-# The public reference puts those pieces together, with fla's arguments. It is named after the fast operator that the
-# rest of this part builds, `chunk_simple_gla`. There may be fewer heads of $q$ and $k$ than of $v$. Each then serves a
-# *group* of neighbouring heads of $v$. Our kernels will allow that when we come to [Mamba-2](12_mamba2.py).
+# The public reference puts those pieces together, with fla's arguments. It is named after the fast operator that we
+# are building, `chunk_simple_gla`. There may be fewer heads of $q$ and $k$ than of $v$. Each then serves a *group* of
+# neighbouring heads of $v$. The operator will allow that when we come to [Mamba-2](12_mamba2.py).
 
 
 # %% tags=["api"] module="recurrences.linear.reference"
@@ -240,9 +240,9 @@ def states_or_none(states: Tensor | None, v: Tensor) -> tuple[Tensor, int]:
 # `sequence_bounds` says which of them belong to sequence $n$.
 #
 # `slot_and_channels`, from the [sums within chunks](../1_triton/04_local_cumsum.py), turns a program's id into a number
-# and a block of indices. Here those are its state and its columns. `load` gives zeros where its mask is false, and
-# widens to `ACC`. The loop's last two statements are still the rule. In fla, the names of such kernels begin with
-# `fused_recurrent`. Ours is only for learning from, so we neither ship it nor time it.
+# and a block of indices. Here those are its state and its columns. The loop's last two statements are still the
+# rule. In fla, the names of such kernels begin with `fused_recurrent`. Ours is only for learning from, so we neither
+# ship it nor time it.
 
 
 # %%
@@ -285,8 +285,7 @@ def linear_recurrent_kernel(
 
 # %% [markdown]
 # The grid has a program for each sequence, head and block of 16 columns. `all_contiguous` is `contiguous` for a tuple
-# of tensors. As for any packed input, `check_bounds` refuses bad bounds on a CPU, and `clear_tail` zeroes the outputs
-# after the last sequence.
+# of tensors. The bounds are checked and the tail is cleared, as for any packed input.
 
 
 # %%

@@ -251,8 +251,8 @@ def boundary(start: tl.tensor, n: tl.tensor, h: tl.tensor, H: tl.constexpr, C: t
 # the second read comes from the L2 cache on the chip, and not from HBM.
 #
 # The last three lines of the loop are our three formulas. The scale goes into $f$ and $E$, the two factors that lead to
-# an output. We choose `STAGES` below. `COLUMNS` and `REVERSE` are for the next two chapters, so for now read them as
-# `V` and false.
+# an output. We choose `STAGES` below. `COLUMNS` is for [the next chapter](05_segments.py), and `REVERSE` for
+# [the backward pass](07_linear_attention_backward.py), so for now read them as `V` and false.
 
 
 # %% tags=["ops"] module="recurrences.linear.forward"
@@ -305,7 +305,7 @@ def linear_attn_chunk_kernel(
 # %% [markdown]
 # ### Choosing the tiles
 #
-# The tensor cores read their inputs from *shared memory*, the SRAM of each SM. With two stages of
+# The tensor cores read their inputs from shared memory. With two stages of
 # [software pipelining](../1_triton/04_local_cumsum.py), the next chunk's tiles are asked for before this chunk is
 # finished, and they need room there too. An H100 has 227 KB of shared memory, but some GPUs have only 64.
 #
@@ -523,7 +523,7 @@ lab.show(linear_speed)
 # here, where the GPU is full. It pays with packed sequences, where the longest chain ends alone, and nothing else
 # could fill its waits.
 #
-# To see those waits, we can ask [the profiler](../1_triton/08_debugging.py) about chunks of 64 and of 16.
+# To see those waits, ask [the profiler](../1_triton/08_debugging.py#Reading-a-profile) about chunks of 64 and 16.
 
 
 # %% tags=["checks"] module="recurrences.linear.forward"

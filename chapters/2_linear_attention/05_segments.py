@@ -13,8 +13,8 @@
 # [Cumulative sums over whole sequences](../1_triton/05_global_cumsum.py).
 #
 # [Our kernel](04_linear_attention.py) gives each head of each sequence a program or two, which take the chunks in turn.
-# An H100 can run 264 of those at once, two on each SM. So one sequence with four heads of 128 uses a thirtieth of the
-# GPU, however long it is, and that is just the shape of training on long texts.
+# An H100 can run up to 264 of those at once, two on each SM. So one sequence with four heads of 128 uses a thirtieth of
+# the GPU, however long it is, and that is just the shape of training on long texts.
 #
 # This chapter cuts a sequence into *segments* that run side by side. The method asks almost nothing of the rule. So we
 # write it once, as a *driver* that launches the chain of every chunked rule in the book.
@@ -158,7 +158,8 @@ def linear_chain(inputs: LinearInputs, scale: float, reverse: bool = False) -> C
 # A `Plan` says which tokens. At its simplest it is the sequences of `v`, whole. If it is made of segments, `cut_from`
 # is the plan of the whole sequences, and $L$ is the segments' length. Only the shape of `v` matters. `N`, `T` and
 # `slots` are what a kernel needs to [find its tokens](../1_triton/03_finding_chunks.py). Once a batch is cut, it counts
-# as one row of $B\, T$ tokens, and `N` counts its segments, the empty ones too. Ignore `group` until the last section.
+# as one row of $B\, T$ tokens, and `N` counts its segments, the empty ones too. `group` is not a group of heads, but
+# one of [devices](#Across-devices), so ignore it for now.
 
 
 # %% tags=["ops"] module="recurrences.segments"
@@ -277,7 +278,7 @@ def join_columns_kernel(
 # for keys above 64, a program takes 16 columns and uses a matmul. In `float32`, a whole $\Phi$ would not fit in shared
 # memory on every GPU. So it multiplies by a block of $\Phi$'s columns at a time, and reads the matching rows of the
 # state back from where it has just written them. At the *barrier*, its warps wait for each other's stores. That wait
-# makes it the slower kernel for narrow keys.
+# makes it the slower kernel for narrow keys. `St` is the program's columns, transposed.
 
 
 # %% tags=["ops"] module="recurrences.segments"
@@ -502,12 +503,12 @@ lab.show(linear_segments_speed)
 # %% [markdown]
 # Whole sequences take the same time for 4 programs as for 128, so their curve is a ramp. Segments fill the GPU even at
 # a small batch, but with extra work, so their curve levels off below the ramp's top. One sequence runs four to six
-# times as fast, and at that speed it waits for the host. Our rule changes sides between $B = 12$ and 16. For linear
-# attention that is a little early, since its first phase skips $W$ and costs less than we allowed for.
+# times as fast, and at that speed it waits for the host. The driver stops cutting between $B = 12$ and 16. For
+# linear attention that is a little early, since its first phase skips $W$ and costs less than we allowed for.
 #
 # ## Across devices
 #
-# Nothing says that the segments must be on one GPU. If each *rank* of a `group` of processes holds a slice of the
+# Nothing says that the segments must be on one GPU. If each process of a `group`, called a *rank*, holds a slice of the
 # tokens, then its slice is one more segment, and the ranks need only send each other their maps. That takes no new
 # kernel, and [has a chapter of its own](../6_models/09_context_parallelism.py), which derives and checks the code
 # below. The code is here because it is part of the driver, and you can skip it until then.
@@ -679,21 +680,19 @@ def scan_kernel(Phi_ptr, Psi_ptr, initial_ptr, ends_ptr, N, H, M, BN: tl.constex
 joined_by_scan.verify(scan_kernel)
 
 # %% [markdown]
-# **2.** Suppose that each segment is on another GPU. What must they send each other?
+# **2.** Suppose that each segment is on another GPU. How many numbers must each send?
 #
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Only the maps, which are $K\, (K + V)$ numbers for each head, however long the segment. Each GPU then joins the maps
-# of those before it. This is called *context parallelism*.
+# Only those of its map, $K\, (K + V)$ for each head, however long the segment.
 #
 # </details>
 #
 # ## Sources
 #
-# - Guy Blelloch shows how a scan runs in parallel, in
-#   [Prefix Sums and Their
-#   Applications](http://www.cs.cmu.edu/afs/cs.cmu.edu/project/scandal/public/papers/CMU-CS-90-190.html).
+# - Guy Blelloch shows how a scan runs in parallel, in *Prefix Sums and Their Applications*, a
+#   [report](http://www.cs.cmu.edu/afs/cs.cmu.edu/project/scandal/public/papers/CMU-CS-90-190.html).
 # - Eric Martin and Chris Cundy train linear recurrences with a parallel scan, for long sequences in small batches, in
 #   [Parallelizing Linear Recurrent Neural Nets Over Sequence Length](https://arxiv.org/abs/1709.04057).
 # - [fla](https://github.com/fla-org/flash-linear-attention) uses the same maps to share a sequence between GPUs, in

@@ -205,7 +205,7 @@ for r in range(6):
 # decay is strong, the paths that cross are faint, and rounding errors are all that is left. Worse, many models compute
 # $g = -e^x$. Then $dx = g\, dg$, so a strong decay also magnifies those errors.
 #
-# Below, `lab.evaluate` gives a function's output and gradients, and `lab.evaluate_exactly` does so in `float64`.
+# Below, `lab.evaluate_exactly` is `lab.evaluate` in `float64`.
 
 
 # %%

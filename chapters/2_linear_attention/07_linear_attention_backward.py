@@ -60,13 +60,9 @@ from fla_book.runtime import (
 # %% [markdown]
 # ## Three runs of the forward kernel
 #
-# [Recall](06_backward_form.py#The-same-recurrence,-in-reverse) that three gradients are linear attention themselves.
-#
-# | Result | Query | Key | Value | State | Direction |
-# |---|---|---|---|---|---|
-# | $dq$ | $do$ | $v$ | $k$ | $S^\top$ | Forwards |
-# | $dv$ | $k$ | $q$ | $do$ | $dS$ | Backwards |
-# | $dk$ | $v$ | $do$ | $q$ | $dS^\top$ | Backwards |
+# By [the last chapter's table](06_backward_form.py#The-same-recurrence,-in-reverse), three gradients are linear
+# attention themselves, with the arguments exchanged. The run for $dq$ goes forwards, and those for $dv$ and $dk$ go
+# backwards.
 #
 # `REVERSE` makes [the kernel that ships](04_linear_attention.py) run backwards: it takes the last chunk first,
 # exchanges $f$ and $z$, and transposes $E$. It also keeps each state one boundary later, since $dS'$ belongs to the
@@ -274,7 +270,7 @@ def linear(
 
 
 # %% [markdown]
-# It saves only its inputs. The backward makes the three chains of our table, and runs those that are `wanted`.
+# It saves only its inputs. The backward makes a chain for each run, and launches those that are `wanted`.
 # `allocate_gradients` makes room for just those. The chains share one plan, so that they number their states alike. The
 # chain with the widest keys chooses it, since that is the hardest to cut.
 
@@ -328,7 +324,8 @@ def linear_backward(
 # %% [markdown]
 # The forward has two results, which `outputs` names, and so two upstream gradients: `do` for the output, and `dfinal`
 # for the final state. A loss may use only one of the two, and then the other is None. `upstream_of` puts zeros in place
-# of a missing `do`. `call.wants` says which inputs need a gradient.
+# of a missing `do`. `call.wants` says which inputs need a gradient. `entering` is a *by-product*: a third result,
+# which is only there to be saved.
 
 
 # %% tags=["ops"] module="recurrences.states"

@@ -65,8 +65,8 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# The reference is linear attention's, with one axis more on `g`. It also lets a *group* of neighbouring heads of $v$
-# share one head of $q$ and $k$. Each still has its own decay and its own state.
+# The reference is linear attention's, with one axis more on `g`. This time the kernels will take its
+# [groups of heads](03_states.py#Reference) too. Each head of $v$ still has its own decay and its own state.
 
 
 # %% tags=["ops"] module="recurrences.linear.gla.reference"
@@ -150,8 +150,8 @@ def try_first_kernel(g):
 try_first_kernel(-lab.randn(1, 48, 1, 16).sigmoid())
 
 # %% [markdown]
-# It has a flaw. No factor that we want is above 1, but $1 / f$ is, and `float32` ends at $e^{88}$. Sixteen decays of −6
-# pass that. In a chunk of 64, which the tensor cores prefer, −1.4 is enough.
+# It has [the flaw that we met before](02_chunked_form.py#Adding-a-decay): $1 / f$ overflows at $e^{88}$. Sixteen decays
+# of −6 pass that. In a chunk of 64, which the tensor cores prefer, −1.4 is enough.
 
 # %%
 with lab.rejected():
@@ -188,7 +188,7 @@ lab.draw_boxes(
 # - A reader's goes from the start of its run up to itself.
 # - A writer's goes from after itself to the end of its run.
 #
-# At level 1, writer 0 so crosses step 1, and reader 3 crosses steps 2 and 3. Together that is their whole path.
+# At level 1, then, writer 0 crosses step 1, and reader 3 crosses steps 2 and 3. Together that is their whole path.
 #
 # We mark the steps that a factor crosses in a matrix $M$ of zeros and ones, with a row for each token. The factors are
 # then $F = \exp(M g)$, and the level's weights are its share of $(F \odot q)\,(F \odot k)^\top$. On the diagonal a
@@ -313,9 +313,9 @@ def level_pairs(readers: tl.tensor, writers: tl.tensor, level: tl.tensor, DOT: t
 # ### The tiles
 #
 # The features do not meet until the sum in $W$, so a program can take them a block at a time, and its registers do not
-# depend on $K$. With only one block the compiler spills more, so there are at least two. On the tuned shapes we unroll
-# the levels. With the level a constant, each mask comes to a few tests of bits. Elsewhere we keep the loop, which
-# compiles sooner. Heads of 256 by 512 are tuned too, since they are the default of fla's GLA model.
+# depend on $K$. On the tuned shapes we unroll the levels. With the level a constant, each mask comes to a few tests of
+# bits. Elsewhere we keep the loop, which compiles sooner. Heads of 256 by 512 are tuned too, since they are the default
+# of fla's GLA model.
 
 
 # %% tags=["ops"] module="recurrences.halves"
@@ -355,6 +355,7 @@ def allocate_tau(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, C: int) -> Ten
 #
 # A chunk's $\tau$ is filed under the number of the boundary before it. The chain has the usual names for what it reads,
 # so in `Faded`, `q` is $f \odot q$ with the scale, and `k` is $z \odot k$. `own` is the diagonal of $W$.
+# `chunk_at` is the last chapter's `own_chunk`, for groups of `GROUP` heads.
 #
 # A compiler likes to *hoist* what does not change out of a loop, and to keep it in registers. Here that would be a
 # crowd of masks, which would spill. `disable_licm` makes it work them out afresh in each round.
@@ -444,7 +445,7 @@ def gla_weights_kernel(
 # ### The chain
 #
 # Three matmuls remain. The program holds its columns of the state transposed, as `St`. On Hopper the left operand of a
-# matmul can come straight from registers, so the state never goes through shared memory. As before, the backward pass
+# matmul can come straight from registers, so the state never goes through shared memory. As before, the run for $dv$
 # is the same chain in reverse.
 
 

@@ -111,9 +111,8 @@ for ours, exact in zip((dq, dk, dg), torch.func.vjp(weights_by_halves, q, k, g)[
     lab.assert_close(ours, exact)
 
 # %% [markdown]
-# There is a shorter formula for $dg$: the reverse running sum of $q \odot dq - k \odot dk$. It adds each pair at its
-# reader, and takes it out again at its writer. It is right on paper. But under a strong decay the true gradient is
-# tiny, and what the cancellation leaves is rounding error. Here it is with decays of −5, and gradients in `bfloat16`.
+# [The shorter formula](06_backward_form.py#A-shortcut-that-fails) for $dg$ is now the reverse running sum of
+# $q \odot dq - k \odot dk$, and it fails as before. Here it is with decays of −5, and gradients in `bfloat16`.
 
 # %%
 dq, dk, dg = torch.func.vjp(weights_by_halves, q, k, torch.full_like(g, -5))[1](dW)
@@ -239,8 +238,8 @@ def gla_bwd_inputs_kernel(
 # ## Launching
 #
 # The two chains do not need each other, and one alone seldom fills the GPU. So if they are long, they run side by side
-# in two *streams*, which are queues of launches that may overlap.
-# The kernel gives each head of $v$ its own $dq$ and $dk$, which we then sum over each group.
+# in two *streams*, which are queues of launches that may overlap. The kernel gives each head of $v$ its own $dq$ and
+# $dk$, which we then sum over each group.
 
 
 # %% tags=["ops"] module="recurrences.driver"

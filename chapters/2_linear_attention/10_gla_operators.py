@@ -11,8 +11,8 @@
 #
 # **Needs:** [GLA's backward pass](09_gla_backward.py).
 #
-# This chapter joins GLA's kernels to PyTorch as `chunk_gla`. It adds a recurrent kernel for decoding, which also serves
-# linear attention with a scalar decay. Then it checks every shape that we ship, and times them.
+# This chapter joins GLA's kernels to PyTorch as `chunk_gla`. It adds a recurrent kernel for *decoding*, or generating
+# token by token, which also serves a scalar decay. Then it checks every shape that we ship, and times them.
 
 # %%
 from typing import Any, NamedTuple
@@ -589,7 +589,7 @@ with lab.rejected():
 # ## Performance
 #
 # We time one sequence with 32 heads of 128. The decays are `logsigmoid(logit) / 16`, as in GLA's own layer.
-# With the forward's 5 passes, the floor is 14, and we counted 38.
+# For forward and backward together, the floor is 14 passes, and we counted 38.
 
 
 # %% tags=["checks"] module="recurrences.linear.gla.operators"

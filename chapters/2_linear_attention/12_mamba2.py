@@ -162,9 +162,9 @@ def for_each_head(shared: Tensor, H: int) -> Tensor:
 
 # %% [markdown]
 # The public reference has the name and the arguments of the function in Mamba's library, `mamba_ssm`. That library lets
-# its caller choose a `chunk_size`, which changes no result. We keep $A$ finite, or $-\infty$ would give the step size a
-# gradient of $0 \cdot \infty$. For a step of zero, which keeps the state, we count that $A$ as zero. A step that lies
-# on a limit has its gradient, as in that library, but not in every version of `torch.clamp`.
+# its caller choose a `chunk_size`, which changes no result. An $A$ of $-\infty$ would give the step size a gradient of
+# $0 \cdot \infty$, so `fades` makes it finite, or zero if the step is zero. A step that lies exactly on a limit keeps
+# its gradient, as in that library. Some versions of `torch.clamp` would drop it.
 
 
 # %% tags=["ops"] module="recurrences.linear.ssd.reference"

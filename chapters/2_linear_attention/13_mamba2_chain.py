@@ -13,9 +13,9 @@
 # [Back through the chunks](06_backward_form.py); [Windows](11_windows.py).
 #
 # Mamba-2 is trained on long sequences, and has about as many heads as an H100 has SMs. So each SM runs one chain, and
-# the time is that of a link, times the number of chunks. A link is the work for one chunk, and in
-# [our kernel](04_linear_attention.py) a decay makes it much longer. This chapter moves out of the link all that need
-# not be there, and gives the result to the same driver. It serves Mamba-2, and linear attention with grouped heads.
+# the time is that of a link, times the number of chunks. In [our kernel](04_linear_attention.py) a decay makes a link
+# much longer. This chapter moves out of the link all that need not be there, and gives the result to the same driver.
+# It serves Mamba-2, and linear attention with grouped heads.
 
 # %%
 import math
@@ -54,8 +54,8 @@ from fla_book.runtime import accumulator, accumulator_dtype, contiguous, jit, ne
 # ## Derivation
 #
 # We go back to our own letters, since $C$ is a chunk's length and $z$ a factor. So $q$, $k$ and $v$ are Mamba's $C$,
-# $B$ and $x$. The step size $\Delta_s$ scales what token $s$ writes. But we do not want to make $\Delta \odot v$, so we
-# put it in the two factors that lead *from* a token, $E$ and $z$:
+# $B$ and $x$, while $D$ is still the skip. The step size $\Delta_s$ scales what token $s$ writes. But we do not want to
+# make $\Delta \odot v$, so we put it in the two factors that lead *from* a token, $E$ and $z$:
 #
 # $$
 # \begin{aligned}
@@ -75,8 +75,8 @@ from fla_book.runtime import accumulator, accumulator_dtype, contiguous, jit, ne
 #
 # **Its state.** A matmul leaves its result in registers, and Hopper's tensor cores can take only their *left* side from
 # there. A right side must first be written to shared memory, while all the warps wait. Above, both $S$ and the scaled
-# $v$ are on the right. So we transpose every line, which moves them to the left. That sends $W$ to the right, but it is
-# one tile where they were two, and it does not wait for the state. The factors become rows.
+# $v$ are on the right. Transposing every line, [as for GLA](08_gla.py#The-chain), moves them left. That sends $W$ to
+# the right, but it is one tile where they were two, and it does not wait for the state. The factors become rows.
 #
 # $$
 # \begin{aligned}
@@ -161,8 +161,8 @@ def softplus(x: tl.tensor) -> tl.tensor:
 # %% [markdown]
 # `load_steps` gives the step sizes of a tile of tokens and heads. For the backward pass, it also gives each one's
 # *slope*, which is its derivative by its logit. A step that was clamped has a slope of zero. So has a token beyond the
-# chunk's end, whose step is zero too.
-# A step of zero keeps the state, so there `rate_at` counts an $A$ of $-\infty$ as zero. Their product would be NaN.
+# chunk's end, whose step is zero too. Like the reference, `rate_at` counts an $A$ of $-\infty$ as zero at a step of
+# zero, where their product would be NaN.
 
 
 # %% tags=["ops"] module="recurrences.linear.ssd.factors"

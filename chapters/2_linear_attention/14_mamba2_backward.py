@@ -500,8 +500,8 @@ def run_step_gradients(
 #
 # ## Takeaways
 #
-# - If many heads share an input, give one program all of them, and sum its gradient in registers. That needs no atomic
-#   additions, so every run gives the same bits.
+# - If many heads share an input, give one program all of them, and sum its gradient in registers. No programs then add
+#   to the same address, so every run gives the same bits.
 # - Terms that multiply the same matrix can be added up before the matmul.
 # - A factor's gradient is its paths' shares without that factor. Leave it out, and do not divide by it.
 #

@@ -221,7 +221,8 @@ def require_scan(inputs: SsdInputs, seq_idx: Tensor | None, initial: Tensor | No
 
 
 # %% [markdown]
-# On [several devices](../6_models/09_context_parallelism.py), the token before a slice's first is another rank's.
+# The next cell finds the restarts on [several devices](../6_models/09_context_parallelism.py), where the token before
+# a slice's first is another rank's. You can skip it until then.
 
 
 # %% fold="The restarts in a rank's slice" tags=["ops"] module="recurrences.linear.ssd.operators"

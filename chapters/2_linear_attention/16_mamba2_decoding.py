@@ -11,8 +11,8 @@
 #
 # **Needs:** [Mamba-2, as models call it](15_mamba2_operators.py).
 #
-# When a model generates, each call brings one token for each sequence. Mamba's library has a function for that,
-# `selective_state_update`. It differs from all our others in one way: it changes its state *in place*. This chapter
+# When a model generates, or *decodes*, each call brings one token for each sequence. Mamba's library has a function for
+# that, `selective_state_update`. Where our others return a new state, it changes its state *in place*. This chapter
 # writes it, and keeps autograd and `torch.compile` working all the same.
 
 # %%
@@ -334,8 +334,8 @@ def ssm_step_backward_kernel(
 # %% [markdown]
 # ## Joining PyTorch
 #
-# An operator may not change its inputs. So ours returns a new state. The one for a pool has no gradient, and may
-# change it.
+# An operator may not change its inputs. So ours returns a new state. Only a `pool_operator`, which has no gradient,
+# may overwrite its pool.
 
 
 # %% fold="The operator and its backward" tags=["ops"] module="recurrences.linear.ssd.decoding"
@@ -438,10 +438,10 @@ def require_token(token: Token, indices: Tensor | None) -> None:
 
 
 # %% [markdown]
-# The public function has two ways. If no gradient is wanted, nothing is tracing the call, and the state is contiguous,
-# it launches the kernel on the state itself. It then tells autograd that the tensor has changed, in case an earlier
-# step saved it. Otherwise it calls the operator, and leaves the change to `copy_`, which autograd and `torch.compile`
-# both understand.
+# With no pool, the public function has two ways. If no gradient is wanted, nothing is tracing the call, and the state
+# is contiguous, it launches the kernel on the state itself. It then tells autograd that the tensor has changed, in case
+# an earlier step saved it. Otherwise it calls the operator, and leaves the change to `copy_`, which autograd and
+# `torch.compile` both understand.
 
 
 # %% tags=["api"] module="recurrences.linear.ssd.decoding"
