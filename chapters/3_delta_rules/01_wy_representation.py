@@ -320,9 +320,8 @@ print(f"{8 * 4096 * 32 * 512 / lab.recorded('squared_relu_speed').machine.bytes_
 # ## The kernels
 #
 # This is the first kernel's line for $A$, with a program for each chunk and head.
-# [Two helpers](../2_linear_attention/07_linear_attention_backward.py) do most of the work: `own_chunk` finds the
-# program's rows, and `pairwise_dots` makes $k\, k^\top$. We select with `tl.where`, and do not multiply by a mask, so
-# that an overflow above the diagonal does no harm.
+# [Two helpers](../2_linear_attention/07_linear_attention_backward.py#One-program-for-each-chunk) do most of the work:
+# `own_chunk` finds the program's rows, and `pairwise_dots` makes $k\, k^\top$.
 
 
 # %% tags=["ops"] module="recurrences.triangular.system"
@@ -366,7 +365,7 @@ def kkt_kernel(
 # $dA$ times the other two. In all that follows, only the entries below the diagonal count.
 #
 # - $\beta_t$ is in all of row $t$, so $d\beta$ is the row sums of $dA \odot E \odot k\, k^\top$.
-# - $E_{ts} = \exp(G_t - G_s)$ has the [share](../2_linear_attention/06_backward_form.py)
+# - $E_{ts} = \exp(G_t - G_s)$ has the [share](../2_linear_attention/06_backward_form.py#The-decay's-gradient)
 #   $dA_{ts}\, A_{ts}$. It goes to $G_t$, and with a minus sign to $G_s$. So $dG$ is the row sums of the shares, less
 #   their column sums.
 # - Call the overlaps' gradient $Y = \beta \odot E \odot dA$. The keys are on both sides of $k\, k^\top$, so
@@ -681,13 +680,13 @@ papers_w.verify(papers_w_kernel)
 #
 # - Imanol Schlag, Kazuki Irie and Jürgen Schmidhuber bring the delta rule, also called the Widrow–Hoff rule, to linear
 #   attention in [Linear Transformers Are Secretly Fast Weight Programmers](https://arxiv.org/abs/2102.11174).
-# - Songlin Yang, Bailin Wang, Yu Zhang, Yikang Shen and Yoon Kim give it its chunked form in [Parallelizing Linear
-#   Transformers with the Delta Rule over Sequence Length](https://arxiv.org/abs/2406.06484). They reach it through
-#   products of Householder matrices, where we unroll. fla's
+# - Songlin Yang, Bailin Wang, Yu Zhang, Yikang Shen and Yoon Kim give it its chunked form in
+#   [Parallelizing Linear Transformers with the Delta Rule over Sequence Length](https://arxiv.org/abs/2406.06484).
+#   They reach it through products of Householder matrices, where we unroll. fla's
 #   [note on DeltaNet](https://github.com/fla-org/flash-linear-attention/blob/main/fla/ops/delta_rule/README.md) gives
 #   that proof, with its $W$ and $U$.
 # - Christian Bischof and Charles Van Loan made such a product out of matmuls, for the QR factorisation, in *The WY
 #   Representation for Products of Householder Matrices* ([a review](https://zbmath.org/?q=an:0628.65033)).
-# - Songlin Yang, Jan Kautz and Ali Hatamizadeh add the gate in [Gated Delta
-#   Networks](https://arxiv.org/abs/2412.06464).
+# - Songlin Yang, Jan Kautz and Ali Hatamizadeh add the gate in
+#   [Gated Delta Networks](https://arxiv.org/abs/2412.06464).
 # - The operator's name, arguments and layout are [fla's](https://github.com/fla-org/flash-linear-attention).

@@ -243,9 +243,8 @@ def invert_by_halves(A: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
 
 # %% [markdown]
 # Cutting moves numbers between threads, which takes time too. It pays in `float32`, but not in 16 bits. `invert` makes
-# that choice, and it is the function that later kernels use. For either 16-bit type it multiplies in `float16`, which
-# has three more bits than `bfloat16`. The entries of a stable rule's inverse are near 1 or below, so they need no great
-# range.
+# that choice. For either 16-bit type it multiplies in `float16`, which has three more bits than `bfloat16`. The entries
+# of a stable rule's inverse are near 1 or below, so they need no great range.
 
 
 # %% tags=["ops"] module="recurrences.triangular.inverse"
@@ -271,9 +270,9 @@ def invert(A: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
 # X = D - X\, (Q\, D) .
 # $$
 #
-# Start from $X = D$, and apply this three times. Each round gets one more diagonal of blocks right, and there are only
-# three below the main one. The matmuls' right side never changes, which
-# [suits the tensor cores](05_delta_chain.py#The-problem).
+# `invert_by_blocks` starts from $X = D$, and applies this three times. Each round gets one more diagonal of blocks
+# right, and there are only three below the main one. The matmuls' right side never changes, which
+# [suits the tensor cores](../2_linear_attention/13_mamba2_chain.py#Derivation).
 
 
 # %% tags=["ops"] module="recurrences.triangular.inverse"

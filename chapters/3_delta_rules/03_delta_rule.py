@@ -118,12 +118,12 @@ def delta_steps(v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor, S: Ten
 # Models ask for more.
 #
 # - **The norm.** They want $q$ and $k$ [brought to length one](../1_triton/07_l2_norm.py) as a part of the call.
-# - **Groups.** They may have more heads of values than of keys, with a *group* of neighbouring value heads sharing one
-#   $q$ and $k$. Each value head still has its own $g$, $\beta$ and state, so $H$ counts the value heads.
+# - **Groups.** Neighbouring value heads may [share one $q$ and $k$](../2_linear_attention/03_states.py#Reference). Each
+#   still has its own $g$, $\beta$ and state, so $H$ counts the value heads.
 # - **The gates.** A projection gives any real number, or *logit*, where the rule needs $g \le 0$ and a $\beta$ from 0
 #   to 1. So the decay is $-e^{\text{A\_log}} \operatorname{softplus}(\text{logit} + \text{dt\_bias})$, with two
-#   parameters for each head, and $\beta$ is the sigmoid of its logit. Some models double that, so that a token can
-#   reverse what its key holds. The step then has a negative eigenvalue.
+#   parameters for each head, where the softplus is $\log(1 + e^x)$. And $\beta$ is the sigmoid of its logit. Some
+#   models double that, so that a token can reverse what its key holds. The step then has a negative eigenvalue.
 # - **A transposed state**, $V \times K$, since some caches keep it that way.
 #
 # [`each_sequence`](../2_linear_attention/03_states.py) runs the steps on each
@@ -253,8 +253,8 @@ print(f"The floor: {4 * one_pass:.2f} ms. Our eight passes: {8 * one_pass:.2f} m
 # ### The gates
 #
 # One function reads $g$ and $\beta$, and applies whichever gates were asked for. `TOP` is the sigmoid's multiple, or 0
-# for no sigmoid. The softplus is $\log(1 + e^x)$, and we take
-# [Mamba-2's](../2_linear_attention/13_mamba2_chain.py#The-step-sizes), which is accurate at both ends.
+# for no sigmoid. We take [Mamba-2's softplus](../2_linear_attention/13_mamba2_chain.py#The-step-sizes), which is
+# accurate at both ends.
 
 
 # %% tags=["ops"] module="recurrences.delta.gates"
@@ -303,10 +303,10 @@ def load_gates(
 # %% [markdown]
 # ### A table of factors
 #
-# The WY kernel works out every factor once, and leaves them in a table for the other kernels. A table has a row for
-# each kind of factor and a column for each of the chunk's tokens, so that a row is contiguous. The tables of all the
-# chunks and heads fill a `[B, T, H, rows]` tensor. That shape only reserves the room: within a chunk, the order is
-# head, row, token.
+# [As for Mamba-2](../2_linear_attention/13_mamba2_chain.py#The-factors), we work out every factor once, and leave them
+# in a table for the other kernels. A table has a row for each kind of factor and a column for each of the chunk's
+# tokens, so that a row is contiguous. The tables of all the chunks and heads fill a `[B, T, H, rows]` tensor. That
+# shape only reserves the room: within a chunk, the order is head, row, token.
 
 
 # %% tags=["ops"] module="recurrences.delta.factors"
@@ -418,10 +418,8 @@ def round_inverse(X: tl.tensor, count: tl.tensor, DOT: tl.constexpr) -> tl.tenso
 # each head. Its width, `HEADS`, is the group's size rounded up to a power of two. A spare column gets the head number
 # $H$, which every mask leaves out. `EPS` is `None` if there is no norm.
 #
-# One option is new. A compiler likes to *hoist* whatever is the same in each round out of a loop, and to keep it in
-# registers. Here that is a crowd of masks and addresses, and there are no registers to spare, so some would be
-# [spilled](../1_triton/07_l2_norm.py) to memory. `disable_licm` tells the compiler to work them out afresh in each
-# round.
+# The loop has no registers to spare. So [as in GLA](../2_linear_attention/08_gla.py#All-that-needs-no-state),
+# `disable_licm` stops the compiler from *hoisting* its masks and addresses out, and holding them in registers.
 
 
 # %% tags=["ops"] module="common.reductions"
@@ -707,5 +705,5 @@ weights_of_a_group.verify(group_weights_kernel)
 #
 # - The chunked gated delta rule is from [Gated Delta Networks](https://arxiv.org/abs/2412.06464), by Songlin Yang, Jan
 #   Kautz and Ali Hatamizadeh. The arguments are those of [fla](https://github.com/fla-org/flash-linear-attention).
-# - The doubled rate is from [Unlocking State-Tracking in Linear RNNs Through Negative
-#   Eigenvalues](https://arxiv.org/abs/2411.12537), by Riccardo Grazzi and others.
+# - The doubled rate is from Riccardo Grazzi and others,
+#   [Unlocking State-Tracking in Linear RNNs Through Negative Eigenvalues](https://arxiv.org/abs/2411.12537).

@@ -368,9 +368,9 @@ def read_token(
 
 
 # %% [markdown]
-# The chain will hold its state transposed, as `St`, so we do too. `outputs` are those of
-# [the driver](../2_linear_attention/05_segments.py), whose `u` receives $e$ for the backward pass. This loop is rarely
-# entered, so `disable_licm` keeps it from holding registers that the fast one needs.
+# The chain will hold its state transposed, as `St`, so we do too. Among
+# [a chain's `outputs`](../2_linear_attention/04_linear_attention.py#Through-the-chunks), `u` receives $e$ for the
+# backward pass. This loop is rarely entered, so `disable_licm` keeps it from holding registers that the fast one needs.
 
 
 # %% tags=["ops"] module="recurrences.delta.steps"
@@ -522,9 +522,8 @@ def a_repeated_key_erases_only_once() -> None:
 lab.run(steps_do_not_magnify, the_search_finds_the_next, kept_errors_are_found, a_repeated_key_erases_only_once)
 
 # %% [markdown]
-# Could dithering do it all, with no steps? No: suppose that we could make $X$ exactly, and round
-# only what it multiplies. We choose large values whose $e$ is small, as a grown state would give. A single chunk then
-# fails the check.
+# Could dithering do it all, with no steps? No: suppose that we could make $X$ exactly, and round only what it
+# multiplies. We choose large values whose $e$ is small, as a grown state would give. A single chunk then fails.
 
 # %%
 X, e = inverse_for(one_key, 2), lab.randn(64, 16, dtype=torch.float64)

@@ -94,11 +94,9 @@ lab.draw_boxes(
 # there is none. So we take three stages, and leave the fetching to the [TMA](../2_linear_attention/11_windows.py).
 #
 # **Waiting for each other.** Each matmul needs the one before: $S$ gives $e$, which gives $S'$. As the formulas
-# stand, that fresh result is always the *right* side of the next matmul. But a matmul leaves its result in registers,
-# and Hopper's tensor cores can take only their *left* side from there. A right side must first be written to shared
-# memory, while all the warps wait for each other.
-#
-# So we transpose every line. Since $(a\, b)^\top = b^\top a^\top$, the fresh results move to the left:
+# stand, that fresh result is always the *right* side of the next matmul, and so must pass through shared memory while
+# the warps wait. Only a *left* side can stay in registers. So we transpose every line,
+# [as for Mamba-2](../2_linear_attention/13_mamba2_chain.py#Derivation), and the fresh results move to the left:
 #
 # $$
 # \begin{aligned}
@@ -145,8 +143,8 @@ def read_state(St: tl.tensor, k: tl.tensor, FINDS_MAP: tl.constexpr, DOT: tl.con
 
 # %% [markdown]
 # A program opens a window on each tensor, once for its whole sequence. Each link then reads a tile from each, and the
-# factors from the chunk's table. The backward pass will read just the same. We load the table's rows two at a time. One
-# row has fewer numbers than a program has threads, and Triton 3.6 would have every thread fetch its own copy of them.
+# factors from the chunk's table, [two rows at a time](../2_linear_attention/13_mamba2_chain.py#The-factors). The
+# backward pass will read just the same.
 
 
 # %% tags=["ops"] module="recurrences.delta.forward"
@@ -302,8 +300,9 @@ def delta_chain(prepared: Prepared) -> Chain:
 # %% [markdown]
 # With the TMA, a whole sequence's links are so short that segments pay only when the programs are very few. So we cut
 # only if there are at most 36, where the driver would allow 51. And the stages leave room for only one program on an
-# SM, where the driver counts on two, so we make the segments twice as long. That halves the steps of the join. A
-# rank of a `group` needs its slice's map in any case, so it cuts whenever two segments fit on the GPU.
+# SM, where the driver counts on two, so we make the segments twice as long. That halves the steps of the join. On
+# [several devices](../2_linear_attention/05_segments.py#Across-devices), each rank needs its slice's map in any case,
+# so it cuts whenever two segments fit on its GPU.
 
 
 # %% tags=["ops"] module="recurrences.delta.forward"
@@ -589,8 +588,9 @@ papers_chain.verify(papers_chain_kernel)
 # %% [markdown]
 # ## Sources
 #
-# - The chain of exercise 2 is that of Songlin Yang and others, [Parallelizing Linear Transformers with the Delta Rule
-#   over Sequence Length](https://arxiv.org/abs/2406.06484). The decay is from [Gated Delta
-#   Networks](https://arxiv.org/abs/2412.06464), by Songlin Yang, Jan Kautz and Ali Hatamizadeh.
+# - The chain of exercise 2 is that of Songlin Yang and others,
+#   [Parallelizing Linear Transformers with the Delta Rule over Sequence Length](https://arxiv.org/abs/2406.06484).
+#   The decay is from [Gated Delta Networks](https://arxiv.org/abs/2412.06464), by Songlin Yang, Jan Kautz and Ali
+#   Hatamizadeh.
 # - Qwen's [FlashQLA](https://github.com/QwenLM/FlashQLA), by Chengruidong Zhang and others, also fuses the rule into a
 #   few kernels, overlaps their loads with their matmuls, and cuts up a long sequence to keep the SMs busy.

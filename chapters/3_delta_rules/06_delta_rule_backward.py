@@ -120,8 +120,8 @@ from fla_book.runtime import jit
 #
 # ### The gates
 #
-# A factor's *share* is the factor times its gradient. For each kind, it is a sum that the lines above nearly hold
-# already.
+# A factor's [share](../2_linear_attention/06_backward_form.py#The-decay's-gradient) is the factor times its gradient.
+# For each kind, it is a sum that the lines above nearly hold already.
 #
 # | Factor | Its share | In code |
 # |---|---|---|
@@ -354,9 +354,8 @@ def delta_rule_bwd_states_kernel(
 # ## Launching
 #
 # On one long sequence with 32 heads of 128, each chain has 64 programs for an H100's 132 SMs. But the two do not depend
-# on each other. The launches of one *stream* run in turn, and those of different streams may overlap, so `run_together`
-# can give each chain its own. Segments need no such help, since they fill the GPU. And a short call would lose more by
-# the host's extra work.
+# on each other, so `run_together` can overlap them on two *streams*, or queues of launches,
+# [as it does GLA's](../2_linear_attention/09_gla_backward.py#Launching).
 #
 # `dstates` holds each $dS'$ one boundary later than its $S$. Dropping its first boundary lets the later kernels use one
 # number for both. `Kept` holds all that those kernels read from the two chains.
@@ -491,7 +490,7 @@ back_through_a_system.attempt(my_system_kernel)
 # <summary>Solution</summary>
 #
 # $dv = X^\top de$, and $dA = -dv\, e^\top$. That is two matmuls. Going through
-# [the inverse's own gradient](02_ut_transform.py) would take four.
+# [the inverse's own gradient](02_ut_transform.py#The-backward,-and-the-operator) would take four.
 #
 # </details>
 

@@ -86,11 +86,10 @@ from fla_book.runtime import accumulator, cdiv, jit, next_power_of_2
 # \end{aligned}
 # $$
 #
-# The gates' gradients are sums of [shares](06_delta_rule_backward.py#The-gates), each of which is a factor times its
-# gradient. We call those of $W$ and $A$ the *pairs*, those of $f_q$ and $f_k$ the *reads*, and that of $z_k$ the
-# *writes*. $dg$ adds up the shares that cross a token's step, and that of $\tau$ crosses every step. $d\beta$ adds up
-# the token's write and its column of the pairs, and divides by $\beta$. With the norm, each row of $dq$ and $dk$ then
-# loses its part along that row of $q$ or $k$.
+# The gates' gradients are sums of [shares](06_delta_rule_backward.py#The-gates): the *pairs* of $W$ and $A$, the
+# *reads* of $f_q$ and $f_k$, and the *writes* of $z_k$. $dg$ adds up the shares that cross a token's step, and that of
+# $\tau$ crosses every step. $d\beta$ adds up the token's write and its column of the pairs, and divides by $\beta$.
+# With the norm, each row of $dq$ and $dk$ then loses its part along that row of $q$ or $k$.
 #
 # ## A first kernel
 #
@@ -220,9 +219,9 @@ def zeros_at_run_time(T: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, A
 
 
 # %% [markdown]
-# The pairs kernel deals with the $C \times C$ matrices, and fills `COLUMN_SUMS` and `CROSSING`. Summing along a row of
-# a tile is cheap, since a row lies within one warp. Summing down a column is not. $d\beta$ needs the columns' sums, so
-# we make all these matrices transposed. Rows are then writers, and columns are readers.
+# The pairs kernel deals with the $C \times C$ matrices, and fills `COLUMN_SUMS` and `CROSSING`. $d\beta$ needs the
+# columns' sums, but [only a row's sum is cheap](../2_linear_attention/14_mamba2_backward.py#The-pairs). So we make all
+# these matrices transposed. Rows are then writers, and columns are readers.
 #
 # The pairs that cross step $r$ take two sums. A matmul with a triangle of ones makes `written_before`, whose row $r$
 # adds up the writers before $r$. We then add up that row's readers from $r$ on. When keys repeat, the crossing pairs,

@@ -186,8 +186,8 @@ def require_gates(inputs: DeltaInputs, flags: DeltaFlags) -> None:
 # `checked_delta` [checks the arguments](../2_linear_attention/03_states.py), and turns the flags into options.
 # `call_delta` calls the forward operator, which it is given because the next chapter has another. Values that are too
 # wide for a tile run as several heads, each with a copy of the gates. The public functions are then only names and
-# documentation. `sliced` lets them take a `process_group`, for [several
-# devices](../6_models/09_context_parallelism.py).
+# documentation. `sliced` lets them take a `process_group`, for
+# [several devices](../6_models/09_context_parallelism.py).
 
 
 # %% fold="From the arguments to the operator" tags=["ops"] module="recurrences.delta.chunk"

@@ -94,8 +94,8 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# There is nothing to derive, since a step is the rule as [we first wrote it](01_wy_representation.py), and the
-# reference is the one that we have.
+# There is nothing to derive, since a step is the rule as [we first wrote it](01_wy_representation.py), and
+# [the reference](03_delta_rule.py#Reference) is that of the chunked form.
 #
 # $$
 # \begin{aligned}
@@ -559,10 +559,10 @@ S = lab.randn(8, 8, dtype=BF16)
 assert torch.equal((math.exp(-0.001) * S.float()).to(BF16), S)
 
 # %% [markdown]
-# **3.** To end this part, write a whole operator: the plain delta rule by steps, with a backward kernel of its own. A
-# step is $e = v - S^\top k$, then $S \leftarrow S + \beta\, k\, e^\top$, then $o = S^\top q$. Each program takes one
-# sequence of one head. `q` and `k` are `[B, T, K]`, `v`, `o` and `e` are `[B, T, V]`, `beta` is `[B, T]`, and the
-# states are `[B, K, V]`.
+# **3.** Write a whole operator: the plain delta rule by steps, with a backward kernel of its own. A step is
+# $e = v - S^\top k$, then $S \leftarrow S + \beta\, k\, e^\top$, then $o = S^\top q$. Each program takes one sequence
+# of one head. `q` and `k` are `[B, T, K]`, `v`, `o` and `e` are `[B, T, V]`, `beta` is `[B, T]`, and the states are
+# `[B, K, V]`.
 #
 # The backward needs every state, but may save only the last one, and the errors. With no decay that is enough, since a
 # step can be undone. Derive each gradient by going back through the three lines, and return that of the initial state
@@ -684,9 +684,9 @@ a_whole_delta_rule.verify(joined_to_pytorch(small_forward_kernel, small_backward
 # %% [markdown]
 # ## Sources
 #
-# - The steps are those of Imanol Schlag, Kazuki Irie and Jürgen Schmidhuber's [Linear Transformers Are Secretly Fast
-#   Weight Programmers](https://arxiv.org/abs/2102.11174), with the decay of [Gated Delta
-#   Networks](https://arxiv.org/abs/2412.06464), by Songlin Yang, Jan Kautz and Ali Hatamizadeh.
+# - The steps are those of Imanol Schlag, Kazuki Irie and Jürgen Schmidhuber's
+#   [Linear Transformers Are Secretly Fast Weight Programmers](https://arxiv.org/abs/2102.11174), with the decay of
+#   [Gated Delta Networks](https://arxiv.org/abs/2412.06464), by Songlin Yang, Jan Kautz and Ali Hatamizadeh.
 # - The sizes, and the outside reference, are from the Qwen3-Next model in Hugging Face's
 #   [`transformers`](https://github.com/huggingface/transformers).
 # - The functions' names and arguments are [fla's](https://github.com/fla-org/flash-linear-attention).

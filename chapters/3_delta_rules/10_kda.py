@@ -82,8 +82,8 @@ from fla_book.runtime import accumulator_dtype, cdiv, jit
 #
 # A model gives the decay as a logit $x$, to which each feature adds its own bias. Each head has a *strength* $c$, which
 # is `exp(A_log)`. The decay's gate has two forms. One is Gated DeltaNet's, $-c \operatorname{softplus}(x)$, which has
-# no limit. The *bounded* gate is `lower_bound` times $\sigma(c\, x)$, and that bound is usually −5. Our kernels take
-# their `softplus` from [Mamba-2's](../2_linear_attention/13_mamba2_chain.py#The-step-sizes).
+# no limit. The *bounded* gate is `lower_bound` times the sigmoid $\sigma(c\, x)$, and that bound is usually −5. Our
+# kernels again take [Mamba-2's `softplus`](../2_linear_attention/13_mamba2_chain.py#The-step-sizes).
 
 # %% tags=["figure"]
 logits = torch.arange(-6.0, 13, 3)
@@ -411,7 +411,7 @@ def add_sub_chunks(W: tl.tensor, A: tl.tensor, q: tl.tensor, k: tl.tensor, summa
 # once for everything else. The unit vectors stay in `float32` until they have their factors, so each operand is rounded
 # just once.
 #
-# It also fills some rows of [Gated DeltaNet's table](03_delta_rule.py), so that
+# It also fills some rows of [Gated DeltaNet's table](03_delta_rule.py#A-table-of-factors), so that
 # [the tests for an ill-conditioned chunk](04_conditioning.py) work as they are. Those want one decay for the chunk. We
 # give them that of the slowest feature, which is where an error would last the longest.
 #
@@ -513,7 +513,7 @@ def kda_wy_kernel(
 
 
 # %% [markdown]
-# `run_kda_wy` launches it, and then the test for errors that are kept, unless no rate can be above 1.
+# `run_kda_wy` launches it. In 16 bits, the test for errors that are kept follows, unless no rate can be above 1.
 
 
 # %% tags=["ops"] module="recurrences.delta.kda.wy"

@@ -259,7 +259,7 @@ def kda_states_kernel(
 # ### Launching
 #
 # The rows of $\tau$ are filed by the plan's boundaries, and the backward pass will use them again. So both passes must
-# cut alike. They do so only if there are at most 16 programs, as in Gated DeltaNet's backward pass.
+# cut alike. Both cut into segments only up to 16 programs, as Gated DeltaNet's backward pass does.
 
 
 # %% tags=["ops"] module="recurrences.delta.kda.chain"

@@ -126,10 +126,11 @@ for ours, exact in zip((reads * dx, reads * dy, ~reads * dy), level_back((served
 # %% [markdown]
 # ## The cost
 #
-# With heads of 128, the forward chain moves 6.5 passes, and the reverse chain 8. The features kernel reads six tensors
-# and both sets of states, and writes three, which is 13. The rows kernel, for the norm and the gates, takes 9 more.
-# That is 36.5, or 0.81 ms, for a floor of 9. The features kernel also has four matmuls and an exponential at each of
-# six levels, and those take longer than its bytes do. So the bounded gate's shortcut is worth having here too.
+# With heads of 128, the forward chain moves 6.5 passes, and the reverse chain 8. Then a *features kernel* goes back
+# through the tiles, a block of features at a time. It reads six tensors and both sets of states, and writes three,
+# which is 13. A *rows kernel*, for the norm and the gates, takes 9 more. That is 36.5, or 0.81 ms, for a floor of 9.
+# The features kernel also has four matmuls and an exponential at each of six levels, and those take longer than its
+# bytes do. So the bounded gate's shortcut is worth having here too.
 #
 # ## The kernels
 #
@@ -169,8 +170,8 @@ lab.assert_close(shares.flip(0).cumsum(0).flip(0), exact)
 # The sum over the tokens is a matmul with a mask, which would round the shares to `bfloat16` again. So we take two: one
 # for the rounded shares, and one for what the rounding lost.
 #
-# In the code, `Z` is $1 / F$. So `Fq`, `Fk` and `Zb` are the matmuls' operands. $dW$ and $dA$
-# arrive mirrored, so the mask `earlier` picks out the matrix itself, and `later` its transpose.
+# In the code, `Z` is $1 / F$. So `Fq`, `Fk` and `Zb` are the matmuls' operands. $dW$ and $dA$ arrive mirrored, so the
+# mask `earlier` picks out the matrix itself, and `later` its transpose.
 
 
 # %% tags=["ops"] module="recurrences.delta.kda.backward"
@@ -351,7 +352,7 @@ def kda_bwd_features_kernel(
 #
 # What remains needs all of a token's features, or all the heads of a group, but no other token. So the rows kernel
 # takes a few tokens at a time. It adds up the partial sums, and takes them through the gates and
-# [the norm](07_delta_gradients.py). Each program leaves its own sums for the gate's parameters.
+# [the norm](07_delta_gradients.py#The-queries-and-keys). Each program leaves its own sums for the gate's parameters.
 
 
 # %% tags=["ops"] module="recurrences.delta.kda.backward"

@@ -125,8 +125,8 @@ def kda_chunk_gradients(call: Call, do: Tensor | None, dfinal: Tensor | None) ->
 # ## Token by token
 #
 # The chain's slow path is already a recurrent form. For decoding, it only needs a kernel that loads the state, in
-# either layout, and stores it again. The state may be a row of [a server's
-# pool](../2_linear_attention/10_gla_operators.py#Where-the-states-are).
+# either layout, and stores it again. The state may be a row of
+# [a server's pool](../2_linear_attention/10_gla_operators.py#Where-the-states-are).
 
 
 # %% tags=["ops"] module="recurrences.delta.kda.operators"

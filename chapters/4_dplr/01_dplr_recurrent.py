@@ -144,10 +144,11 @@ def fused_recurrent_dplr_delta_rule_ref(
 # | GLA | Its own | 0 | 0 | $k$ |
 # | DeltaNet | 0 | $-k$ | $\beta\, k$ | $\beta\, k$ |
 # | Gated DeltaNet | The same $g$ | $-e^g\, k$ | $\beta\, k$ | $\beta\, k$ |
+# | [KDA](../3_delta_rules/10_kda.py) | Its own | $-e^w \odot k$ | $\beta\, k$ | $\beta\, k$ |
 #
-# The gated delta rule reads after the state has faded, which is why its $a$ has the factor $e^g$. Here is that row on
-# numbers, against [that rule's own reference](../3_delta_rules/03_delta_rule.py#Reference). The keys are given length
-# one by [`l2norm_ref`](../1_triton/07_l2_norm.py).
+# The last two read after the state has faded, which is why their $a$ has the decay's factor. Here is Gated DeltaNet's
+# row on numbers, against [that rule's own reference](../3_delta_rules/03_delta_rule.py#Reference). The keys are given
+# length one by [`l2norm_ref`](../1_triton/07_l2_norm.py).
 
 # %%
 q, k, v = l2norm_ref(lab.randn(3, 1, 6, 2, 4, dtype=torch.float64))
@@ -240,8 +241,7 @@ print(f"and {8 * 4096 * 64 * 5 * 64 * 64 / (132 * 128 * 1.98e6):.2f} ms of arith
 
 # %% [markdown]
 # So on a long sequence the kernel is compute-bound, under the lower roof of arithmetic that is not a matmul, and cannot
-# reach the floor. And as in any recurrent kernel, a wait within a step is paid $T$ times over. Our earlier ones put up
-# with that, but this time we will remove what waits we can.
+# reach the floor. And a wait within a step is paid $T$ times over, so we will remove what waits we can.
 #
 # ## A first kernel
 #
@@ -550,8 +550,7 @@ with lab.rejected():
 # ## Performance
 #
 # We time both cases, with decays like a real model's. The alternatives are the steps on the way to our kernel: four
-# warps with no pipelining, then one warp, then one warp with pipelining. That last
-# one lacks only the narrower tiles.
+# warps with no pipelining, then one warp, then one warp with pipelining. That last one lacks only the narrower tiles.
 
 
 # %% tags=["checks"] module="recurrences.dplr.recurrent"
@@ -677,8 +676,8 @@ def their_step(inputs, S_ptr, o_ptr, after_ptr, K: tl.constexpr, V: tl.constexpr
 step_in_their_conventions.verify(their_step)
 
 # %% [markdown]
-# **2.** With no decay and one rate $\alpha$ for all features, the state is multiplied by $I - \alpha\, \kappa\,
-# \kappa^\top$. What does that do to a column of the state, and what goes wrong if $\kappa$ has length 2?
+# **2.** With no decay and one rate $\alpha$ for all features, a step multiplies the state by
+# $I - \alpha\, \kappa\, \kappa^\top$. What does that do to a column, and what goes wrong if $\kappa$ has length 2?
 #
 # <details markdown="1">
 # <summary>Solution</summary>

@@ -271,8 +271,7 @@ def store_erasure(
 # %% [markdown]
 # A program of the third kernel has `BK` rows and all the columns. For each chunk it runs two loops: the replay, which
 # also yields $dq$, and the way back. A program writes the scratch and reads it again, and nothing says that the same
-# thread does both. So `tl.debug_barrier`, despite its name, is needed: it makes all the program's threads finish one
-# loop before any begins the next.
+# thread does both. So a [barrier](../2_linear_attention/05_segments.py#Joining) follows each loop.
 #
 # Two addresses need a word. Both build on `state`, which already skips $nH + h$ whole states. Checkpoints are numbered
 # like [slots](../1_triton/03_finding_chunks.py), so chunk $c$ has the number `first // C + c + n`, of which only

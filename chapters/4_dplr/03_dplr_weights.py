@@ -316,10 +316,10 @@ for decays in (w, 1000 * w):
 # \end{aligned}
 # $$
 #
-# After the first line, the top half of $\hat o$ is $y$, the system's target. The second makes $u$ from that, with zeros
-# in its *bottom* half, so that $u + v$ is the stack $\hat v$. The third adds what the readers get from $u$. The same
-# lines serve a chunk that goes by halves. There $\mathit{fq}$ and $\mathit{zk}$ have the plain $f$ and $z$ in them, and
-# 1 stands in place of $\sqrt\tau$.
+# After the first line, the top half of $\hat o$ is the system's $y$. The second makes $u$ from that, with zeros in its
+# *bottom* half, so that $u + v$ is the stack $\hat v$. The third adds what the readers get from $u$. The same lines
+# serve a chunk that goes by halves. There $\mathit{fq}$ and $\mathit{zk}$ have the plain $f$ and $z$ in them, and 1
+# stands in place of $\sqrt\tau$.
 
 # %% tags=["figure"]
 lab.draw_flow(

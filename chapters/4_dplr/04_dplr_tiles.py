@@ -40,8 +40,8 @@ from fla_book.runtime import jit
 # row, and one load brings in both halves. If a pointer is `None`, its half loads as zeros and is not stored. Pointers
 # to different dtypes cannot share a tile, so then each half goes alone. The output's scale belongs to $q$, so
 # `scale_queries` multiplies only the bottom half. `Rows` says where
-# [a chunk's rows](../2_linear_attention/04_linear_attention.py#The-kernel) begin, how far each is from the first, and
-# which are inside the sequence.
+# [a chunk's rows](../2_linear_attention/04_linear_attention.py#A-chunk's-rows) begin, how far each is from the first,
+# and which are inside the sequence.
 
 
 # %% tags=["ops"] module="recurrences.dplr.stacks"
@@ -103,11 +103,11 @@ def scale_queries(stack: tl.tensor, scale: tl.tensor) -> tl.tensor:
 # %% [markdown]
 # ## Operands in parts
 #
-# An *operand* is a tile that goes into a matmul, and `DOT` is the inputs' dtype. With `float16` inputs an operand needs
-# 11 significant bits, and a wider range than `float16` has. That type ends at $e^{11}$, and the factors of one split
-# alone may be larger. [Linear attention](../2_linear_attention/04_linear_attention.py#A-matmul-of-tiles) used tf32 for
-# this. But `wgmma`, the H100's fastest matmul instruction, can read a tile transposed only in a 16-bit type, and this
-# rule uses most of its tiles both ways round. With tf32, the threads would spend their time turning them.
+# With `float16` inputs, a matmul's operand needs 11 significant bits, and a wider range than `float16` has. That type
+# ends at $e^{11}$, and the factors of one split alone may be larger.
+# [Linear attention](../2_linear_attention/04_linear_attention.py#A-matmul-of-tiles) used tf32 for this. But `wgmma` can
+# read a tile transposed only in a 16-bit type, and this rule uses most of its tiles both ways round. With tf32, the
+# threads would spend their time turning them.
 #
 # So we cut such an operand into two `bfloat16` *parts*. The high part is its leading 8 bits, and the low part is the
 # rest, rounded. Together they have 16 bits, and the range of `float32`. A product then has four terms, of which we can
@@ -185,9 +185,10 @@ def quick_exp(x: tl.tensor) -> tl.tensor:
 # ### A zero that the compiler cannot see
 #
 # Our masks are triangles, so the compiler can tell that some of each thread's entries are always 0, or always 1. It
-# makes those constants. The left operand of a `wgmma` can lie in registers. If two matmuls share it, the assembler of
-# Triton 3.6 may write such a constant only before the *second*. The first then multiplies whatever the register held.
-# On an H100 that puts the decay's gradient off by 44%, while every check passes on the CPU.
+# makes those constants. The left operand of a `wgmma` can lie in registers. If two matmuls share it,
+# [the assembler of Triton 3.6](../3_delta_rules/07_delta_gradients.py#When-the-compiler-is-wrong) may write such a
+# constant only before the *second*. The first then multiplies whatever the register held. On an H100 that puts the
+# decay's gradient off by 44%, while every check passes on the CPU.
 #
 # So no value in a left operand may be known at compile time. We make a zero from the grid's third axis. We never use
 # that, so its size is 1, but the compiler cannot know. A right operand goes through shared memory, and is safe.
@@ -209,7 +210,7 @@ def only(mask: tl.tensor, x: tl.tensor) -> tl.tensor:
 # ### Sums on the tensor cores
 #
 # [As for GLA](../2_linear_attention/08_gla.py#The-factors), we really do multiply $w$ by $F$ and $Z$. `span_sums` does
-# that for any mask. It builds the mask `beside` `layout`, a matmul's result whose values are never used. `less` is
+# that for any mask. With `beside`, the mask takes its layout from `layout`, an unused result of a matmul. `less` is
 # taken from every entry: it is $\frac12$ for one split, and 0 by halves. Either way the entries are exact in 16 bits.
 #
 # `summands` is $w$ as an operand. With one split, an error in a decay does not fade with its path. So we never round
@@ -306,7 +307,7 @@ def pairs_by_halves(
 # leaves it on the diagonal of the top left quarter. There it changes only the top half of $\hat o$, and only after $u$
 # has been found.
 #
-# For that mask we give each row a time: $2t - 1$ for $a$ and $b$, and $2t$ for $q$ and $k$. A reader sees the writers
+# With `SPARE`, we give each row a time: $2t - 1$ for $a$ and $b$, and $2t$ for $q$ and $k$. A reader sees the writers
 # whose time is no later than its own.
 
 
@@ -323,7 +324,7 @@ def causal_pairs(C: tl.constexpr, SPARE: tl.constexpr = False) -> tl.tensor:
 # ## The inverse
 #
 # The first kernel spent $C$ matmuls of whole tiles on $X$, each eight times the arithmetic that a quarter needs. So for
-# once we do take a quarter of a tile. We cut out $W_{ab}$, the *corner*, with `tl.split`. We
+# once we do take a quarter of a tile. `tl.split` cuts out $W_{ab}$, so here the *corner* is the top left one. We
 # [invert](../3_delta_rules/02_ut_transform.py#The-kernel) $I - W_{ab}$ as before, and put the zeros around the result
 # with `tl.join`. With 16-bit inputs the inverse is made in `float16`, so we round to that before cutting, and the
 # threads have half the bytes to exchange.

@@ -281,8 +281,8 @@ def dplr_steps(
 # so the kernel also fills the boundaries that are left over between the sequences. The backward must know where we took
 # steps, too. A sequence's or segment's first entry of $X$ is always 1, so a 0 there can mark that.
 #
-# There are no registers to spare here either, so as in [the WY kernel](../3_delta_rules/03_delta_rule.py#The-kernel),
-# `disable_licm` keeps the compiler from hoisting masks and addresses out of the loop.
+# There are no registers to spare, so [as in GLA](../2_linear_attention/08_gla.py#All-that-needs-no-state) we pass
+# `disable_licm`. `HOIST` turns that off, so that we can measure what it saves.
 
 
 # %% tags=["ops"] module="recurrences.dplr.forward"

@@ -120,8 +120,8 @@ from fla_book.runtime import Call, allocate_gradients, cdiv, check_bounds, is_tr
 #
 # ### The decay
 #
-# [Recall](../2_linear_attention/06_backward_form.py) that each path has a *share*, which it hands to every
-# step that it crosses. Now a path belongs to one feature, and so does its share. For bounded chunks we can afford
+# Each path has a [share](../2_linear_attention/06_backward_form.py#The-decay's-gradient), which it hands to every step
+# that it crosses. Now a path belongs to one feature, and so does its share. For bounded chunks we can afford
 # [the shortcut that failed there](../2_linear_attention/06_backward_form.py#A-shortcut-that-fails). It counts the paths
 # as a doorman counts the guests inside: those who have come in, less those who have left.
 #
@@ -233,8 +233,8 @@ for ours, exact in zip(gradients, torch.autograd.grad((o, S), inputs, (do, dfina
 # | $X$ | ½ | Eight matmuls in a row | Kept |
 # | $u$ and the states | 1 and 2 | The whole forward pass | Kept |
 #
-# The delta rule kept $W$ and $X$, and made its states again. Here that would be a whole second forward pass. So we
-# have three launches: the forward, the chain in reverse, and one for the other gradients. They move this much:
+# [The delta rule](../3_delta_rules/06_delta_rule_backward.py#The-cost) made its states again. Here that would be a
+# whole second forward pass. So we have three launches: the forward, the chain in reverse, and the other gradients.
 #
 # | Launch | Reads | Writes | Passes |
 # |---|---|---|---|
@@ -288,9 +288,10 @@ def allocate_saved(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, options: Dpl
 # stored transposed, which is how the matmuls want them. Each gradient is stored at once, which frees its registers.
 # `span_sums` makes the sum over earlier tokens, and takes `dW` only for its layout.
 #
-# In 16 bits, `reads` and `writes` are made from the *rounded* stacks, and are summed in two parts. So a pair's share is
-# added at its writer and taken away at its reader as almost exactly the same number. In `float16` that also takes the
-# product of the two low parts, which `multiply` leaves out. Or one large token would swamp the $dw$ of all later ones.
+# In 16 bits, `reads` and `writes` are made from the *rounded* stacks, and are summed in two parts. So, as
+# [in KDA](../3_delta_rules/12_kda_backward.py#Back-through-the-shortcut), a pair's share cancels between its writer and
+# its reader. In `float16` that also takes the product of the two low parts, which `multiply` leaves out. Without it,
+# one large token would swamp the $dw$ of all later ones.
 
 
 # %% tags=["ops"] module="recurrences.dplr.backward"
@@ -473,9 +474,9 @@ def launch_dplr_gradients(
 # %% [markdown]
 # ### Joining PyTorch
 #
-# The forward returns what it saves. `by_products` names those results, and says that they have no gradient. Any states
-# that were not needed are cleared, so that the same call returns the same bits. Only what belongs to a tail, the tokens
-# after the last packed sequence, is left unwritten. Nothing reads that.
+# The forward returns what it saves as [by-products](../3_delta_rules/08_gated_deltanet.py#Joining-PyTorch), which have
+# no gradient. Any states that were not needed are cleared, so that the same call returns the same bits. Only what
+# belongs to a [tail](../1_triton/02_packed_sequences.py#The-format) is left unwritten. Nothing reads that.
 #
 # The caller sets `options.saving` if any input wants a gradient. In inference it is false, and nothing is saved. But
 # `torch.compile` may trace a call that wants no gradient and differentiate it later. Then the backward must first run

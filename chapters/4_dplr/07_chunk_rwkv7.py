@@ -109,7 +109,8 @@ def checked_dplr(
 
 
 # %% [markdown]
-# The two functions differ only in their arguments' names and order, and in the default scale.
+# The two functions differ only in their arguments' names and order, and in the default scale. `sliced` lets them take a
+# `process_group`, for [several devices](../6_models/09_context_parallelism.py).
 
 
 # %% tags=["api"] module="recurrences.dplr.chunk"
