@@ -183,7 +183,8 @@ def draw_seed(device: torch.device) -> Tensor:
 # ## In a kernel
 #
 # Triton has Philox built in, and its integers can be unsigned. We write the mask as a small function of a column of row
-# numbers `t` and a row of column numbers `d`, for any kernel to call on its tile.
+# numbers `t` and a row of column numbers `d`, which
+# [broadcast to a tile](../2_linear_attention/01_recurrent_form.py#Tiles-with-two-axes). Any kernel can call it.
 #
 # As written, every element calls Philox and then picks its own draw: of the last three bits of $d$, the upper two
 # choose the word, and the lowest chooses its half. That looks eight times too costly, but it is not. With `bfloat16`
@@ -204,8 +205,8 @@ def keep_mask(seed_ptr: tl.tensor, t: tl.tensor, d: tl.tensor, threshold: tl.ten
 
 # %% [markdown]
 # Dropout alone would waste a pass over HBM, so the package ships it only [fused with the norm](03_add_norm_forward.py).
-# To test the mask, here is a kernel that does nothing else. It serves as its own backward. For once we use a second
-# axis of the grid, which is safe because there are few blocks of columns.
+# To test the mask, here is a kernel that does nothing else. It serves as its own backward. Its grid has a second axis,
+# for the blocks of columns.
 
 
 # %% tags=["checks"] module="layers.dropout"
@@ -400,10 +401,9 @@ stochastic_rounding.verify(rounding_kernel)
 # %% [markdown]
 # ## Sources
 #
-# - The Triton project's tutorial on [low-memory
-#   dropout](https://github.com/triton-lang/triton/blob/main/python/tutorials/04-low-memory-dropout.py) replaces the
-#   mask by a seed. It credits dropout itself to Srivastava, Hinton, Krizhevsky, Sutskever and Salakhutdinov, *Dropout:
-#   A Simple Way to Prevent Neural Networks from Overfitting*.
+# - Triton's [tutorial](https://github.com/triton-lang/triton/blob/main/python/tutorials/04-low-memory-dropout.py) on
+#   low-memory dropout replaces the mask by a seed. It credits dropout itself to Srivastava, Hinton, Krizhevsky,
+#   Sutskever and Salakhutdinov, *Dropout: A Simple Way to Prevent Neural Networks from Overfitting*.
 # - Philox is from Salmon, Moraes, Dror and Shaw, *Parallel Random Numbers: As Easy as 1, 2, 3*.
 #   [Random123](https://github.com/DEShawResearch/random123) is the code of that paper.
 # - What this part says of other models than RWKV-7 is from their code in

@@ -533,6 +533,5 @@ parameter_gradients.verify(parameters_kernel)
 # - RMS norm is from Zhang and Sennrich, *Root Mean Square Layer Normalization*. The
 #   [code of that paper](https://github.com/bzhangGo/rmsnorm) compares it with layer norm, which is from Ba, Kiros and
 #   Hinton, *Layer Normalization*.
-# - The Triton project's [layer norm
-#   tutorial](https://github.com/triton-lang/triton/blob/main/python/tutorials/05-layer-norm.py) also sums $dw$ in two
-#   stages. Its programs share the rows of partial sums under locks, so their order is not fixed.
+# - Triton's [layer norm tutorial](https://github.com/triton-lang/triton/blob/main/python/tutorials/05-layer-norm.py)
+#   also sums $dw$ in two stages. Its programs share the rows of partial sums under locks, so their order is not fixed.

@@ -319,11 +319,10 @@ def norm_inputs(T: int, D: int, has: str, dtypes: tuple[torch.dtype, ...] = (FP3
 
 
 # %% [markdown]
-# `lab.assert_matches_reference` would ask for gradients, so we compare the results ourselves. `lab.evaluate` runs a
-# function and names its results, and `None` in place of the upstream gradients skips the backward. It gives every
-# function the same random numbers, so the kernel and the reference drop the same elements. The reference runs twice: in
-# `float64` for the values, by `lab.evaluate_exactly`, and on the inputs as they are for the dtypes. A result's dtype
-# sets its tolerance.
+# `lab.assert_matches_reference` would ask for gradients, so we call `lab.evaluate`, where `None` for the upstream
+# gradients skips the backward. It gives every function the same random numbers, so the kernel and the reference drop
+# the same elements. The reference runs twice: in `float64` for the values, by `lab.evaluate_exactly`, and on the inputs
+# as they are for the dtypes. A result's dtype sets its tolerance.
 
 
 # %% tags=["checks"] module="layers.add_norm"

@@ -254,7 +254,7 @@ def add_norm_backward(
 # need a gradient. A result that was not written has `None` for its dtype.
 #
 # When nothing is dropped or scaled, $dx_0$ and $dx_1$ are equal. If their dtypes agree too, one tensor serves as both,
-# and saves a pass. Last, a call that was traced while no gradient was wanted may have written neither $n$ nor $r$,
+# and saves a pass. Last, a graph that PyTorch recorded while no gradient was wanted may write neither $n$ nor $r$,
 # although $r$ differs from $x_0$. `require_prepared` then raises an error.
 
 
@@ -337,8 +337,8 @@ def dropout_add_norm(
 
 
 # %% [markdown]
-# The public functions only give the arguments their names. The two modules also own a weight and a bias, under the
-# names that PyTorch's norms use, so that saved weights carry over.
+# The public functions only give the arguments their names. The modules also own a weight, and for layer norm a bias,
+# under PyTorch's names, so that saved weights carry over.
 
 
 # %% fold="The public functions and the modules" tags=["api"] module="layers.add_norm"

@@ -277,7 +277,8 @@ def write_gradient(
 # ### Joining PyTorch
 #
 # The operator gives a loss for each token, and leaves the reduction to PyTorch, which has only $T$ numbers to add.
-# Autograd then hands us the right $d\ell_t$ for each token, whatever the reduction was.
+# Autograd then hands us the right $d\ell_t$ for each token, whatever the reduction was. The z-losses and the summary
+# are [by-products](04_dropout_add_norm.py#Joining-PyTorch), which get no gradient.
 
 
 # %% tags=["ops"] module="losses.cross_entropy"
@@ -299,7 +300,8 @@ def logit_gradient(x: Tensor, target: Tensor, summary: Tensor, dlosses: Tensor, 
 # Writing the gradient over the logits would halve the memory. But the logits belong to the caller, and another backward
 # step may still need them, so we do it only on request. Even then we tell autograd, by raising the tensor's *version*,
 # which counts its changes in place, so that any such step fails with an error and not with a wrong gradient. Under
-# activation checkpointing and `torch.compile`, where autograd would not look at the version, the request is ignored.
+# [activation checkpointing](01_dropout.py#Where-the-seed-comes-from) and `torch.compile`, where autograd would not look
+# at the version, the request is ignored.
 
 
 # %% tags=["ops"] module="losses.cross_entropy"
@@ -612,9 +614,9 @@ lab.show(cross_entropy_speed)
 # more, since most rows then do not start at a multiple of 16 bytes, as the widest loads must. So pad yours to a
 # multiple of 8 if you can.
 #
-# The memory in the table is the gradient itself. Liger needs none, because it always writes the gradient over the
-# logits. Ours does that only when asked, with `inplace_backward=True`. The [next chapter](07_linear_cross_entropy.py)
-# holds neither the logits nor their gradient whole.
+# The memory in the table is the gradient itself. Liger, another library of Triton kernels, needs none, as it always
+# writes the gradient over the logits. Ours does that only with `inplace_backward=True`. The
+# [next chapter](07_linear_cross_entropy.py) holds neither the logits nor their gradient whole.
 #
 # ## Takeaways
 #

@@ -178,7 +178,7 @@ print(f"The loss's three passes over the logits add {3 * 16384 * 128256 * 2 / gp
 # That sets the size of a chunk. The running sum for $dW$ must be `float32`, or each chunk would round it again. For
 # each element of $dW$, a chunk of $C$ tokens reads and writes 8 bytes, and does $2C$ flops. That is an arithmetic
 # intensity of $C / 4$ flops a byte. The roof begins at about 250 flops a byte, so $C$ must be at least about a
-# thousand. We take 4,096.
+# thousand. We take up to 4,096.
 #
 # In memory we then hold 1.05 GB of logits, 1.05 GB of $dW$ and 0.13 GB of $dX$, against 8.4 GB for the full logits and
 # their gradient. A user can ask for more chunks with `num_chunks`, which shrinks the first of the three.

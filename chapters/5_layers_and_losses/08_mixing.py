@@ -11,7 +11,7 @@
 #
 # **Needs:** [Cumulative sums within chunks](../1_triton/04_local_cumsum.py); [Normalisation](02_normalisation.py).
 #
-# The norms and losses of this part suit any model. The next six chapters serve one, RWKV-7, whose recurrence has
+# The norms and losses suit any model. This chapter and the next five serve one, RWKV-7, whose recurrence has
 # [a part of its own](../4_dplr/01_dplr_recurrent.py). This chapter draws the map of the block around that recurrence,
 # so that each kernel to come has a place and a reason. Then it writes the first of them, which does almost no
 # arithmetic, and so is a clear case of speed won by counting bytes.
@@ -50,10 +50,10 @@ from fla_book.runtime import (
 # ## The block
 #
 # An RWKV-7 model is a stack of identical blocks. Like a transformer's, each has two halves, which read the normalised
-# residual and add their result to it. *Time mixing* stands where attention would, and carries information along the
-# sequence. *Channel mixing* is the feed-forward layer. In the picture, the coloured steps are our kernels. We have
-# `l2norm` and the recurrence, and this chapter and the next three write the rest. The plain steps are matmuls, which
-# PyTorch already does well, and norms.
+# [residual](03_add_norm_forward.py) and add their result to it. *Time mixing* stands where attention would, and carries
+# information along the sequence. *Channel mixing* is the feed-forward layer. In the picture, the coloured steps are our
+# kernels. We have `l2norm` and the recurrence, and this chapter and the next three write the rest. The plain steps are
+# matmuls, which PyTorch already does well, and norms.
 
 # %% tags=["figure"]
 lab.draw_flow(
@@ -179,8 +179,7 @@ for way, passes in {"One at a time": 18 + 48, "Gradients apart": 8 + 15, "Fused 
 # [The local sum's](../1_triton/04_local_cumsum.py) `slot_and_channels` takes a program's id apart, here into the number
 # of its tile and the columns of its strip.
 #
-# There are `J` mixes, five or six. Their pointers come as tuples, which `tl.static_range` can index because it is
-# unrolled.
+# There are `J` mixes, five or six. Their pointers come as tuples, for `tl.static_range` to index.
 
 
 # %% tags=["ops"] module="rwkv7.mixing"
@@ -281,10 +280,9 @@ def mix_backward_kernel(
 # ### Launching
 #
 # The next chapters have more kernels of this shape, so we give the host's side a few shared parts. A tile holds 1,024
-# elements, which is one 16-byte load for each of 128 threads. It is as wide as a row, up to that limit, so neighbouring
-# threads read neighbouring bytes, and their loads *coalesce*. The backward's loop is
-# [software pipelined](../1_triton/04_local_cumsum.py). It requests its next two tiles ahead, or fewer if a wide dtype
-# would take too much shared memory. Three such programs fit in an SM's registers, and that occupancy keeps HBM busy.
+# elements, which is one 16-byte load for each of 128 threads. It is as wide as a row, up to that limit, so that the
+# loads coalesce. The backward's loop is [software pipelined](../1_triton/04_local_cumsum.py), in three stages, or fewer
+# if a wide dtype would take too much shared memory. Three such programs fit in an SM's registers, and keep HBM busy.
 
 
 # %% tags=["ops"] module="common.strips"
@@ -311,10 +309,10 @@ def allocate_partials(total: Tensor, P: int) -> Tensor:
 
 # %% [markdown]
 # No gradient mentions $x$, and only $d\mu$ mentions $\delta$, so if the mixes are *frozen*, which means not being
-# trained, neither tensor is saved. Like the norm's backward, this one is told the dtype of each gradient, or `None` if
-# that one is not wanted. The gradients are always new tensors. Writing $dx$ over $x$ would save memory, but would
-# corrupt the gradient of any earlier step that had saved its own output. The mixes' gradients come back as the rows of
-# one matrix.
+# trained, neither tensor is saved. Like [the fused norm's](04_dropout_add_norm.py#Joining-PyTorch), this backward is
+# told the dtype of each gradient, or `None` if that one is not wanted. The gradients are always new tensors. Writing
+# $dx$ over $x$ would save memory, but would corrupt the gradient of any earlier step that had saved its own output. The
+# mixes' gradients come back as the rows of one matrix.
 
 
 # %% tags=["ops"] module="rwkv7.mixing"
@@ -434,8 +432,8 @@ def fused_addcmul_rwkv7(
 # ## Checks
 #
 # The cases have more tiles than programs, a second strip that is mostly padding, and `float32` mixes beside 16-bit
-# activations, as under autocast. One has over 65,535 tokens, where a kernel that put the tokens on
-# a grid's second axis would run out of programs.
+# activations, as under PyTorch's mixed precision, or *autocast*. One has over 65,535 tokens, too many for a grid's
+# second axis.
 
 
 # %% tags=["checks"] module="rwkv7.mixing"

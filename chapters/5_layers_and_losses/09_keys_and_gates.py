@@ -555,8 +555,7 @@ for benchmark in (key_update_speed, gate_speed):
 # ## Takeaways
 #
 # - A sum along a row wants the whole row in one tile. A sum over the tokens wants a program that keeps its columns.
-#   Strips that are cut between heads give both.
-# - A parameter's gradient costs no pass of its own, if it is formed while the tile is in registers.
+# - Strips that are cut between heads give both.
 #
 # ## Exercises
 #

@@ -364,8 +364,8 @@ def checked_cache(name: str, cache: Tensor | None, x: Tensor, cu_seqlens: Tensor
 
 
 # %% [markdown]
-# With a `process_group`, each rank holds [a slice of the tokens](../6_models/09_context_parallelism.py). The last token
-# of the rank before is then its cache, and `with_halo` fetches that.
+# With a `process_group`, each GPU holds [a slice of the tokens](../6_models/09_context_parallelism.py). The last token
+# of the slice before is then its cache, and `with_halo` fetches that.
 
 
 # %% tags=["api"] module="layers.token_shift"

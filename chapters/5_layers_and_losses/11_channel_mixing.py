@@ -99,7 +99,7 @@ def channel_mixing_rwkv7_torch(
 # ## The backward pass
 #
 # A matmul $y = z\, W$ hands back $dz = dy\, W^\top$ and $dW = z^\top dy$, as we saw for the
-# [linear loss](07_linear_cross_entropy.py). Going through the steps from last to first,
+# [linear cross entropy](07_linear_cross_entropy.py#Derivation). From the last step to the first,
 #
 # $$
 # \begin{aligned}
@@ -141,8 +141,8 @@ print(f"The shift: {5 * T * D * 2 / gpu.bytes_per_second * 1e3:.1f} ms")
 print(f"One wide tensor takes {T * F * 2 / 1e6:.0f} MB.")
 
 # %% [markdown]
-# The matmuls dominate, and cuBLAS runs them at the GPU's limit. What we can choose is which wide tensors to hold from
-# the forward until the backward. Every layer holds its own, so this decides how large a batch fits.
+# The matmuls dominate, and NVIDIA's library, cuBLAS, runs them at the GPU's limit. What we can choose is which wide
+# tensors to hold until the backward. Every layer holds its own, so this decides how large a batch fits.
 #
 # | Hold | Wide tensors | Extra work in the backward |
 # |---|---|---|
@@ -162,8 +162,8 @@ print(f"One wide tensor takes {T * F * 2 / 1e6:.0f} MB.")
 #
 # ## The kernels
 #
-# The first chapter's kernels serve as they are, even with one tensor as both input and output. We add only the backward
-# that reads $z$, which you may have written as that chapter's exercise.
+# The kernels of [Start here](../1_triton/01_start_here.py) serve as they are, even with one tensor as both input and
+# output. We add only the backward that reads $z$, which was that chapter's exercise.
 
 
 # %% tags=["ops"] module="rwkv7.channel_mixing"

@@ -56,10 +56,10 @@ from fla_book.runtime import (
 # %% [markdown]
 # ## Where the time goes
 #
-# Suppose that we build the model from the operators so far, and let PyTorch do the rest. A *profiler* lists every
-# kernel that the GPU runs, with its time. Here is that list for one forward and backward pass, summed by kind. The
-# model has 12 layers of 768 features, and takes 8 × 4,096 tokens. [A later chapter](../6_models/02_language_model.py)
-# shows how it was recorded.
+# Suppose that we build the model from the operators so far, and let PyTorch do the rest. Here is a
+# [profile](../1_triton/08_debugging.py#Reading-a-profile) of one forward and backward pass, with the kernels' times
+# summed by kind. The model has 12 layers of 768 features, and takes 8 × 4,096 tokens.
+# [A later chapter](../6_models/02_language_model.py) shows how it was recorded.
 
 # %% tags=["figure"]
 profile = lab.outcome("step_profile")
@@ -73,7 +73,7 @@ lab.plot_bars(f"One step, before fusing, on an {profile.machine.card}", "ms", {"
 # ## The problem
 #
 # The linear maps do not hand the recurrence what it needs. For the decay and the rate they give $z^w$ and $z^\alpha$,
-# which may be any numbers, and are called *logits* too. Each gets a learned bias, and then goes through the sigmoid
+# which may be any numbers, and are called *logits*. Each gets a learned bias, and then goes through the sigmoid
 # $\sigma(z) = 1 / (1 + e^{-z})$, which lies between 0 and 1. The key $k$ gives both the direction $\kappa$ and the key
 # $k'$ that is written. For a single head,
 #
@@ -89,9 +89,9 @@ lab.plot_bars(f"One step, before fusing, on an {profile.machine.card}", "ms", {"
 #
 # All products are elementwise. The constant $\lambda = e^{-1/2} \approx 0.607$ is the reason that RWKV-7's decay is
 # always [bounded](../4_dplr/05_dplr_rule.py), so that the chunked kernel can take its fast way. The four rows $w_0$,
-# $\alpha_0$, $\nu$ and $\mu$ are learned, and the code calls them `w0`, `a0`, `k_k` and `k_a`. We met $\kappa$ in
-# [the l2 norm](../1_triton/07_l2_norm.py), and $k'$ in [the key update](09_keys_and_gates.py#The-key-update). The
-# recurrence takes $w$, $k'$, $a$ and $b$, and needs neither $\alpha$ nor $\kappa$.
+# $\alpha_0$, $\nu$ and $\mu$ are learned, and are the arguments `w0`, `a0`, `k_k` and `k_a`. We met $k'$ in
+# [the key update](09_keys_and_gates.py#The-key-update). The recurrence takes $w$, $k'$, $a$ and $b$. It erases by
+# reading the state with $a$, and writing the result back under $b$.
 
 # %% tags=["figure"]
 lab.draw_flow(
@@ -183,8 +183,7 @@ for ours, expected in zip(by_hand, torch.autograd.grad(outputs, inputs, upstream
 # writes three. That is 17 passes. Step by step, the same work takes about 60, since each step writes a tensor for the
 # next to read, and autograd adds up the gradients of whatever was used twice.
 #
-# There is a second cost, which is memory. Whatever the backward reads must be held until then, in every layer at once.
-# Ours holds just its three inputs, and makes $w$, $\alpha$ and $\kappa$ again.
+# Only the three inputs are held for the backward, which makes the sigmoids and $\kappa$ again.
 #
 # ## The kernels
 #
@@ -424,8 +423,7 @@ def blend_values_ref(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tenso
 # $$
 #
 # It is tempting to write $v^\text{first} - y$ for $(1 - m)\, (v^\text{first} - v)$, and to save $y$ in place of $v$,
-# since the recurrence saves $y$ anyway. But a result is the caller's to overwrite, and under activation checkpointing
-# autograd would not notice.
+# since the recurrence saves $y$ anyway. But a result is [the caller's to overwrite](04_dropout_add_norm.py#The-cost).
 
 # %%
 v, v_first, z, v0 = inputs = [lab.randn(*s, dtype=torch.float64).requires_grad_() for s in 3 * [(5, 8)] + [(8,)]]
@@ -523,8 +521,8 @@ def blend_values(v: Tensor, v_first: Tensor, z: Tensor, v0: Tensor) -> Tensor:
 # %% [markdown]
 # ## Checks
 #
-# The cases have ragged tiles, several strips, and the model's own shape. Some
-# have their rows in `float32`, as they are under autocast. A `spread` of 4 drives the sigmoids far towards 0 and 1.
+# The cases have padded tiles, several strips, and the model's own shape. Some have their rows in `float32`, as they are
+# under autocast. A `spread` of 4 drives the sigmoids far towards 0 and 1.
 
 # %% tags=["checks"] module="rwkv7.gates"
 BLEND_NAMES = ("v", "v_first", "z"), ("v0",)

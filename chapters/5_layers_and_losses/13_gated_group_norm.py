@@ -14,8 +14,8 @@
 # [The last chapter](12_rwkv7_gates.py) fused the way into the recurrence. This one fuses the way out, where a norm of
 # each head and the output gate follow each other. We have derived both, so it remains to join two backward passes.
 #
-# Many recurrent layers end in this way. In fla, RetNet, GLA, Gated DeltaNet and KDA take an RMS norm of each head, and
-# then apply a gate. We write RWKV-7's version, which has a layer norm, and a bonus before the gate.
+# Many recurrent layers end with [an RMS norm and a gate](16_norm_and_gate.py). We write RWKV-7's version, which has a
+# layer norm, and a bonus before the gate.
 
 # %%
 from typing import Any
@@ -98,8 +98,8 @@ def finish_rwkv7_ref(
 # %% [markdown]
 # ## The backward pass
 #
-# Call the bracket $u$, which is no relation of the recurrence's, so that $y = u\, g$. Then $dg = u\, dy$ and
-# $du = g\, dy$. A sum hands the same $du$ to each of its terms. The bonus takes it as before:
+# Call the bracket $u$, so that $y = u\, g$. Then $dg = u\, dy$ and $du = g\, dy$. A sum hands the same $du$ to each of
+# its terms. The bonus takes it as before:
 #
 # $$
 # \begin{aligned}
@@ -454,5 +454,4 @@ bonus_inside_the_norm.verify(bonus_first_kernel)
 # - The formula and its $\varepsilon$ are those of the
 #   [training code](https://github.com/BlinkDL/RWKV-LM/tree/main/RWKV-v7/train_temp) in RWKV-LM, which fuses the same
 #   steps in CUDA.
-# - The other models' gated norms are in
-#   [fla's layers](https://github.com/fla-org/flash-linear-attention/tree/main/fla/layers).
+# - Other models' gated norms are in [fla](https://github.com/fla-org/flash-linear-attention/tree/main/fla/layers).

@@ -15,8 +15,8 @@
 # each passes through a convolution over the last few tokens, usually four. Mamba has the same step. With it a key can
 # describe the words before this one, so that the memory learns what follows what.
 #
-# So far, an elementwise kernel has been fast if it moved few bytes. This one has enough arithmetic that we must count
-# instructions too. The [next chapter](15_causal_conv_backward.py) adds the backward pass.
+# As for [dropout](01_dropout.py#From-bits-to-a-mask), we must count instructions as well as bytes. The
+# [next chapter](15_causal_conv_backward.py) adds the backward pass.
 
 # %%
 import math
@@ -73,10 +73,9 @@ from fla_book.runtime import (
 # $z\, \sigma(z)$, where $\sigma$ is the sigmoid, is called SiLU or swish. It is optional, and so is a residual, which
 # is added to $y$ at the end.
 #
-# The first windows reach back before the sequence. So we put a *state* in front of it, which here is the $W$ rows
-# $x_{-W}, \dots, x_{-1}$. They are zero at the start of a text. Call all $W + L$ rows the *extended sequence*. Its last
-# $W$ rows are the final state, to be passed to the next call. That one rule covers a sequence that is shorter than $W$,
-# whose final state still holds some of the initial one, and an empty sequence too.
+# The first windows reach back before the sequence. So, as for [token shift](10_token_shift.py#The-problem), we put a
+# *state* in front of it: the $W$ rows $x_{-W}, \dots, x_{-1}$, which are zero at the start of a text. Call all $W + L$
+# rows the *extended sequence*. Its last $W$ rows are the final state, for the next call, even if $L < W$.
 
 # %% tags=["figure"]
 lab.draw_boxes(
@@ -295,9 +294,8 @@ def load_halo(
 # %% [markdown]
 # ### Keeping HBM busy
 #
-# A program that asked for one row, waited, and then asked for the next would spend nearly all its time waiting. So each
-# step of the loop takes `BT` rows, and requests them all before it uses any. We must write the loads first ourselves.
-# The compiler may not move one above a store, since for all it knows the two overlap.
+# To keep enough bytes in flight, each step of the loop requests `BT` rows before it uses any. We must write the loads
+# first ourselves. The compiler may not move one above a store, since for all it knows the two overlap.
 # [`load_operand`](../2_linear_attention/07_linear_attention_backward.py) is `load` without the conversion.
 
 
@@ -332,8 +330,8 @@ def quick_sigmoid(z: tl.tensor) -> tl.tensor:
 # %% [markdown]
 # ### Reading a slice in place
 #
-# A model often makes $x$ and other tensors with one wide matmul, and splits the result by columns. Such a slice is not
-# contiguous, and to copy it would double our two passes. So the kernel takes the `stride` from one token to the next.
+# A model often makes $x$ as [a slice](../2_linear_attention/11_windows.py#The-problem) of the columns of one wide
+# matmul. To copy it would double our two passes. So the kernel takes the `stride` from one token to the next.
 #
 # A thread can load several features at once only if the compiler knows that every row's address is aligned. The
 # host finds `ALIGN`, the largest of 1, 2, 4 and 8 that divides the stride. Then `stride // ALIGN * ALIGN` changes
@@ -355,9 +353,10 @@ def alignment(*matrices: Tensor) -> int:
 # ### The kernel
 #
 # Even an empty sequence has a chunk 0, whose program also writes the final state. It reads the last $W$ rows of the
-# extended sequence as one tile, with the features down its side, which is how the state is stored. So a step of
-# decoding is this same kernel, launched once. No other program reads the state, so it can also be overwritten, as a row
-# of [a server's pool](../2_linear_attention/10_gla_operators.py#Where-the-states-are).
+# extended sequence as one tile, with the features down its side, which is how the state is stored. So *decoding*,
+# which brings one token a call, needs no other kernel. No other program reads the state, so it can also be overwritten,
+# as a row of [a server's pool](../2_linear_attention/10_gla_operators.py#Where-the-states-are). Take `pool` to be
+# `None` for now.
 
 
 # %% tags=["ops"] module="layers.causal_conv"
@@ -516,9 +515,9 @@ def conv_forward(
 # %% [markdown]
 # ### Counting the instructions
 #
-# We need no GPU to see what we have saved. Let us compile both kernels for an H100, and read their machine code, which
-# is called SASS. A loop there runs from a label to a branch back to it, `BRA`. Each element takes exactly one
-# exponential, `MUFU.EX2`, so those tell us how many elements the instructions serve.
+# Let us [compile both kernels](../1_triton/08_debugging.py#Compiling-without-a-GPU) for an H100, and read their machine
+# code, which is called SASS. A loop there runs from a label to a branch back to it, `BRA`. Each element takes exactly
+# one exponential, `MUFU.EX2`, so those tell us how many elements the instructions serve.
 
 
 # %%
@@ -681,8 +680,7 @@ lab.show(conv_forward_speed)
 #
 # - In 16 bits, a pass over memory pays for only about twenty instructions an element. Count them in the machine code.
 # - A tuple of rows is a window that slides for free, since it exists only at compile time.
-# - A kernel that walks must ask for several rows at once, or it waits for each.
-# - Put the state in front of the sequence, and short and empty sequences need no rules of their own.
+# - Write a step's loads before its stores, or it waits for each row.
 #
 # ## Exercises
 #

@@ -215,8 +215,8 @@ def finish_row(
 # %% [markdown]
 # ### The walk
 #
-# Each strip has $P$ programs, which take turns at the slots, and keep their sums for the taps and the bias in
-# registers. At the end each writes one row of partial sums. No atomics are involved, so every run gives the same bits.
+# Each strip has $P$ programs, which take turns at the slots, and keep
+# [partial sums](02_normalisation.py#The-gradient-of-a-parameter) for the taps and the bias.
 #
 # The state's oldest row is in no window, so the loop never comes to it. We finish that row before the loop, with a
 # gradient of zero. If the sequence is empty, the row went straight into the final state, and `finish_row` adds that
@@ -308,9 +308,9 @@ def causal_conv_backward_kernel(
 # 32 for each SM, and beyond that the programs take turns. The length is an ordinary argument, and a new one compiles
 # nothing.
 #
-# When the output is split into queries, keys and values, or joined to other columns, $dy$ may be a slice too. So it
-# gets a stride of its own. Only the inputs are saved. [`strip_grid` and `allocate_partials`](08_mixing.py#Launching)
-# choose $P$ and make the buffers, and [`bounds_with_slots`](10_token_shift.py) serves as before.
+# When the output is joined to other columns, $dy$ is a slice too, so it gets a stride of its own. Only the inputs are
+# saved. [`strip_grid` and `allocate_partials`](08_mixing.py#Launching) choose $P$ and make the buffers, and
+# [`bounds_with_slots`](10_token_shift.py) serves as before.
 
 
 # %% tags=["ops"] module="layers.causal_conv"
@@ -381,9 +381,8 @@ def conv_gradients(call: Call, dy: Tensor | None, dfinal: Tensor | None) -> dict
 # The windows live in registers, so we put a limit on the width. It is twice what models use.
 #
 # In place of an initial state, the function takes
-# [a server's pool](../2_linear_attention/10_gla_operators.py#Where-the-states-are). With a `process_group`, each rank
-# holds [a slice of the tokens](../6_models/09_context_parallelism.py), and `with_halo` fetches the last few of the rank
-# before.
+# [a server's pool](../2_linear_attention/10_gla_operators.py#Where-the-states-are). With a `process_group`, each GPU
+# holds [a slice of the tokens](../6_models/09_context_parallelism.py), and `with_halo` fetches the few before it.
 
 
 # %% tags=["ops"] module="layers.causal_conv"
@@ -641,6 +640,8 @@ def conv_example(sample: lab.Sample) -> dict[str, Any]:
 
 # %% [markdown]
 # ## Performance
+#
+# We time the last chapter's workload, now in both directions.
 
 
 # %% tags=["checks"] module="layers.causal_conv"

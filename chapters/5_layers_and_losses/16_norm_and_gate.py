@@ -32,8 +32,8 @@ from fla_book.runtime import accumulator_dtype, jit
 # %% [markdown]
 # ## The problem
 #
-# What a head reads from its state can be of any size, so each head's output $x$, a row of $D$ features, gets an RMS
-# norm. That removes the head's way of saying "I have nothing to add for this token". The *output gate* gives it back. A
+# [As in RWKV-7](13_gated_group_norm.py), each head's output $x$, a row of $D$ features, gets a norm, here an RMS norm.
+# That removes the head's way of saying "I have nothing to add for this token". The *output gate* gives it back. A
 # linear map of the layer's input makes a row $g$, and an activation turns that into a factor $a$ for each feature:
 #
 # $$
@@ -197,9 +197,8 @@ lab.assert_close(y, rms_norm_gated_ref(x, g, w, None))
 #
 # ## Reading the gate where it lies
 #
-# One wide matmul is faster than several narrow ones, so a layer may make its queries, keys, values and gate together,
-# and then split the columns. Such a $g$ is a view. A token's $H$ heads lie side by side, but the next token's begin a
-# whole row of the wide tensor later. That distance is its *stride*.
+# Like [the convolution's input](14_causal_conv.py#Reading-a-slice-in-place), $g$ may be a slice of a wide matmul's
+# columns. A token's $H$ heads lie side by side, but the next token's begin a whole wide row later, a *stride* away.
 
 # %% tags=["figure"]
 lab.draw_boxes(
@@ -221,9 +220,8 @@ lab.draw_boxes(
 # in Mamba-2's gate, we count each row as a token, and pass $H = 1$.
 #
 # The stride cannot be a `constexpr`, since in a view such as `g[:, -1]` it grows with the sequence's length, and each
-# new length would compile again. But the compiler loads 16 bytes at a time only if it can prove that the address is a
-# multiple of 16 bytes. So we pass the stride as a product: a constant `ALIGN`, of up to eight elements, times a number
-# of `steps`.
+# new length would compile again. To show the compiler that the rows are aligned for 16-byte loads, we pass it as a
+# product: a constant `ALIGN`, of up to eight elements, times a number of `steps`.
 #
 # On the host, `reshape` does the hard part. It returns a view if the strides allow one, and otherwise a copy. We try it
 # on a gate of three heads of 16, cut from a projection that is 192 wide.
@@ -266,7 +264,6 @@ print(layout)
 # ## Takeaways
 #
 # - Two steps in either order need each step's backward only once.
-# - In a memory-bound kernel, make again whatever follows from tensors that must be read anyway.
 # - A copy before a kernel can cost as much as the kernel. To read a view in place, pass its strides, and tell the
 #   compiler what they are multiples of.
 #

@@ -60,9 +60,9 @@ from fla_book.runtime import (
 # programs which run together read neighbouring memory.
 #
 # Every row of the tile loads the weight for itself, through `tl.broadcast_to`. That looks wasteful, but the loads come
-# from the cache. Loaded as a single row, the weight would be spread over the threads in another way than the tile, and
-# parts of the backward would be computed twice, once for each way. For heads of 128 that takes 127 registers in place
-# of 79.
+# from the GPU's cache. Loaded as a single row, the weight would be spread over the threads in another way than the
+# tile, and parts of the backward would be computed twice, once for each way. For heads of 128 that takes 127 registers
+# in place of 79.
 #
 # `activate` returns the slope as well. The forward does not use it, and the compiler drops it there. The
 # [other norm's](03_add_norm_forward.py#The-kernel) `load_or_one` takes an absent weight as 1.
@@ -294,8 +294,8 @@ def require_gated_tensors(x: Tensor, g: Tensor, weight: Any, bias: Any, residual
 
 # %% [markdown]
 # Gated DeltaNet and its kin pass no residual to this norm, so it does not earn a place in the kernels. PyTorch adds it,
-# in `float32` so that the sum is not rounded, and autograd takes care of its gradient. The operator's $x$ may then be
-# wider than the caller's, so it is told the dtype of $y$.
+# in `float32` so that the sum is not rounded, and autograd takes care of its gradient. The operator's $x$ may then have
+# a wider dtype than the caller's, so it is told that of $y$.
 
 
 # %% tags=["api"] module="layers.gated_norm"

@@ -387,7 +387,7 @@ decay_from_logits.attempt(my_head_decay)
 # zero.
 #
 # Far below zero, $1 + e^u$ rounds away the digits of a tiny decay.
-# [The rule's own kernels](../3_delta_rules/03_delta_rule.py) take more care.
+# [The softplus that ships](../2_linear_attention/13_mamba2_chain.py#The-step-sizes) takes more care.
 #
 # </details>
 
