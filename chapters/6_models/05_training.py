@@ -113,8 +113,8 @@ def held_out_loss(model: nn.Module, text: Tensor, B: int, T: int) -> float:
 
 # %% [markdown]
 # On a GPU, `loss_on` uses autocast. The weights stay in `float32`, because a small update would be lost in the rounding
-# of a `bfloat16` weight. The matmuls and our kernels work in `bfloat16`. A GPU before sm80, such as the T4, cannot
-# multiply in that type, so there all stays in `float32`.
+# of a `bfloat16` weight. The matmuls and our kernels work in `bfloat16`. A GPU older than the A100, such as the T4,
+# cannot multiply in that type, so there all stays in `float32`.
 #
 # ## A step
 #
@@ -301,7 +301,7 @@ def spread_over_ranks(model: LanguageModel, shard: bool) -> nn.Module:
 # With no GPU, the command trains a smaller model in plain PyTorch. It can be stopped at any moment, and goes on from
 # there when it is run again. As a model can get worse by learning its text by heart, the command keeps the one with the
 # lowest held-out loss. `fla-book train --help` lists its options. It can also
-# [fine-tune a released model](07_fine_tuning.py).
+# [fine-tune a released model](07_fine_tuning.py). In the last line, PyTorch's `torchrun` starts a rank for each GPU.
 #
 # ## Takeaways
 #
@@ -440,5 +440,5 @@ embedding_matches_reference.verify(embedding)
 # - Sharding the weights, the gradients and the optimiser's state is the third stage of
 #   [DeepSpeed's ZeRO](https://github.com/microsoft/DeepSpeed/blob/master/docs/_tutorials/zero.md), the code of *ZeRO:
 #   Memory Optimizations Toward Training Trillion Parameter Models* by Samyam Rajbhandari and others. Our units follow
-#   the advice in PyTorch's [notes on
-#   `fully_shard`](https://github.com/pytorch/pytorch/blob/main/docs/source/distributed.fsdp.fully_shard.md).
+#   the advice in PyTorch's notes on
+#   [`fully_shard`](https://github.com/pytorch/pytorch/blob/main/docs/source/distributed.fsdp.fully_shard.md).

@@ -11,12 +11,13 @@
 #
 # **Needs:** [Generating](04_generating.py).
 #
-# Most people do not train a model. They download one, as a *checkpoint*, which has nothing to do with those of the
-# backward pass. It maps each weight's name to its tensor. RWKV-7's come in two layouts, and a third kind of file holds
-# only a state to start from. In this chapter we open all three, and finish the class `RWKV7`.
+# Most people do not train a model. They download one, as a checkpoint: a file that maps each weight's name to its
+# tensor. It has nothing to do with activation checkpointing. RWKV-7's checkpoints come in two *layouts*, or ways to
+# name and shape the weights: the official one, and fla's. A third kind of file holds only a state to start from. In
+# this chapter we open all three, and finish the class `RWKV7`.
 #
-# There is no kernel here, but there is a risk that kernels do not have. A file that is misread can still fit, and then
-# the model writes a little worse, with no error.
+# There is no kernel here, but there is a risk that kernels do not have. A file that is misread can still have the right
+# shapes, and then the model writes a little worse, with no error. The picture shows the steps from a file to a model.
 
 # %%
 import contextlib
@@ -78,8 +79,9 @@ lab.draw_flow(
 # ## fla's layout
 #
 # Our weights have the official names, so to save is to write out `state_dict()`. The models on the hub are mostly those
-# of fla's `RWKV7ForCausalLM`, which has its own. Each of its low-rank maps is a pair of `nn.Linear`s, so the matrices
-# are transposed, and the row is the second one's bias. Its earlier versions stacked the six mixes in one weight, `x_x`.
+# of fla's `RWKV7ForCausalLM`, which has its own. Each of its [low-rank maps](01_block.py#Time-mixing) is a pair of
+# `nn.Linear`s. So it holds `w1` and `w2` transposed, and the row `w0` as the second one's bias. Its earlier versions
+# stacked the six mixes in one weight, `x_x`.
 
 
 # %% tags=["ops"] module="rwkv7.flas_layout"
@@ -121,16 +123,17 @@ def with_official_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 # from `config.json`, and refuse a model that is not RWKV-7 as published.
 #
 # One difference has no setting. The [group norm](../5_layers_and_losses/13_gated_group_norm.py) has
-# $\varepsilon = 64 \cdot 10^{-5}$ in the official model, and $K \cdot 10^{-5}$ in fla's. They agree for the usual heads
-# of 64. For others, we use that a norm cannot tell its input from a multiple, except through $\varepsilon$:
+# $\varepsilon = 64 \cdot 10^{-5}$ in the official model, and $K \cdot 10^{-5}$ in fla's, for heads of size $K$. They
+# agree for the usual heads of 64. For others, take a head's output $o$, with the mean $\mu$ and the variance
+# $\sigma^2$. Its norm stays the same if we multiply $o$ by any positive $c$, and $\varepsilon$ by $c^2$:
 #
 # $$
 # \frac{o - \mu}{\sqrt{\sigma^2 + \varepsilon}} = \frac{c\,o - c\,\mu}{\sqrt{c^2 \sigma^2 + c^2 \varepsilon}} .
 # $$
 #
-# So we need $o$ to be $c = \sqrt{64 / K}$ times as large. It is linear in $r$, so we multiply the map that makes $r$ by
-# $c$. The only other use of $r$ is in a product with `r_k`, which we divide by $c$. The result is an official model
-# with fla's logits, and it stays so when it is saved.
+# With $c = \sqrt{64 / K}$, that turns fla's $\varepsilon$ into the official one. Now $o$ is linear in $r$, so we
+# multiply the map that makes $r$, `receptance`, by $c$. The only other use of $r$ is in a product with `r_k`, which we
+# divide by $c$. The result is an official model with fla's logits, and it stays so when it is saved.
 
 
 # %% tags=["ops"] module="rwkv7.flas_layout"
@@ -175,9 +178,10 @@ def from_flas_layout(weights: Mapping[str, Tensor], config: Mapping[str, Any]) -
 # many tasks, with a small file for each. The two caches still start at zero.
 #
 # The file has an entry `blocks.0.att.time_state`, and so on for each layer, and some people merge those into a
-# checkpoint. Each is `[H, V, K]`, which is the transpose of our $S$. Since $V = K$, the wrong way round would fit just
-# as well. So we took the orientation from the programs that write these files, which are under [Sources](#Sources).
-# Our model keeps all the layers' entries in one weight, `time_state`, each as it lies in the file.
+# checkpoint. Each is `[H, V, K]`, where $V$ is again the size of a value, so it is the transpose of our $S$. Since
+# $V = K$, the wrong way round would fit just as well. So we took the orientation from the programs that write these
+# files, which are under [Sources](#Sources). Our model stacks all the layers' entries in one weight, `time_state`, each
+# as it lies in the file. `state_from` transposes them, and gives every sequence the same start.
 
 
 # %% tags=["ops"] module="rwkv7.checkpoints"
@@ -212,8 +216,8 @@ def state_from(time_state: Tensor, N: int) -> State:
 # ## Finding the model
 #
 # Files in the wild differ a little. A trainer such as Lightning keeps the weights in one entry, beside its own state.
-# Whatever held the model has left its prefix on every name, which we find by what stands before the embedding's. And a
-# row may be `[D]` in place of `[1, 1, D]`.
+# A module that held the model leaves a prefix on every name, as in `model.emb.weight`, so we see what stands before the
+# embedding's name, and take that off them all. And a row may be `[D]` in place of `[1, 1, D]`.
 
 
 # %% fold="Finding the weights in a file" tags=["ops"] module="rwkv7.checkpoints"
@@ -276,9 +280,9 @@ def read_time_state(path: StrPath) -> Tensor:
 
 
 # %% [markdown]
-# The official trainer gives the first layer a value residual too. It never uses those three weights, and many files
-# lack them, but it refuses such a file. So we drop them when we load, and add them, as zeros, when we save.
-# `sizes_of` then reads the sizes off the shapes.
+# The official trainer gives the first layer the weights of a value residual too: `v0`, `v1` and `v2`. They are never
+# used, and many files lack them, but that trainer refuses a file without them. So we drop them when we load, and add
+# them, as zeros, when we save. `sizes_of` reads the model's sizes off the shapes of its weights.
 
 
 # %% fold="The unused weights, and the sizes" tags=["ops"] module="rwkv7.checkpoints"
@@ -344,8 +348,8 @@ def model_and_weights(kind: Any, weights: Mapping[str, Tensor]) -> tuple[Any, di
 # %% [markdown]
 # ## The finished class
 #
-# A model may be [sharded](05_training.py#Several-GPUs), with a slice of each weight in each of several processes. To
-# save it, they all help to put the weights together, and one of them writes.
+# A model may be [sharded among ranks](05_training.py#Several-GPUs), which has nothing to do with a file's shards. To
+# save it, all the ranks help to put each weight together, and one of them writes.
 
 
 # %% tags=["ops"] module="rwkv7.checkpoints"
@@ -361,8 +365,9 @@ def is_the_writer(model: nn.Module) -> bool:
 
 
 # %% [markdown]
-# A model that has a `time_state` starts from it whenever it is given no state. Every call goes through `features`, so
-# that is the one place to say so.
+# `RWKV7` adds `save` and `load` to [the model that writes](04_generating.py#A-model-that-writes), and their like for a
+# tuned state. If it has a `time_state`, it starts from that whenever it is given no state. Every call goes through
+# `features`, so that is the one place to say so.
 
 
 # %% tags=["api"] module="rwkv7.model"
@@ -526,8 +531,8 @@ def checkpoints_keep_every_bit(layers: int, dtype: torch.dtype, is_tuned: bool) 
 
 
 # %% [markdown]
-# To time fla's model, we [gave it our weights](02_language_model.py#Performance) under its names. If we save those and
-# open them again, we must get the logits that we get with fla's $\varepsilon$.
+# To time fla's model, we [gave it our weights](02_language_model.py#Performance) under its names. We save those as a
+# folder from the hub would hold them, and open it. That must give the logits of our model with fla's $\varepsilon$.
 
 
 # %% tags=["checks"] module="rwkv7.model"

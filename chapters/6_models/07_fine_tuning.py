@@ -13,9 +13,10 @@
 # [Checkpoints, and tuned states](06_checkpoints.py).
 #
 # To *fine-tune* is to go on training a checkpoint, on a text of your own. That text is seldom one long stream. It is a
-# heap of *documents*, such as conversations, which have nothing to do with each other. A window from a random place
-# would begin in the middle of one, and run on into the next. The model would then never train as it is used: from its
-# initial state, at the start of a document. For a tuned state, that start is all that there is to learn.
+# heap of *documents*, such as conversations, which have nothing to do with each other. So far we have trained on
+# windows from random places. Such a window would begin in the middle of one document, and run on into the next. The
+# model would then never train as it is used: from its initial state, at the start of a document. For a
+# [tuned state](06_checkpoints.py#A-tuned-state), that start is all that there is to learn.
 #
 # So in this chapter we pack whole documents, and keep them apart with `cu_seqlens`. The command
 # `fla-book train --from` is made of these functions.
@@ -41,11 +42,12 @@ from fla_book.runtime import cdiv
 # ## From documents to sequences
 #
 # The released models read the *World* vocabulary, whose 65,536 tokens are mostly words and parts of words. Its token 0
-# ends a document. We put one after each, so that the model learns when to stop.
+# ends a document. The command puts one after each as it reads them, so that the model learns when to stop.
 #
-# A sequence may have at most $T$ targets, which bounds the memory of a step. So a longer document is cut into parts of
-# nearly equal length, and each starts afresh. Neighbours share a token, which is the last target of one and the first
-# input of the next. Every tenth sequence is held out, since the last tenth of a sorted file would not be typical of it.
+# Each document then becomes a sequence. But a sequence may have at most $T$ targets, which bounds the memory of a step.
+# So a longer document is cut into several, of nearly equal length, and each starts afresh. Neighbours share a token,
+# which is the last target of one and the first input of the next. We hold out every tenth sequence this time, since the
+# last tenth of a sorted file would not be typical of it.
 
 # %% tags=["figure"]
 lab.draw_boxes(
@@ -82,13 +84,14 @@ def count_targets(sequences: Iterable[Tensor]) -> int:
 # %% [markdown]
 # ## A batch for each step
 #
-# An *epoch* is one pass over all the sequences, in a random order. As before, we want each batch to follow from the
-# seed and the step alone, so that a resumed run needs no other record.
+# An *epoch* is one pass over all the sequences, in a random order. [As before](05_training.py#The-text), we want each
+# batch to follow from the seed and the step alone, so that a resumed run needs no other record.
 #
-# Lay the epochs end to end, and number their targets. Mark that line off in windows of $T$, and give a window the
-# sequences that *start* in it. A step takes the next $B$ windows. It then has $B T$ targets, give or take less than
-# $T$, and no padding. No sequence is longer than a window, so every window has at least one. Several ranks can
-# therefore share out a step's windows, and none is left with nothing.
+# Lay the epochs end to end, and number their targets. Mark that line off in windows of $T$ targets. These windows cut
+# nothing: each takes, whole, the sequences that *start* in it, which `starting_within` finds. A step takes the next $B$
+# windows. It then has $B T$ targets, give or take less than $T$, and no padding. No sequence is longer than a window,
+# so every window has at least one. Several ranks can therefore share out a step's windows, and none is left with
+# nothing.
 
 # %% tags=["figure"]
 lab.draw_boxes(
@@ -129,8 +132,9 @@ class Epochs:
 
 
 # %% [markdown]
-# The targets are shifted within each sequence, before the packing. The held-out loss is a mean over targets, so each
-# of its batches counts by how many it has.
+# We split each sequence into tokens and targets before `end_to_end` [packs them](04_generating.py#Several-prompts), so
+# no token is asked to predict the next sequence. `loss_in_batches` gives the held-out loss. That is a mean over
+# targets, so each batch counts by how many it has.
 
 
 # %% tags=["ops"] module="rwkv7.documents"
@@ -202,7 +206,7 @@ with lab.rejected():
 # ## Tuning only the state
 #
 # With no released model at hand, we make a tiny one, in plain PyTorch. Its documents begin with a word, `up` or `down`,
-# and then count in that direction. So it learns to keep the direction in its state.
+# and then count in that direction, as in `down 2,1,0,9,8,7,`. So it learns to keep the direction in its state.
 
 
 # %%
@@ -241,18 +245,22 @@ for name, step in {"up": 1, "down": -1}.items():
     assert after < before / 2
 
 # %% [markdown]
-# The weights are the same in both lines. Each state has taken the place of the missing word.
+# Both lines come from the same weights, and the same prompts, `3,` and `7,`. Each state has taken the place of the
+# missing word.
 #
 # ## The cost
 #
 # A weight that is trained takes 16 bytes: itself, its gradient and AdamW's two averages, all in `float32`. A frozen one
 # takes 4. It also spares one of the two matmuls of its backward pass. But the gradient must still go back through every
-# layer, to reach the first one's state, so the blocks hold their activations as before.
+# layer, to reach the first layer's state, so the blocks hold their activations as before.
 #
 # Packing has a cost of its own. Every sequence has a state in every layer, however short it is. With heads of 64, that
 # is as large as 128 tokens of one activation in `bfloat16`. So for very short documents, lower the batch.
 #
 # ## Your turn
+#
+# You need a released checkpoint, here `rwkv7.pth`, and a file with a document on each line, as `{"text": "..."}`. The
+# first command tunes all the weights. The second tunes only the state, and the third writes from that.
 #
 # ```sh
 # fla-book train chats.jsonl --from rwkv7.pth --out tuned
@@ -274,8 +282,9 @@ for name, step in {"up": 1, "down": -1}.items():
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# A rank with $n$ targets has the mean of their losses. Times $n / \bar n$, that is their sum over $\bar n$. The mean of
-# this over the ranks is the sum of all the losses, over the number of all the targets.
+# A rank with $n$ targets has the mean of their losses, and the ranks have $\bar n$ targets on average. Times
+# $n / \bar n$, its loss is their sum over $\bar n$. The mean of this over the ranks is the sum of all the losses,
+# divided by the number of all the targets.
 #
 # </details>
 

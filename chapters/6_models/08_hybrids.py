@@ -144,13 +144,12 @@ with in_plain_pytorch():
 #
 # transformers' layers call plain functions, with names like `causal_conv1d_fn`. The easy way in is to overwrite those
 # names in their Python file, as `in_plain_pytorch` does for a moment. But that changes every model in the process,
-# such as a teacher that was meant to stay as it is. And the layer would still form its gates in PyTorch, in several
-# small launches, before it called us.
+# such as one that you keep to compare with. And the layer would still form its gates in PyTorch, in several small
+# launches, before it called us.
 #
 # So this book's `use_kernels` gives each Gated DeltaNet layer of one model a new `forward`, much like ours above. It
 # keeps the parameters and their names, so checkpoints and optimisers notice nothing. It still *calls* each projection
-# and the norm, and does not just read their weights. So a hook runs, and so does an adapter such as LoRA, which wraps a
-# projection to add a term of low rank.
+# and the norm, and does not just read their weights. So [hooks and adapters](01_block.py#Two-sets-of-parts) still run.
 
 # %%
 swapped = copy.deepcopy(plain)
@@ -249,10 +248,10 @@ def real_sizes() -> dict[str, int]:
 
 
 # %% [markdown]
-# A step has six flops for each weight of a matrix and each token: two forward, and four back. Attention has two matmuls
-# forward and five back, since it makes its scores again. Each covers half of the $T^2$ pairs, so a head of size $D$
-# takes $7 T^2 D$ flops. Between its projections, a Gated DeltaNet layer is bound by memory. Here `qkv` is three times
-# the size of $v$, so the layer moves at least five tensors of that size forward, and nine back.
+# [As in RWKV-7](02_language_model.py#The-cost), each weight of a matrix costs a token six flops. Attention has two
+# matmuls forward and five back, since it makes its scores again. Each covers half of the $T^2$ pairs, so a head of size
+# $D$ takes $7 T^2 D$ flops. Between its projections, a Gated DeltaNet layer is bound by memory. Here `qkv` is three
+# times the size of $v$, so the layer moves at least five tensors of that size forward, and nine back.
 
 # %%
 with torch.device("meta"):
@@ -402,9 +401,9 @@ lab.plot_bars(
 #
 # ## Fine-tuning on packed text
 #
-# One step can agree while a run drifts. So we end as [the last chapter](05_training.py) did, with two runs from one
-# start. Having no pretrained model, we make our own: a small hybrid first learns this book's code. Then we fine-tune it
-# on the book's prose, with each paragraph as a document.
+# One step can agree while a run drifts. So we end as [we did with RWKV-7](05_training.py#A-run-on-a-GPU), with two runs
+# from one start. Having no pretrained model, we make our own: a small hybrid first learns this book's code. Then we
+# [fine-tune](07_fine_tuning.py) it on the book's prose, with each paragraph as a document.
 
 
 # %% fold="Drawing documents from the book" tags=["checks"] module="hybrids.qwen"

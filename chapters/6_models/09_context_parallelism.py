@@ -11,10 +11,10 @@
 #
 # **Needs:** [One driver, and long sequences](../2_linear_attention/05_segments.py);
 # [Gated DeltaNet, as models call it](../3_delta_rules/08_gated_deltanet.py);
-# [The convolution's backward pass](../5_layers_and_losses/15_causal_conv_backward.py).
+# [Back through the short convolution](../5_layers_and_losses/15_causal_conv_backward.py).
 #
-# A recurrence's time grows only in step with its length, but so does the memory for its activations. A million tokens
-# of a large model fit on no GPU. Sharing out the batch does not help, since this is one sequence. So we share out its
+# A recurrence's state has a fixed size, but training also holds activations for every token. With a million tokens of a
+# large model, those fit on no GPU. Sharing out the batch does not help, since this is one sequence. So we share out its
 # tokens. That is called *context parallelism*, or sequence parallelism.
 #
 # You need only a CPU. Threads will play the GPUs' parts, and they run the same code as processes do.
@@ -62,11 +62,12 @@ from fla_book.runtime import gather_ranks, jit
 # %% [markdown]
 # ## The problem
 #
-# Each of $R$ processes, or *ranks*, has a GPU and a *slice* of $T$ tokens. The projections, the norms and the MLP take
-# each token alone, so they need no change. Only the recurrence and the convolution look back, into another rank's
-# slice.
+# Each of $R$ processes, or [ranks](../5_layers_and_losses/05_log_sum_exp.py#Across-devices), has a GPU and a *slice* of
+# $T$ tokens. The projections, the norms and the MLP take each token alone, so they need no change. Only the recurrence
+# and the convolution look back, into another rank's slice.
 #
-# Each rank could wait for the state of the rank before. But then only one GPU would work at a time.
+# Each rank could wait for the state of the rank before. But then only one GPU would work at a time, as in the top half
+# of the picture, where each row is a rank and time runs to the right. We want the bottom half.
 
 # %% tags=["figure"]
 lab.draw_boxes(
@@ -96,9 +97,10 @@ lab.draw_boxes(
 # ## Derivation
 #
 # We have met this before, within one GPU. A [segment](../2_linear_attention/05_segments.py#A-segment-is-an-affine-map)
-# turns the state $S$ that enters it into $\Phi\, S + \Psi$, and we find both by running it from $[\,0 \;\; I\,]$. A
-# slice is one more segment. So every rank finds its own map, and sends it to all the others, which is an *all-gather*.
-# Rank $r$ applies the $r$ maps before its own, and runs its slice from the result.
+# turns the state $S$ that enters it into $\Phi\, S + \Psi$. That is its map, and a run from $[\,0 \;\; I\,]$ ends at
+# $[\,\Psi \;\; \Phi\,]$. A slice is one more segment. So every rank finds its own map, and sends it to all the others,
+# which is an *all-gather*. Rank $r$ applies the $r$ maps before its own to the initial state, and runs its slice from
+# the result.
 #
 # The backward pass needs $dS'$, the gradient of the state that leaves the slice. That depends on all the later slices.
 # The entering state reaches the loss in two ways, through the leaving state and through the slice's outputs:
@@ -108,8 +110,8 @@ lab.draw_boxes(
 # $$
 #
 # Here $\Psi_\text{back}$ is what $dS$ would be if $dS'$ were zero. This is an affine map too, from the last rank
-# towards the first. So the same three steps serve, in reverse. Let us check both maps on one slice of the gated delta
-# rule.
+# towards the first. So the same three steps serve, in reverse: find the map, gather, and run. Let us check both maps on
+# one slice of the gated delta rule. `through_slice` gives the state that leaves it, and $dS$.
 
 # %%
 piece = delta_inputs((1, 6, 1, 4, 3), torch.float64)
@@ -138,9 +140,10 @@ lab.assert_close(Phi.mT @ dS_leaving + Psi_back, dS)
 #
 # The reference is the whole sequence on one rank. We compare with it by joining the ranks' results along $T$.
 #
-# We must also say what a gradient means. The loss is the sum of the ranks' losses. So a slice gets the whole of its
-# gradient. A tensor that every rank holds, such as a weight or the initial state, gets only that rank's share, and the
-# shares add up to the gradient. Data parallelism already sums the weights' gradients, so it can do that for us.
+# We must also say what a gradient means. The loss is the sum of the ranks' losses. A rank's own tokens get their full
+# gradient, with what later ranks add to it. A tensor that every rank holds, such as a weight or the initial state, gets
+# only that rank's share, and the shares add up to the gradient. [Data parallelism](05_training.py#Several-GPUs) already
+# adds up the ranks' gradients of the weights, to average them, so it can do that for us.
 #
 # ## The cost
 #
@@ -155,13 +158,15 @@ MAP_BYTES = 32 * 128 * (128 + 128) * 4
 print(f"A map is {MAP_BYTES / 1e6:.1f} MB. The keys and values are {2 * 32768 * 32 * 128 * 2 / 1e6:.0f} MB.")
 
 # %% [markdown]
-# The larger cost is arithmetic. Finding a map is one more run of the chain, with more columns and no outputs. All that
-# comes before the chain, such as the UT transform, is done once and serves both runs. So are the kernels for the
-# gradients, which take the most time in a training step. A step of the delta rule has three chains, and gains two.
+# The larger cost is arithmetic. Finding a map is one more run of the chain, with more columns and no outputs. A
+# training step of the delta rule has three chains: forward, forward again to get the states back, and in reverse. The
+# first and the last each need a map, which makes five. Nothing else is repeated: not what comes before a chain, such as
+# the UT transform, nor the kernels for the gradients, which take the most time.
 #
 # ## A first version
 #
-# It takes only the public function, twice. `gather_ranks` is the all-gather, and stacks the ranks' tensors in order.
+# For the forward pass, we need only call the public function twice: once for the map, and once for the outputs. `group`
+# is the ranks' process group. `gather_ranks` is the all-gather, and stacks their tensors in order.
 
 
 # %%
@@ -176,7 +181,7 @@ def first_context_parallel(q, k, v, g, beta, group):
 
 
 # %% [markdown]
-# `lab.on_ranks` calls a function on several threads, each with a stand-in for a process group, and lists the results.
+# `lab.on_ranks` calls a function on several threads, each with a stand-in for `group`, and lists the results.
 # `own_slice` takes a rank's tokens from the whole.
 
 
@@ -195,15 +200,16 @@ lab.assert_close(torch.cat(slices, dim=1), chunk_gated_delta_rule_ref(*tokens)[0
 # ## The version that ships
 #
 # That one does the UT transform twice, knows nothing of packed sequences, and sends no gradient from rank to rank. The
-# version that ships is [part of the driver](../2_linear_attention/05_segments.py#Across-devices), so every chunked rule
-# has it, with no change to any kernel. A caller passes `process_group`, and `cu_seqlens` for the whole.
+# version that ships is part of the driver, so every chunked rule has it, with no change to any kernel. Its code is in
+# [two folded cells](../2_linear_attention/05_segments.py#Across-devices) of the driver's chapter, which you may want
+# open beside this section. A caller passes `process_group`, and the `cu_seqlens` of the whole row of $R\, T$ tokens.
 #
 # ### Packed sequences
 #
-# A sequence may start, end or pass through anywhere. But at most one crosses from a rank to the next. We arrange that
-# *exactly* one does. A rank's own sequences always begin with the last of the rank before, even if that has no tokens
-# left. An empty sequence just hands on its state, so this changes no result, and leaves the driver no cases to tell
-# apart.
+# A packed sequence may start or end anywhere, or pass right through a slice. But at most one crosses from a rank to the
+# next. We arrange that *exactly* one does. A rank's own sequences always begin with the last of the rank before, even
+# if that has no tokens left. An empty sequence just hands on its state, so this changes no result, and leaves the
+# driver no cases to tell apart.
 
 # %% tags=["figure"]
 lab.draw_boxes(
@@ -222,43 +228,52 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# The host works out these bounds, so it must read `cu_seqlens`. Elsewhere we have avoided that. But the GPU could only
-# clamp the whole's bounds, and a rank would then spend programs and memory on every sequence of all the others. Here
-# `cu_seqlens` may be on the CPU, and then reading it costs nothing.
+# Here b ends just where rank 1's slice does, so it is empty on rank 2.
 #
-# Only the sequence that leaves needs a map. `slice_map` runs that one, and `only_leaving` empties the others. If it
-# also began on this rank, then nothing that entered the slice can reach it. We run it from its initial state, so that
-# $\Psi$ is the state that leaves, and send a $\Phi$ of zeros.
+# The host works out these bounds, so it must read `cu_seqlens`. Elsewhere we have avoided that. But without knowing how
+# many sequences are its own, a rank would have to keep them all, with their bounds clamped to its slice. It would then
+# spend programs and memory on those of all the others. So `cu_seqlens` may be on the CPU here, and then reading it
+# costs nothing.
+#
+# Only the sequence that leaves the slice needs a map. So `slice_map` runs that one, after `only_leaving` has emptied
+# the others. If the leaving sequence also began on this rank, then nothing that entered the slice can reach it. We run
+# it from its initial state, so that $\Psi$ is the state that leaves, and send a $\Phi$ of zeros.
 #
 # ### Joining
 #
-# `join_slices` is the driver's second phase, with a rank for a segment. A $\Phi$ of zeros ought to erase all before it,
-# but zero times NaN is NaN, and one sequence must never spoil another. So the join begins at the last such map.
+# `join_slices` applies the earlier ranks' maps in turn, with the kernel that
+# [joins segments](../2_linear_attention/05_segments.py#Joining). A $\Phi$ of zeros ought to erase all before it, but
+# zero times NaN is NaN, and one sequence must never spoil another. So the join begins at the last such map.
 #
-# If the slice is itself cut into segments, their maps are there already, and `compose_segments` joins them into one.
-# The first phase is then paid for, so a rank cuts more readily than a lone GPU does.
+# If the slice is itself cut into segments, their maps are there already, and `compose_segments` joins them into the
+# slice's. Finding maps is what makes segments costly, and a rank must do that anyway. So it cuts more readily than a
+# lone GPU does.
 #
 # ### Going back
 #
 # The backward pass runs the forward chain again, to get the states back. That should not cost another map and another
-# all-gather. So the forward pass keeps the one state that entered, as `entering`, and the chain runs from it on
-# `plan.alone`. Only the reverse chain talks to the other ranks.
+# all-gather. So the forward pass keeps the state that entered the slice, as `entering`. The chain runs again from that
+# on `plan.alone`, which is the plan without its group. Only the reverse chain talks to the other ranks.
 #
-# A final state is known to the rank on which its sequence ends. If the final states are wanted, the others add zeros
-# in an *all-reduce*, which gives every rank the sum. They can then be the initial states of the next call.
+# ### The final states
+#
+# A final state is known only to the rank on which its sequence ends. If the final states are wanted, the others add
+# zeros in an *all-reduce*, which gives every rank the sum. They can then be the initial states of the next call.
 #
 # ### The convolution and the token shift
 #
-# Their state is just their last $W$ inputs, so they need no map. Each rank sends its last $W$ tokens, a *halo*, and
+# Their state is just their last $W$ inputs, where $W$ is the convolution's width, or 1 for the shift. So they need no
+# map. Each rank sends its last $W$ tokens, a [halo](../5_layers_and_losses/14_causal_conv.py), and the runtime's
 # `with_halo` makes the next rank's initial state from them. A very short slice gets its halo from several ranks. Going
 # back, the state's gradient returns to the sender, and is added to those $W$ rows of its $dx$.
 #
 # ### Calls that do not match
 #
-# If one rank brings a map of another size, an all-gather hangs or crashes. If one rank raises, the others wait for it.
-# And if a slice is one token short, nothing would notice at all. So before anything else, the ranks swap notes of a
-# fixed size, which list their shapes, dtypes and options, and a checksum of the bounds. Every rank sees every note, so
-# they all raise together.
+# An all-gather or an all-reduce is a *collective*: every rank must take part. If one brings a map of another size, the
+# collective hangs or crashes. If one raises, the others wait for it. And if a slice is one token short, nothing would
+# notice at all. So before anything else, the ranks swap notes of a fixed size, which list their shapes, dtypes and
+# options, and a checksum of the bounds. Every rank sees every note, so they all raise together. Here the last of three
+# has four tokens, and the others five.
 
 
 # %%
@@ -282,8 +297,8 @@ with lab.rejected(ValueError):
 # - [the DPLR rule](../4_dplr/05_dplr_rule.py), through [`chunk_rwkv7`](../4_dplr/07_chunk_rwkv7.py);
 # - [the token shift](../5_layers_and_losses/10_token_shift.py).
 #
-# The check compares the outputs, the final states and every gradient with those of the whole. Rank 0's loss ignores the
-# final states, and the others share them.
+# The check compares the outputs, the final states and every gradient with those of the whole. The final states'
+# upstream gradient is shared among all the ranks but rank 0, since a rank must be free to leave them out of its loss.
 
 
 # %% fold="Each operator, with its reference and its inputs" tags=["checks"] module="scaling.context"
@@ -382,8 +397,9 @@ def slices_match_the_whole(ranks: int, **case: Any) -> None:
 
 
 # %% [markdown]
-# We also claimed that what a rank sends does not grow with its slice. The stand-in keeps a list: a note, a map going
-# forth, and a map going back.
+# We also claimed that what a rank sends does not grow with its slice. `lab.lone_rank` plays just one rank of a group,
+# which hears its own messages from all the others. Its list `sent` has the bytes of each: a note, a map going forth,
+# and a map going back.
 
 
 # %% tags=["checks"] module="scaling.context"
@@ -419,9 +435,12 @@ with lab.rejected():
 # ## Performance
 #
 # We have one GPU, so we measure what one rank does, and model the rest. `lab.lone_rank` plays a rank in the middle of a
-# group, and hears its own messages from all the others. So its time has the maps, the notes, the join and the writing
-# of all that it receives, but no wire. We compare it with the same slice run alone, for a forward and backward pass of
-# 32,768 tokens. The aim is at most 1.5 times as long, in a group of 8.
+# group. Its time has the maps, the notes, the join and the writing of all that it receives, but nothing travels between
+# GPUs. We compare it with the same slice run alone, for a forward and backward pass of 32,768 tokens. The aim is at
+# most 1.5 times as long, in a group of 8.
+#
+# In the table, "16/32" means 16 heads of keys and 32 of values, all of 128, and "32 × 128" means 32 heads of 128. A
+# column marked × gives a rank's time as a multiple of the time alone.
 
 
 # %% fold="The workloads" tags=["checks"] module="scaling.context"
@@ -496,9 +515,10 @@ lab.show_findings(own_work_of_a_rank, own_work_table)
 # %% [markdown]
 # ### A model of 8 and 64 GPUs
 #
-# **What follows is a model. We have never run these kernels on more than one GPU.** In an all-gather each rank must
-# receive $R - 1$ maps, and a step has two all-gathers. We add that time on the wire to a rank's measured work, with no
-# overlap. The *efficiency* is the time of the slice alone, over that sum.
+# **What follows is a model of the time, not a measurement. We have never run these kernels on more than one GPU.** In
+# an all-gather each rank must receive $R - 1$ maps, and a step has two all-gathers. We add their time on the *wire*,
+# the link between GPUs, to a rank's measured work, with no overlap. The *efficiency* is the time of the slice alone,
+# over that sum.
 #
 # NVIDIA gives 900 GB/s for an H100's NVLink, which is 450 in each direction. That joins the 8 GPUs of one machine.
 # Between machines, each GPU has a network card of 400 Gb/s, which is 50 GB/s. At worst a GPU receives every map through
@@ -526,9 +546,10 @@ lab.show_findings(own_work_of_a_rank, efficiency_table)
 #
 # ## Your turn
 #
-# Under `torchrun`, make a *device mesh* with one axis for the batch and one for the tokens. FSDP2 should shard over all
-# the ranks, since they all hold shares of the same gradients. It averages them, so each rank takes the mean loss of its
-# own tokens.
+# Under `torchrun`, make a [mesh](05_training.py#Several-GPUs) with one axis for the batch and one for the tokens. Here
+# eight ranks form two groups of four, and `whole` is the `cu_seqlens` of a group's whole row. FSDP2 should shard over
+# all the ranks, since they all hold shares of the same gradients. It averages them, so each rank takes the mean loss of
+# its own tokens.
 #
 # ```python
 # from torch.distributed.device_mesh import init_device_mesh
@@ -584,8 +605,8 @@ joins_diagonal_maps.attempt(my_join_kernel)
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# With $K = V$ this halves the message, and the run that finds it. The driver does without it, so that one join serves
-# every rule.
+# The loop carries the state through the ranks before this one. With $K = V$, a diagonal $\Phi$ halves the message, and
+# the run that finds it. The driver does without that, so that one join serves every rule.
 #
 # </details>
 

@@ -10,11 +10,12 @@
 # # Serving from a pool of states
 #
 # **Needs:** [Decoding with the delta rule](../3_delta_rules/09_delta_decoding.py);
-# [The convolution's backward pass](../5_layers_and_losses/15_causal_conv_backward.py); [Generating](04_generating.py).
+# [Back through the short convolution](../5_layers_and_losses/15_causal_conv_backward.py);
+# [Generating](04_generating.py).
 #
-# A server writes many replies at once, since a step for one request leaves most of a GPU idle. Requests arrive at any
-# time, and their replies differ in length. In this chapter we keep their states so that they can come and go, and build
-# a small server on that.
+# A server writes many replies at once, since [more sequences come nearly free](04_generating.py#Performance). But
+# requests arrive at any time, and their replies differ in length. In this chapter we keep their states so that they can
+# come and go, and build a small server on that.
 
 # %%
 import collections
@@ -74,14 +75,14 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# A CUDA graph replays the same launches on the same addresses. So the batch must keep one size, and the list must be a
-# tensor on the GPU, which we refill before each replay. A place that no request needs is *padding*, and gets a negative
-# index.
+# We want each step to be [one replay of a CUDA graph](04_generating.py#Decoding). So the batch must keep one size, and
+# the list must be a tensor on the GPU, which we refill before each replay. A place in the batch that no request needs
+# is *padding*, and gets a negative index.
 #
 # ## Reference
 #
-# There is nothing to derive. We *gather* the rows, call the operator, and *scatter* the final states back. This turns
-# any of our functions into one that takes a pool. It has no padding.
+# There is nothing to derive. We *gather* the rows into a copy, call the operator, and *scatter* the final states back
+# to the same rows. This turns any of our recurrences into one that takes a pool, though it cannot take padding.
 
 
 # %% tags=["checks"] module="scaling.serving"
@@ -108,8 +109,10 @@ print(f"{one_copy:.2f} ms in place, and {3 * one_copy:.2f} ms through copies, in
 # %% [markdown]
 # ## A first kernel
 #
-# A kernel already works out its state's address from its sequence's number. It need only look that number up first.
-# This one takes a token of the gated delta rule, with one head. A program for padding returns at once.
+# [A recurrent kernel](../3_delta_rules/09_delta_decoding.py#A-first-kernel) already works out its state's address from
+# its sequence's number. It need only look up the row first, and use that. This one takes a token of the gated delta
+# rule, with one head. A program for padding returns at once. The others write their state where they read it, with a
+# [barrier](../2_linear_attention/05_segments.py#Joining) in between.
 
 
 # %%
@@ -144,22 +147,24 @@ lab.assert_close(pool, copy)
 # %% [markdown]
 # ## The kernels that ship
 #
-# Every recurrent kernel, and the convolution, takes a pool through
-# [the same few helpers](../2_linear_attention/10_gla_operators.py#Where-the-states-are). They add four things.
+# Every recurrent function, and the convolution, takes `state_pool` and `state_indices` in place of an initial state.
+# They share [a few helpers](../2_linear_attention/10_gla_operators.py#Where-the-states-are), which add four things.
 #
-# - **An index is never trusted.** The host cannot check one without waiting for the GPU, and in a graph there is no
-#   host. So `pool_row` treats an index beyond the pool as padding. On a CPU it raises, as does an index that is
-#   repeated.
+# - **An index is never trusted.** The host cannot check one without waiting for the GPU, and a graph's replay runs no
+#   Python at all. So in the kernel, `pool_row` treats an index beyond the pool as padding. On a CPU the host does
+#   check, and raises for such an index, or for one that is repeated.
 # - **Padding gets zeros.** Our first kernel left its outputs unwritten, and the next layer would have read whatever was
 #   there.
 # - **Rows may lie far apart.** A server may keep all of a request's states side by side, so that one layer's pool is a
 #   slice of a larger tensor. So the kernels take the stride from row to row, and their offsets have 64 bits.
-# - **PyTorch is told.** `pool_operator` declares that the pool is overwritten, so `torch.compile` keeps the calls in
-#   order. The old states are gone, so there can be no gradient, and a call that wants one raises.
+# - **PyTorch is told.** The runtime's `pool_operator` is like `operator`, but declares that the pool is overwritten, so
+#   `torch.compile` keeps the calls in order. The old states are gone, so there can be no gradient, and a call that
+#   wants one raises.
 #
-# Is it safe to write where we read? In a recurrence, each program reads and writes its own columns of one state. In the
-# convolution, a chunk is longer than the width, so only the program of a sequence's first chunk reads the state, and
-# that one writes it. So programs never race, unless two sequences have one row.
+# Can one program overwrite what another has yet to read? In a recurrence, each program reads and writes its own columns
+# of one state. In [the convolution](../5_layers_and_losses/14_causal_conv.py#The-kernel), only the program of a
+# sequence's first chunk reads the state, and that one writes it. So programs never race, unless two sequences have one
+# row.
 #
 # ## Checks
 #
@@ -213,8 +218,8 @@ def assert_pool_matches(function: Any, reference: Any, inputs: dict[str, Any], p
 
 
 # %% [markdown]
-# The cases have one token for each sequence or several, both layouts of a state, and an empty sequence, whose row must
-# stay as it is.
+# The cases have one token for each sequence or several, and an empty sequence, whose row must stay as it is. Those with
+# `v_first` keep their states [transposed](../2_linear_attention/03_states.py), as `[V, K]`.
 
 
 # %% tags=["checks"] module="scaling.serving"
@@ -255,7 +260,8 @@ with lab.rejected():
 # ## A small server
 #
 # We need a model. Ours has random weights, and layers like Gated DeltaNet's with one head. A layer is given its
-# convolution and its rule as functions, so the caller decides where their states are.
+# convolution and its rule as functions, so the caller decides where their states are. `output_of` makes such a
+# function: it adds any arguments that say where, and returns only the output.
 
 
 # %% tags=["checks"] module="scaling.serving"
@@ -282,8 +288,9 @@ def output_of(function: Any, **where: Any) -> Callable[..., Tensor]:
 
 
 # %% [markdown]
-# A request that joins gets a free row. Its prompt is read by chunks, which is the *prefill*, and the final states are
-# copied to that row. That also wipes out what the last request left there.
+# Each layer has two pools, one for the convolution's states and one for the rule's. A request that joins gets a free
+# row, the same in every pool. Its prefill is by chunks, and gives the reply's first token. `keeping_state` copies the
+# final states to its row, which also wipes out what the last request left there.
 
 
 # %% tags=["checks"] module="scaling.serving"
@@ -304,8 +311,8 @@ def keeping_state(function: Any, row: Tensor) -> Callable[..., Tensor]:
 
 
 # %% [markdown]
-# On a GPU, the step is captured once as a graph. A capture needs a first run, to compile the kernels. We make that with
-# a batch that is all padding, so it harms no state.
+# On a GPU, the step of decoding is recorded once as a graph. That needs a first run, to compile the kernels. We make it
+# with a batch that is all padding, so it harms no state.
 
 
 # %% tags=["checks"] module="scaling.serving"
@@ -325,8 +332,9 @@ def replayable(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 
 # %% [markdown]
-# Each step of the server admits the requests that it has rows for, and then serves a batch. If more are running than a
-# batch holds, they take turns. No state ever moves: only `tokens` and `indices` are refilled.
+# Each step of the server admits the waiting requests that it has free rows for, and then serves a batch. If more are
+# running than a batch holds, they take turns. A request that is done gives its row back. No state ever moves: only
+# `tokens` and `indices` are refilled.
 
 
 # %% tags=["checks"] module="scaling.serving"
@@ -417,7 +425,7 @@ lab.run(each_request_gets_its_own_tokens)
 # ## Performance
 #
 # We time one step of the gated delta rule on scattered rows of a pool. The alternative is our own kernel between a
-# gather and a scatter. fla's function takes no indices, so it gets the same.
+# gather and a scatter. fla's function takes no indices, so it runs between them too.
 
 
 # %% tags=["checks"] module="scaling.serving"
@@ -455,8 +463,8 @@ lab.show(pooled_decoding_speed)
 # ### The host's time
 #
 # With few requests the GPU is done long before the host has made its next call. A graph removes that time, but a server
-# cannot capture every step, such as one that mixes prompts with replies. So here is what one token costs the host, with
-# a state of its own and with a pool. fla's convolution is its `causal_conv1d_update`.
+# cannot record every step: one that mixes prompts with replies has other shapes each time. So here is what one token
+# costs the host, with a state of its own and with a pool. fla's convolution is its `causal_conv1d_update`.
 
 
 # %% fold="The calls that are timed" tags=["checks"] module="scaling.serving"
@@ -536,8 +544,8 @@ copies_rows.attempt(my_copy_kernel)
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# A state cannot be cut back to an earlier token, as a cache of keys and values can. So a server must choose beforehand
-# which prefixes to keep a row for.
+# A bad index makes the whole mask false, so nothing is read or written. Note that a state cannot be cut back to an
+# earlier token, as a cache of keys and values can. So a server must choose beforehand which prompts to keep a row for.
 #
 # </details>
 
@@ -561,7 +569,7 @@ copies_rows.verify(copy_rows_kernel)
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# Pack them, with `cu_seqlens`. Every function that takes a pool also takes sequences of any lengths. Zero the new
+# Pack them, with `cu_seqlens`. Every function that takes `state_pool` also takes sequences of any lengths. Zero the new
 # request's row first, since the kernel starts from it. The call lasts as long as its longest sequence, so a long prompt
 # is still better read by chunks.
 #
