@@ -14,10 +14,10 @@
 # [RWKV-7's gates](../5_layers_and_losses/12_rwkv7_gates.py);
 # [The gated group norm](../5_layers_and_losses/13_gated_group_norm.py).
 #
-# Every kernel is now written. In this chapter we give them weights, and join them into the block that the last part
-# drew. There is no new mathematics, but there is a new kind of risk. Each operator has been checked alone, and yet a
-# model can still be wrong in its wiring: two arguments swapped, or a state not handed on. So we build the block in a
-# way that lets us run it both with our kernels and without.
+# Every kernel that training needs is now written. In this chapter we give them weights, and join them into the block
+# that the last part drew. There is no new mathematics, but there is a new kind of risk. Each operator has been checked
+# alone, and yet a model can still be wrong in its wiring: two arguments swapped, or a state not handed on. So we build
+# the block in a way that lets us run it both with our kernels and without.
 
 # %%
 import dataclasses
@@ -56,7 +56,8 @@ from fla_book.runtime.weights import fill_from_whole, without_wrappers
 # We have two kernels for the recurrence. The [chunked one](../4_dplr/07_chunk_rwkv7.py) is for training, and for
 # prefill, the reading of a prompt. The [recurrent one](../4_dplr/02_dplr_recurrent_backward.py) is for decoding, when
 # each sequence brings a single token, which would leave a chunk almost empty. The choice follows from the shapes alone,
-# so the host need not look at the data.
+# so the host need not look at the data. The `lower_bound` promises the chunked kernel that no decay is stronger than
+# RWKV-7's $-e^{-1/2}$.
 
 
 # %% tags=["ops"] module="rwkv7.block"
@@ -188,7 +189,8 @@ def channel_mix_plainly(
 # %% [markdown]
 # Now each job has two functions with the same arguments. We gather them into two sets of `Parts`, and a block is told
 # which set to use. So the model is written just once, and the two versions share their weights. The part `prepare` is
-# RWKV-7's gates, and `finish` is the gated group norm. Of four others you need only know what they compute.
+# RWKV-7's gates, `blend` its value residual, and `finish` the gated group norm. Of four others you need only know what
+# they compute.
 # [`add_norm`](../5_layers_and_losses/04_dropout_add_norm.py) adds to the residual and normalises it.
 # [`gate`](../5_layers_and_losses/09_keys_and_gates.py) is `finish` without its norm.
 # [`loss_of_logits`](../5_layers_and_losses/06_cross_entropy.py) is the cross entropy, and
@@ -198,7 +200,7 @@ def channel_mix_plainly(
 # module does. They add a *hook*, a function that runs with each call, or they wrap it in an *adapter* for fine-tuning,
 # such as LoRA. Reading its weights would skip those without a word. So a module is fused only if it is *plain*: if the
 # runtime's `is_plain_module` finds PyTorch's own `forward`, and no hook. Any other is called, and the parts `gate` and
-# `loss_of_logits` do what is then left of their fused ones.
+# `loss_of_logits` do what is then left of their fused ones. `may_fuse` decides, and `calls_every_module` overrules it.
 
 
 # %% tags=["ops"] module="rwkv7.block"
@@ -290,9 +292,9 @@ print(usual_inner_widths(768))
 
 # %% [markdown]
 # The weights have the names and shapes that they have in the official *checkpoints*, the files of trained weights, so
-# that saving a model will need no translation. A row is stored as `[1, 1, D]`, and we view it as `[H, K]` where a
-# kernel wants heads. The tokens go through the maps as the rows of one matrix, which spares the host a reshape at each
-# matmul. The module `ln_x` holds the weight and the bias of the
+# that saving a model will need no translation. A *row*, a weight with one number for each feature, is stored as
+# `[1, 1, D]`, and we view it as `[H, K]` where a kernel wants heads. The tokens go through the maps as one matrix,
+# which spares the host a reshape at each matmul. The module `ln_x` holds the weight and the bias of the
 # [gated group norm](../5_layers_and_losses/13_gated_group_norm.py).
 
 
@@ -637,8 +639,8 @@ with lab.rejected():
 # <summary>Solution</summary>
 #
 # Time mixing has four square matrices, and channel mixing two of $4 D^2$ each. So it is $12 D^2$, and at $D = 768$ the
-# low-rank maps add $0.75\, D^2$. The state is $H K^2 + 2 D = 66\, D$ numbers. A transformer layer's KV cache keeps
-# $2 D$ for each token, so it draws level after 33 tokens.
+# low-rank maps add $0.75\, D^2$. The state is $H K^2 + 2 D = 66\, D$ numbers. A transformer's layer keeps a key
+# and a value, $2 D$ numbers, for each token. That is its *KV cache*, and it draws level after 33 tokens.
 #
 # </details>
 

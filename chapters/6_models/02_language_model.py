@@ -126,18 +126,19 @@ def checked_bounds(cu_seqlens: Tensor, T: int) -> Tensor:
 
 
 # %% [markdown]
-# `cu_seqlens` may end before $T$, when a batch is padded to a fixed size. The tokens after its end belong to no
-# sequence. The shift and the recurrence pass them over, and every other step takes one token at a time, so they cannot
-# reach a real one. That leaves the model's two ends. We read each as token 0, whatever it holds, and we blank its
-# features and its target. The zeros come from the references' `with_zero_tail`. The comparison is made on the device,
-# so the host does not wait.
+# `cu_seqlens` may end before $T$, when a batch is padded to a fixed size. The tokens after its end, the
+# [tail](../1_triton/02_packed_sequences.py#Clearing-the-tail), belong to no sequence. The shift and the recurrence pass
+# them over, and every other step takes one token at a time, so they cannot reach a real one. That leaves the model's
+# two ends. We read each as token 0, whatever it holds, and we blank its features and its target. The zeros come from
+# the references' `with_zero_tail`. The comparison is made on the device, so the host does not wait.
 #
 # A training step launches some 30 different kernels. Triton compiles each when it is first launched, on one core, so
 # the first step would take half a minute. If we knew all the launches beforehand, every core could help. The runtime's
 # `compile_ahead` finds them by running a function on *fake* tensors, which have a shape and a device but no memory, so
 # that a launch is only written down. It does so once, and only on a GPU. The function that we give it trains a twin of
 # the model. Two layers are enough, since every block after the first is alike. A hook for all modules, or a patch to a
-# class, would reach the twin too and be shown its fake tensors, so with one of those we do not rehearse.
+# class, would reach the twin too and be shown its fake tensors, so with one of those we do without. The twin is built
+# on the `meta` device, where a tensor has a shape and no contents, so that it is never initialised.
 
 
 # %% tags=["ops"] module="rwkv7.language_model"
@@ -438,9 +439,9 @@ with lab.rejected():
 # %% [markdown]
 # ## The cost
 #
-# Take the smallest published model: 12 layers, a width of 768 and a vocabulary of 65,536. A step has 8 × 4,096 tokens.
-# Each weight of a matrix costs a token two flops forward, and four backward. A block has $12.75\, D^2$ such weights, as
-# the last chapter's first exercise found, and the head has $V D$. The embedding is only looked up.
+# Take the smallest published model: 12 layers, a width of 768 and a vocabulary of $V$ = 65,536. A step has 8 × 4,096
+# tokens. Each weight of a matrix costs a token two flops forward, and four backward. A block has $12.75\, D^2$ such
+# weights, as the last chapter's first exercise found, and the head has $V D$. The embedding is only looked up.
 #
 # Between the matmuls come our own kernels, whose passes we counted in their chapters. A norm makes eight in place of
 # nine, since with no dropout its two input gradients are one tensor. A pass over channel mixing's wide tensor counts as
@@ -557,7 +558,7 @@ lab.show(model_speed, memory=True)
 # ### Where the time goes
 #
 # PyTorch's profiler gives the name and the time of each kernel that the GPU ran. We sort them into kinds by their
-# names. An *experiment*, like a benchmark, is run on a GPU and recorded.
+# names.
 
 # %% tags=["checks"] module="rwkv7.language_model"
 KINDS = (

@@ -92,7 +92,7 @@ def draw_for_each(logits: Tensor, temperature: float, top_p: float, generator: G
 #
 # Both shortcuts skip Python that may not be ours. A graph would run a hook once, while recording, and never again, and
 # `features` goes around the hooks of the model itself. So a model with a hook, a patch or an adapter anywhere in it is
-# simply called, for the prompt and for each token. A hook can also arrive between two tokens of a stream.
+# simply called, for the prompt and for each token. A hook can also arrive between two tokens.
 
 # %% tags=["ops"] module="rwkv7.generating"
 PROMPT_PIECE, FEWEST_FOR_A_GRAPH = 4096, 8
@@ -198,8 +198,8 @@ def up_to_first_stop(tokens: Tensor, stop_tokens: Tensor) -> Tensor:
 # %% [markdown]
 # ## A model that writes
 #
-# A stream is lazy: it does no work until it is asked for a token. Its arguments are checked at once all the same, so
-# that an error points at the call that made it.
+# The method `stream` yields each token as it is drawn. It is lazy: it does no work until it is asked for a token. Its
+# arguments are checked at once all the same, so that an error points at the call that made it.
 
 
 # %% fold="The checks of the arguments" tags=["ops"] module="rwkv7.generating"

@@ -39,7 +39,7 @@ TABLE = (
     Row("gk gv", "fused_recurrent_gated_delta_rule", "The DPLR rule has a decay for each feature of a key"),
     Row("gv", "fused_recurrent_gla", "Only the features of a key can have decays of their own"),
     Row("reverse", "fused_recurrent_*gla", "Flip each sequence first"),
-    Row("out", "fused_recurrent_*gla fused_recurrent_kda", "Copy the result there"),
+    Row("out", "fused_recurrent_*gla", "Copy the result there"),
     Row("return_intermediate_states", CHUNKED, "Call it on pieces, and carry the state from each to the next"),
     Row("cp_context", f"{CHUNKED} {SHIFTS}", "Pass its group as process_group, and the whole's cu_seqlens"),
     Row("seq_idx", "causal_conv1d ShortConvolution.forward", "Pass cu_seqlens"),

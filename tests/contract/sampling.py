@@ -12,7 +12,11 @@ from fla_book.lab.checks import DEVICE
 from fla_book.lab.examples import Sample
 from fla_book.lab.gradients import evaluate, outputs_of, random_upstream
 from fla_book.ops.rwkv7 import channel_mixing
-from fla_book.runtime import host, interpreter, kernel, matmuls
+from fla_book.ops.rwkv7.decoder import copy_of
+from fla_book.ops.rwkv7.fused_step import fused_step
+from fla_book.ops.rwkv7.gemv import by_gemv
+from fla_book.ops.rwkv7.language_model import LanguageModel
+from fla_book.runtime import accumulator_dtype, host, interpreter, kernel, matmuls
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 SEEDS = range(6)
@@ -140,6 +144,21 @@ def launches_of(example, lengths, kind=Unfilled, **options):
     with without_kernels(), kernel.recorded_launches() as launches:
         forward_and_backward(example, arguments)
     return launches
+
+
+def step_of_decoding(H, D, dtype, device=DEVICE, **_):
+    """One token through a model with H heads of D. No operator launches these kernels, so no example reaches them."""
+    with torch.device(device), torch.no_grad():
+        model = LanguageModel(3, H * D, 2, D).to(dtype)
+        caches, S = torch.randn(2, 2, H * D, dtype=dtype), torch.randn(2, H, D, D, dtype=accumulator_dtype(dtype))
+        state = copy_of([(caches[0], S, caches[1])] * 2)
+        fused_step(model, torch.zeros(2, 1, dtype=torch.int64), state, by_gemv)
+
+
+def launches_of_decoding(**sizes):
+    with kernel.recorded_launches() as launches:
+        step_of_decoding(**sizes, device="meta")
+    return [each for each in launches if each.kernel.fn.__module__.endswith((".gemv", ".fused_step"))]
 
 
 def every_kernel():

@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 import triton.language as tl
-from sampling import every_kernel, launches_of, upstream_for
+from sampling import every_kernel, launches_of, launches_of_decoding, step_of_decoding, upstream_for
 
 from fla_book.lab.catalogue import everything
 from fla_book.lab.examples import Example, Sample
@@ -67,9 +67,9 @@ def test_the_sanitizer_finds_a_planted_access():
 
 def test_these_sizes_reach_every_kernel():
     calls = [(example, sizes) for example in everything(Example) for sizes in sizes_for(example)]
-    assert {
-        each.kernel.__name__ for example, sizes in calls for each in launches_of(example, **sizes)
-    } == every_kernel()
+    launches = [each for example, sizes in calls for each in launches_of(example, **sizes)]
+    launches += launches_of_decoding(**SMALL[0])
+    assert {each.kernel.__name__ for each in launches} == every_kernel()
 
 
 @jit
@@ -86,9 +86,12 @@ if __name__ == "__main__":
         one_too_far_kernel[(1,)](torch.empty(5, device="cuda"))
     else:
         torch.mm, torch.addmm = on_the_host(torch.mm), on_the_host(torch.addmm)  # racecheck crashes in cuBLAS
+        torch.nn.Linear.forward = lambda head, x: x
         for example in everything(Example)[int(sys.argv[1]) :: SHARES]:
             for sizes in sizes_for(example):
                 # The upstream gradients must be random: racecheck passes two writes of the same value.
                 arguments = example.arguments(Sample(**sizes))
                 evaluate(example.operator, arguments, upstream_for(example, arguments))
+        for sizes in SMALL[int(sys.argv[1]) :: SHARES]:
+            step_of_decoding(**sizes)
     torch.cuda.synchronize()

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 import triton
-from sampling import Unfilled, launches_of
+from sampling import Unfilled, launches_of, launches_of_decoding
 from torch.utils._pytree import tree_leaves
 
 from fla_book.lab.catalogue import everything
@@ -44,6 +44,11 @@ TUNED_SIZES = [
 ]
 # One long sequence with wide heads, which is cut into segments that are joined by matmuls.
 CUT_SIZE = {"lengths": [20000], "H": 4, "D": 128, "dtype": torch.bfloat16, "kind": SquareHeads}
+DECODING_SIZES = [
+    {"H": 12, "D": 64, "dtype": torch.bfloat16},
+    {"H": 3, "D": 21, "dtype": torch.float32},
+    {"H": 2, "D": 128, "dtype": torch.float64},
+]
 
 
 def share_of_sizes(example):
@@ -79,6 +84,9 @@ def variants_by_kernel(architecture):
                 for packed in [i % 2 == 1] if example.chunkwise else [False, True]:
                     for launch in launches_of(example, **sizes, packed=packed, seed=2 * i + packed):
                         found[launch.kernel.__name__][variant(launch)] = launch
+        for sizes in DECODING_SIZES:
+            for launch in launches_of_decoding(**sizes):
+                found[launch.kernel.__name__][variant(launch)] = launch
     return {name: list(launches.values()) for name, launches in found.items()}
 
 

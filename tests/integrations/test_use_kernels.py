@@ -116,6 +116,7 @@ def test_a_model_with_no_head_for_tokens(kind):
         (lambda: torch.nn.Conv1d(4, 4, 3, groups=4), "nothing to replace"),
         (lambda: build("lfm2", conv_L_cache=9), "convolution is wider than 8"),
         (lambda: build("qwen3_5", linear_key_head_dim=272), "keys are wider than 256"),
+        (lambda: build("kimi_linear", linear_head_dim=272), "keys are wider than 256"),
     ],
 )
 def test_a_model_with_nothing_to_replace(make, message):

@@ -21,7 +21,7 @@ from fla_book.integrations.transformers.forwards import (
     model_forwards,
     norm_group_size,
 )
-from fla_book.integrations.transformers.functions import DELTA_RULE, FUNCTIONS, MAMBA2_SCAN
+from fla_book.integrations.transformers.functions import DELTA_RULE, FUNCTIONS, KDA_RULE, MAMBA2_SCAN
 from fla_book.integrations.transformers.gated_deltanet import layout_of
 from fla_book.integrations.transformers.loss import why_logits_are_needed
 from fla_book.integrations.transformers.patches import Patch, is_stock, own_code
@@ -81,9 +81,10 @@ def _looks_back(module: nn.Module) -> bool:
     return knows_conv and (has_conv or bool(_calls(kind.forward)))
 
 
-def _mamba2_state_size(layer: nn.Module) -> int:
-    has_scan = any(FUNCTIONS[each].part == MAMBA2_SCAN for each in _calls(type(layer).forward))
-    return getattr(layer, "ssm_state_size", 0) if has_scan else 0
+def _key_size(layer: nn.Module) -> int:
+    names = {DELTA_RULE: "head_k_dim", KDA_RULE: "head_dim", MAMBA2_SCAN: "ssm_state_size"}
+    parts = {FUNCTIONS[each].part for each in _calls(type(layer).forward)}
+    return max((getattr(layer, name, 0) for part, name in names.items() if part in parts), default=0)
 
 
 def _obstacle(layer: nn.Module) -> str | None:
@@ -94,7 +95,7 @@ def _obstacle(layer: nn.Module) -> str | None:
         return "the dilated convolution"
     if any(each.kernel_size[0] > WIDEST_CONV for each in convolutions):
         return f"a layer whose convolution is wider than {WIDEST_CONV}"
-    if max(getattr(layer, "head_k_dim", 0), _mamba2_state_size(layer)) > LARGEST_HEAD:
+    if _key_size(layer) > LARGEST_HEAD:
         return f"a layer whose keys are wider than {LARGEST_HEAD}"
     return None if _calls(type(layer).forward) else "a convolution that we do not know"
 

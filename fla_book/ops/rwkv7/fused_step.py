@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fla_book.ops.common.memory import load, store_if_wanted
+from fla_book.ops.common.memory import load, load_operand, store_if_wanted
 from fla_book.ops.common.norms import normalise
 from fla_book.ops.rwkv7.block import KERNELS, Block, ChannelMixing, TimeMixing, add_norm
 from fla_book.ops.rwkv7.gates import LARGEST_DECAY
@@ -69,32 +69,12 @@ class LowRank(NamedTuple):
 
 
 @jit
-def low_rank_terms(
-    ptrs: LowRank,
-    b: tl.tensor,
-    d: tl.tensor,
-    inside: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    R: tl.constexpr,
-    D: tl.constexpr,
-    BR: tl.constexpr,
-    ACC: tl.constexpr,
-) -> tl.tensor:
-    terms = tl.zeros([BR, d.shape[1]], ACC)
-    for start in tl.static_range(0, R, BR):
-        i = start + tl.arange(0, BR)[:, None]
-        middle = load(ptrs.middle, b * R + i, i < R, ACC)
-        if ACTIVATION == "tanh":
-            middle = 2 * tl.sigmoid(2 * middle) - 1
-        elif ACTIVATION == "sigmoid":
-            middle = tl.sigmoid(middle)
-        terms += middle * load(ptrs.second, i * D + d, (i < R) & inside, ACC)
-    return terms
-
-
-@jit
-def sum_of_rows(tile: tl.tensor) -> tl.tensor:
-    return tl.sum(tile, axis=0, keep_dims=True)
+def load_low_rank(
+    ptrs: LowRank, n: tl.tensor, d: tl.tensor, inside: tl.tensor, R: tl.constexpr, BR: tl.constexpr, D: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Sequence n's middle as a column, and the columns `d` of the second matrix."""
+    i = tl.arange(0, BR)[:, None]
+    return load_operand(ptrs.middle, n * R + i, i < R), load_operand(ptrs.second, i * D + d, (i < R) & inside)
 
 
 class LowRankMaps(NamedTuple):
@@ -108,8 +88,10 @@ class LowRankMaps(NamedTuple):
 
 @jit
 def step_heads_kernel(
-    token_ptrs: tl.tuple,
-    row_ptrs: tl.tuple,
+    rk_ptrs: tl.tuple,
+    v_ptr: tl.tensor,
+    key_weight_ptrs: tl.tuple,
+    norm_ptrs: tl.tuple,
     maps: LowRankMaps,
     v_first_ptr: tl.tensor,
     v0_ptr: tl.tensor,
@@ -127,52 +109,59 @@ def step_heads_kernel(
 ) -> None:
     head = tl.program_id(0).to(tl.int64)
     n, i, j = head // H, tl.arange(0, BK)[:, None], tl.arange(0, BK)[None, :]
-    d, at, inside = head % H * K + j, head * K + j, j < K
-    in_state, state_at = (i < K) & inside, (head * K + i) * K + j
+    first, is_key, is_value = head % H * K, i < K, j < K
+    d, at, state_at = first + j, head * K + j, (head * K + i) * K + j
 
-    S = load(S_ptr, state_at, in_state, ACC)
-    r, k, v = load_all(token_ptrs, at, inside, ACC)
-    w0, alpha0, nu, mu, rho, gamma, beta = load_all(row_ptrs, d, inside, ACC)
-    zw = low_rank_terms(maps.decay, n, d, inside, "tanh", RANKS[0], H * K, BR, ACC)
-    za = low_rank_terms(maps.rate, n, d, inside, "none", RANKS[1], H * K, BR, ACC)
-    g = low_rank_terms(maps.gate, n, d, inside, "sigmoid", RANKS[2], H * K, BR, ACC)
+    S = load(S_ptr, state_at, is_key & is_value, ACC)
+    r, k = load_all(rk_ptrs, head * K + i, is_key, ACC)
+    v = load(v_ptr, at, is_value, ACC)
+    w0, alpha0, nu, mu, rho = load_all(key_weight_ptrs, first + i, is_key, ACC)
+    gamma, beta = load_all(norm_ptrs, d, is_value, ACC)
+    w_middle, w2 = load_low_rank(maps.decay, n, d, is_value, RANKS[0], BR[0], H * K)
+    a_middle, a2 = load_low_rank(maps.rate, n, d, is_value, RANKS[1], BR[1], H * K)
+    g_middle, g2 = load_low_rank(maps.gate, n, d, is_value, RANKS[2], BR[2], H * K)
     if v_first_ptr is not None:
-        v_first, v0 = load(v_first_ptr, at, inside, ACC), load(v0_ptr, d, inside, ACC)
-        z = low_rank_terms(maps.residual, n, d, inside, "none", RANKS[3], H * K, BR, ACC)
-        v += tl.sigmoid(sum_of_rows(z) + v0) * (v_first - v)
+        v_middle, v2 = load_low_rank(maps.residual, n, d, is_value, RANKS[3], BR[3], H * K)
+        v_first, v0 = load(v_first_ptr, at, is_value, ACC), load(v0_ptr, d, is_value, ACC)
+        z = tl.sum(v_middle.to(ACC) * v2, axis=0)[None, :]
+        v += tl.sigmoid(z + v0) * (v_first - v)
 
-    w, alpha = -largest.to(ACC) * tl.sigmoid(sum_of_rows(zw) + w0), tl.sigmoid(sum_of_rows(za) + alpha0)
-    kappa, _, _ = normalise(k * nu, inside, key_eps, D=1, RMS=True)
+    tanh = 2 * tl.sigmoid(2 * w_middle.to(ACC)) - 1
+    zw = tl.sum(tanh * w2, axis=0)[:, None]
+    za = tl.sum(a_middle.to(ACC) * a2, axis=0)[:, None]
+    g = tl.sum(tl.sigmoid(g_middle.to(ACC)) * g2, axis=0)[None, :]
+    w, alpha = -largest.to(ACC) * tl.sigmoid(zw + w0), tl.sigmoid(za + alpha0)
+    kappa = k * nu
+    kappa /= tl.sqrt(tl.sum(kappa * kappa) + key_eps.to(ACC))
     k *= 1 + (alpha - 1) * mu
 
-    u = sum_of_rows(tl.trans(-kappa) * S)
-    S = tl.trans(tl.exp(w)) * S + tl.trans(kappa * alpha) * u + tl.trans(k) * v
-    o = sum_of_rows(tl.trans(r) * S)
+    u = tl.sum(-kappa * S, axis=0)[None, :]
+    S = tl.exp(w) * S + kappa * alpha * u + k * v
+    o = tl.sum(r * S, axis=0)[None, :]
 
-    normalised, _, _ = normalise(o, inside, norm_eps, K, RMS=False)
-    c = tl.sum(r * k * rho, axis=1, keep_dims=True)
-    tl.store(y_ptr + at, (normalised * gamma + beta + c * v) * sum_of_rows(g), mask=inside)
+    normalised, _, _ = normalise(o, is_value, norm_eps, K, RMS=False)
+    c = tl.sum(r * k * rho)
+    tl.store(y_ptr + at, (normalised * gamma + beta + c * v) * g, mask=is_value)
     tl.debug_barrier()  # two threads may hold the same element, and both must have read it
-    tl.store(S_ptr + state_at, S, mask=in_state)
+    tl.store(S_ptr + state_at, S, mask=is_key & is_value)
 
 
 KEY_EPS, HEAD_WARPS = 1e-24, 8
 
 
 def step_heads(
-    att: TimeMixing, rkv: Sequence[Tensor], middles: Sequence[Tensor], v_first: Tensor | None, S: Tensor
+    att: TimeMixing, r: Tensor, k: Tensor, v: Tensor, middles: Sequence[Tensor], v_first: Tensor | None, S: Tensor
 ) -> Tensor:
-    (B, H, K, _), y = S.shape, torch.empty_like(rkv[0])
+    (B, H, K, _), y = S.shape, torch.empty_like(v)
     seconds, v0 = [att.w2, att.a2, att.g2], None
     if v_first is not None:
         seconds, v0 = [*seconds, att.v2], att.v0.contiguous()
     maps = LowRankMaps(*map(LowRank, middles, all_contiguous(seconds)))
-    rows = all_contiguous([att.w0, att.a0, att.k_k, att.k_a, att.r_k, att.ln_x.weight, att.ln_x.bias])
-    BK = next_power_of_2(K)
-    BR = min(256 * HEAD_WARPS // BK, 64)
-    numbers = LARGEST_DECAY, KEY_EPS, att.ln_x.eps
-    constants = tuple(map(len, seconds)), H, K, BR, BK, accumulator(S.dtype)
-    step_heads_kernel[(B * H,)](tuple(rkv), rows, maps, v_first, v0, S, y, *numbers, *constants, num_warps=HEAD_WARPS)
+    key_weights = all_contiguous([att.w0, att.a0, att.k_k, att.k_a, att.r_k])
+    pointers = (r, k), v, key_weights, all_contiguous([att.ln_x.weight, att.ln_x.bias]), maps, v_first, v0, S, y
+    ranks = tuple(len(each) for each in seconds)
+    constants = ranks, H, K, tuple(map(next_power_of_2, ranks)), next_power_of_2(K), accumulator(S.dtype)
+    step_heads_kernel[(B * H,)](*pointers, LARGEST_DECAY, KEY_EPS, att.ln_x.eps, *constants, num_warps=HEAD_WARPS)
     return y
 
 
@@ -195,7 +184,7 @@ def fused_step(model: LanguageModel, tokens: Tensor, state: State, multiply: Mul
             firsts.append(Map(xv, att.v1.T))
         squares = Map(xr, att.receptance.weight), Map(xk, att.key.weight), Map(xv, att.value.weight)
         *middles, r, k, v = multiply(*firsts, *squares)  # a strided read is slower, so those programs start first
-        y = step_heads(att, (r, k, v), middles, v_first, S)
+        y = step_heads(att, r, k, v, middles, v_first, S)
         (x,) = multiply(Map(y, att.output.weight))
         v_first = v if v_first is None else v_first
 
@@ -203,6 +192,11 @@ def fused_step(model: LanguageModel, tokens: Tensor, state: State, multiply: Mul
         (z,) = multiply(Map(m, ffn.key.weight), with_squared_relu=True)
         (x,) = multiply(Map(z, ffn.value.weight))
     return model.head(add_norm(KERNELS, model.ln_out, x, residual))
+
+
+def fits_in_registers(att: TimeMixing) -> bool:
+    K, ranks = att.r_k.shape[1], [len(getattr(att, name, ())) for name in ("w2", "a2", "g2", "v2")]
+    return K * max(2 * K, *ranks) <= 2**15
 
 
 def is_plain_block(block: Any) -> bool:
@@ -215,6 +209,7 @@ def is_plain_block(block: Any) -> bool:
         all(is_plain_module(each, nn.Linear) and each.bias is None for each in maps)
         and all(is_plain_module(each, kind) and each.bias is not None for each, kind in norms)
         and att.ln_x.num_groups == len(att.r_k)
+        and fits_in_registers(att)
         and is_stock_function(att.finish)
         and has_plain_weights(att)
         and has_plain_weights(ffn)
@@ -223,6 +218,6 @@ def is_plain_block(block: Any) -> bool:
 
 def may_fuse_step(model: LanguageModel) -> bool:
     """For a model that runs only stock code."""
-    if model.parts != KERNELS or model.head_size > 128 or not is_stock_function(model.features):
+    if model.parts != KERNELS or not is_stock_function(model.features):
         return False
     return all(map(is_plain_block, model.blocks))

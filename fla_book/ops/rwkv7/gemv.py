@@ -25,8 +25,8 @@ def rows_times_vector(
     products = tl.zeros([row_ptrs.shape[0], BD], ACC)
     for start in tl.static_range(0, D, BD):
         d = start + tl.arange(0, BD)[None, :].to(tl.int64)
-        weights = load(row_ptrs[:, None], d * STRIDE, exists[:, None] & (d < D), ACC)
-        products += weights * load(x_ptr, d, d < D, ACC)
+        x = load(x_ptr, d, d < D, ACC)
+        products += x * load(row_ptrs[:, None], d * STRIDE, exists[:, None] & (d < D), ACC)
     return tl.sum(products, axis=1)
 
 
