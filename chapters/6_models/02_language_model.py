@@ -511,10 +511,26 @@ def flas_model(model: LanguageModel) -> dict[str, Any]:
     return {"fla": loss}
 
 
+def in_a_graph(loss: Any) -> Any:
+    """The first call records the forward and the backward as CUDA graphs, and every call replays them."""
+    recorded: list[Any] = []
+
+    def replay(tokens: Tensor, targets: Tensor, cu_seqlens: Tensor | None, **weights: Tensor) -> Tensor:
+        def by_position(tokens: Tensor, targets: Tensor, *tensors: Tensor) -> Tensor:
+            return loss(tokens, targets, cu_seqlens, **dict(zip(weights, tensors, strict=True)))
+
+        inputs = tokens, targets, *weights.values()
+        if not recorded:
+            recorded.append(torch.cuda.make_graphed_callables(by_position, inputs))
+        return recorded[0](*inputs)
+
+    return replay
+
+
 @lab.benchmark(
     "RWKV-7 model, forward and backward, 8 × T tokens",
     sizes=[1024, 2048, 4096],
-    target=lab.FasterThan(1.5, "fla", memory_ratio=0.7),
+    target=lab.FasterThan(2, "fla", memory_ratio=0.7),
     variants={
         "packed sequences": {"packed": True},
         "an odd length": {"T": 4099},
@@ -534,6 +550,7 @@ def model_speed(T: int = 4096, B: int = 8, packed: bool = False) -> lab.Workload
         backward=True,
         peers=flas_model(model),
         alternatives={
+            "in a CUDA graph": in_a_graph(loss_function(model, KERNELS)),
             "before fusing": loss_function(model, BY_STEPS),
             "checkpointing": loss_function(model, KERNELS, True),
         },

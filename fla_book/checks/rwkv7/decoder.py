@@ -30,7 +30,8 @@ RAGGED = functools.partial(LanguageModel, inner_widths=(3, 5, 2, 70, 11))
 def decoder_matches_reference(
     sizes: Any, B: int, multiply: Any, dtype: torch.dtype = FP32, kind: Any = LanguageModel, step: Any = fused_step
 ) -> None:
-    model, tokens = random_model(*sizes, dtype, kind).requires_grad_(False), lab.labels(sizes[0], B, 5)
+    V, D, layers, K = sizes
+    model, tokens = random_model(V, D, layers, K, dtype, kind).requires_grad_(False), lab.labels(V, B, 5)
     model.kernels = False
     start, limit = model(tokens[:, :3])[1], 8 * lab.TOLERANCES[dtype]
     expected, expected_state = copy.deepcopy(model).double()(tokens[:, 3:], start)
