@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fla_book.runtime.drafts import StrPath, as_path
-from fla_book.runtime.storage import ZIP_START, load_safely
+from fla_book.runtime.storage import LFS_POINTER, LFS_POINTER_START, ZIP_START, load_safely
 
 INDEX_SUFFIX = ".index.json"
 # What transformers writes into a model's folder, in the order in which it looks for them.
@@ -75,9 +75,16 @@ def _read_safetensors(file: BinaryIO, path: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def _is_there(path: Path) -> bool:
+    """A folder in the hub's cache holds only links, which lead nowhere once it has been copied or moved."""
+    if path.is_symlink() and not path.exists():
+        raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing")
+    return path.exists()
+
+
 def _read_file(path: Path) -> Any:
     """Its first bytes say which format it has, whatever it is called."""
-    if path.is_file():
+    if _is_there(path) and path.is_file():
         with path.open("rb") as file:
             start = file.read(LENGTH_BYTES + 1)
             if start[LENGTH_BYTES:] == b"{" and not start.startswith(ZIP_START):
@@ -89,8 +96,11 @@ def _read_file(path: Path) -> Any:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    saved = path.read_bytes()
+    if saved.startswith(LFS_POINTER_START):
+        raise ValueError(f"{path} is {LFS_POINTER}")
     try:
-        contents = json.loads(path.read_text(encoding="utf-8-sig"))
+        contents = json.loads(saved.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON in UTF-8: {error}") from error
     if not isinstance(contents, dict):
@@ -104,7 +114,7 @@ def _read_shards(index: Path) -> dict[str, Any]:
         raise ValueError(f"{index} has no weight_map; expected one that gives each weight's file")
     shards = sorted(set(homes.values()))
     for shard in shards:
-        if Path(shard).name != shard or not (index.parent / shard).is_file():
+        if Path(shard).name != shard or not _is_there(index.parent / shard):
             raise ValueError(f"{index} names the shard {shard}, which is not beside it")
     weights = {}
     for shard in shards:
@@ -120,10 +130,10 @@ def read_checkpoint(path: StrPath) -> Any:
     """What a file holds, or the shards of an index, or the weights in a model's folder. It is all put on the CPU."""
     path = as_path(path)
     if path.is_dir():
-        found = [path / name for name in WEIGHTS_IN_A_FOLDER if (path / name).exists()]
-        if not found:
+        found = next(filter(_is_there, (path / name for name in WEIGHTS_IN_A_FOLDER)), None)
+        if found is None:
             raise ValueError(f"{path} is a folder with none of {', '.join(WEIGHTS_IN_A_FOLDER)}; name a file in it")
-        path = found[0]
+        path = found
     return _read_shards(path) if path.name.endswith(INDEX_SUFFIX) else _read_file(path)
 
 
@@ -131,4 +141,4 @@ def read_config(path: StrPath) -> dict[str, Any]:
     """The config.json in this folder, or beside this file. It is empty if there is none."""
     path = as_path(path)
     config = (path if path.is_dir() else path.parent) / "config.json"
-    return _read_json(config) if config.exists() else {}
+    return _read_json(config) if _is_there(config) else {}

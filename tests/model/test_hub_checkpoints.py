@@ -115,6 +115,7 @@ SHARD, INDEX = "1-model.safetensors", "model.safetensors.index.json"
         (INDEX, None, "hub is a folder with none of model.safetensors, "),
         (INDEX, lambda data: data.replace(b'"1-', b'"0-'), "0-model.safetensors lacks .*, which"),
         (INDEX, lambda data: data.replace(b'"1-', b'"../hub/1-'), "which is not beside it"),
+        (INDEX, lambda data: b"version https://git-lfs.github.com/spec/v1\n", f"{INDEX} is a Git LFS pointer"),
         (INDEX, lambda data: b"{}", "has no weight_map"),
         ("config.json", lambda data: data.replace(b"null,", b"null"), "config.json is not JSON in UTF-8: .* line 4"),
     ],
@@ -124,4 +125,15 @@ def test_a_damaged_folder_is_named(weights, name, change, message):
     path = Path("hub", name)
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     with pytest.raises(ValueError, match=message):
+        RWKV7.load("hub")
+
+
+@pytest.mark.parametrize("name", [SHARD, INDEX, "config.json"])
+def test_a_link_is_followed_or_named(weights, name):
+    write_folder(in_flas_layout(dict(weights)), shards=2)
+    Path("hub", name).rename("blob")
+    Path("hub", name).symlink_to("../blob")
+    assert_holds("hub", weights)
+    Path("blob").unlink()
+    with pytest.raises(FileNotFoundError, match=f"{name} is a link to ../blob, which is missing"):
         RWKV7.load("hub")

@@ -121,6 +121,8 @@ def test_how_a_file_was_saved_changes_nothing(command, name, lines):
     ("line", "message"),
     [
         (b'{"text": "cut sh', "bad.jsonl, line 3, is not JSON (Unterminated string"),
+        (b'{"text": "a"},', "with no comma after it"),
+        (b'[\n {"text": "a"}\n]', "no brackets around them all"),
         (b'["a"]', "bad.jsonl, line 3, holds a list"),
         (b'{"messages": []}', "bad.jsonl, line 3, has no \"text\" among its keys, ['messages']"),
         (b'{"text": null}', 'bad.jsonl, line 3, has a "text" that is not a string'),
@@ -168,6 +170,9 @@ def test_a_run_never_writes_over_what_it_starts_from(command):
     shutil.copy("base.pth", "hub/pytorch_model.bin")
     assert "which it starts from" in command("train", "chats.jsonl", "--from", "hub", "--out", "hub")[0]
     assert [each.name for each in Path("hub").iterdir()] == ["pytorch_model.bin"]
+    for words in (["chats.jsonl", "--from", "hub/pytorch_model.bin"], TUNE, QUICK):
+        assert "has a pytorch_model.bin, but no training.pt" in command("train", *words, "--out", "hub")[0]
+    assert contents_of("hub").keys() == {"pytorch_model.bin"}
 
 
 @pytest.mark.usefixtures("without_plots")
@@ -184,9 +189,40 @@ def test_a_run_goes_on_only_from_its_own_checkpoint_which_may_move(command):
     assert command("train", "chats.jsonl")[0] == 0
 
 
+@pytest.mark.usefixtures("without_plots")
+def test_a_run_that_died_before_its_first_save_is_still_one_from_its_checkpoint(command, monkeypatch):
+    def run_out_of_memory():
+        raise MemoryError
+
+    assert command("train", *TUNE, "--out", "unbroken")[0] == 0
+    with monkeypatch.context() as patch:
+        interrupt_at(patch, 1, run_out_of_memory)
+        assert "out of memory" in command("train", *TUNE, "--batch", "4")[0]
+        assert "out of memory" in command("train", *TUNE)[0]  # no step is saved, so the settings may yet change
+    assert "began on another text" in command("train")[0]
+    assert command("train", "chats.jsonl", "--no-kernels")[0] == 0
+    assert are_equal(stored_in("rwkv7-run")["weights"], stored_in("unbroken")["weights"])
+
+
+@pytest.mark.usefixtures("without_plots")
+def test_the_best_model_of_a_short_text_is_kept_by_default(command):
+    Path("few.jsonl").write_text('{"text": "abcdabcd"}\n{"text": "abcabcdd"}\n{"text": "xyz zyx!"}\n')
+    assert "The files hold 3 documents." in command("train", "few.jsonl", "--from", "base.pth", *SMALL, "--lr=0.03")[1]
+    stored = stored_in("rwkv7-run")
+    assert list(stored["held_out"]) == [5, 10, 15, 20]
+    assert stored["held_out"][stored["best_step"]] < stored["held_out"][20]
+
+
+@pytest.mark.usefixtures("without_plots")
+def test_jsonl_files_may_have_been_joined_with_their_byte_order_marks(command):
+    Path("joined.jsonl").write_bytes(b"".join(f"{each}\r\n".encode("utf-8-sig") for each in ["", *LINES, ""]))
+    for name in ("chats.jsonl", "joined.jsonl"):  # the second resumes the first's run
+        assert command("train", name, *TUNE[1:], "--steps", "1")[0] == 0
+
+
 def test_the_ranks_unequal_shares_add_up_to_the_step():
     model, sequences = RWKV7.load("base.pth", kernels=False), torch.randint(256, (40,)).split([3, 9, 7, 2, 11, 8])
-    corpus = corpora.Documents(sequences, sequences, dataclasses.replace(WITHOUT_KERNELS, batch=2, length=10))
+    corpus = corpora.Documents(6, sequences, sequences, dataclasses.replace(WITHOUT_KERNELS, batch=2, length=10))
     counts = [count_targets(corpus.epochs.starting_within(start, start + 10)) for start in (20, 30)]
     ranks = [SimpleNamespace(rank=rank, count=2, mean=lambda _: [sum(counts) / 2]) for rank in range(2)]
     assert counts[0] != counts[1]

@@ -69,6 +69,7 @@ def test_the_advice_follows_the_losses(training, held_out, expected):
     baseline = Baseline("bigram entropy", 2.4)
     given = advice([training[0]] * 10 + [training[1]] * 10, {10: held_out[0], 20: held_out[1]}, baseline)
     assert expected in given if expected else given is None
+    assert ("has not beaten the bigram entropy" in str(given)) == (min(held_out) >= baseline.loss)
 
 
 def test_a_run_can_be_ended_where_it_stopped(command, monkeypatch):

@@ -22,13 +22,15 @@ def advice(training: Sequence[float], held_out: Mapping[int, float], baseline: B
 
     last, lowest = len(training), min(held_out, key=held_out.__getitem__)
     more_text = "Try more text. More steps will not help."
+    is_beaten, not_beaten = held_out[lowest] < baseline.loss, f"The model has not beaten the {baseline.name}"
     if held_out[last] > NOISE * held_out[lowest]:
         if training_loss_at(last) > training_loss_at(lowest):
-            return f"Both losses rose after step {lowest}. Try a lower --lr, with another --out."
-        return f"The held-out loss rose after step {lowest}, as the model learned its text by heart. {more_text}"
-    if held_out[lowest] < baseline.loss:
+            rise = f"Both losses rose after step {lowest}. Try a lower --lr, with another --out."
+        else:
+            rise = f"The held-out loss rose after step {lowest}, as the model learned its text by heart. {more_text}"
+        return rise if is_beaten else f"{not_beaten}. {rise}"
+    if is_beaten:
         return None
-    not_beaten = f"The model has not beaten the {baseline.name}"
     if held_out[last] > WIDE_GAP * training_loss_at(last):
         return f"{not_beaten}, and does far better on the text that it has seen. {more_text}"
     return f"{not_beaten}. Try more --steps, or another --lr with another --out."

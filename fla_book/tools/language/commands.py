@@ -86,7 +86,8 @@ def train(
         int | None,
         typer.Option(
             min=1,
-            help=f"Steps between held-out losses and checkpoints. Default: the run's own, or {settings.SAVE_EVERY}.",
+            help=f"Steps between held-out losses and checkpoints. Default: the run's own, or {settings.SAVE_EVERY}. "
+            f"With --from: an epoch's, from {settings.FEWEST_BETWEEN_SAVES} to {settings.SAVE_EVERY}.",
         ),
     ] = None,
     kernels: Annotated[bool | None, typer.Option(help="Use the Triton kernels. Default: on a GPU that can.")] = None,

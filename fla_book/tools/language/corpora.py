@@ -36,7 +36,8 @@ class ByteText:
 
 
 class Documents:
-    def __init__(self, training: Sequence[Tensor], held_out: Sequence[Tensor], settings: Settings) -> None:
+    def __init__(self, count: int, training: Sequence[Tensor], held_out: Sequence[Tensor], settings: Settings) -> None:
+        self.count = count  # of the documents, before they were cut into sequences
         self.settings, self.step_targets = settings, settings.batch * settings.length
         self.epochs = Epochs(training, settings.seed)
         self.held_out_targets = count_targets(held_out)
@@ -46,6 +47,7 @@ class Documents:
         settings, targets = self.settings, self.epochs.targets
         return (
             f"A step takes about {settings.batch} × {settings.length} tokens.\n"
+            f"The files hold {self.count:,} {'document' if self.count == 1 else 'documents'}. "
             f"There are {targets:,} tokens to train on, in {len(self.epochs.sequences):,} sequences, and "
             f"{self.held_out_targets:,} held out. "
             f"The {settings.steps} steps make {settings.steps * self.step_targets / targets:,.1f} epochs."

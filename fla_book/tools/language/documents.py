@@ -9,6 +9,7 @@ from fla_book.tools.language.text import TextFile
 
 JSONL_SUFFIXES = ".jsonl", ".ndjson", ".json"
 EXPECTED = 'expected one object on each line, such as {"text": "A document."}'
+NOT_A_LIST = "with no comma after it and no brackets around them all"
 
 
 def is_jsonl(file: TextFile) -> bool:
@@ -19,11 +20,11 @@ def _text_in(line: str, place: str) -> bytes:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
-        raise ToolError(f"{place} is not JSON ({error.msg}: column {error.colno}); {EXPECTED}") from error
+        raise ToolError(f"{place} is not JSON ({error.msg}: column {error.colno}); {EXPECTED}, {NOT_A_LIST}") from error
     except (ValueError, RecursionError) as error:
         raise ToolError(f"{place} cannot be read ({error}); {EXPECTED}") from error
     if not isinstance(record, dict):
-        raise ToolError(f"{place} holds a {type(record).__name__}; {EXPECTED}")
+        raise ToolError(f"{place} holds a {type(record).__name__}; {EXPECTED}, {NOT_A_LIST}")
     if "text" not in record:
         raise ToolError(f'{place} has no "text" among its keys, {list(record)}; {EXPECTED}')
     if not isinstance(record["text"], str):
@@ -37,7 +38,8 @@ def _text_in(line: str, place: str) -> bytes:
 def _documents_in(file: TextFile) -> list[bytes]:
     text = file.text()
     if is_jsonl(file):
-        lines = enumerate(text.decode().split("\n"), start=1)  # `splitlines` would also cut at a U+2028 in a string
+        # Files that were joined end to end each leave their byte-order mark.
+        lines = enumerate((line.decode("utf-8-sig") for line in text.splitlines()), start=1)
         texts = [_text_in(line, f"{file.path}, line {number},") for number, line in lines if line.strip()]
     else:
         texts = [text.rstrip()]  # editors differ in what they leave after the last line

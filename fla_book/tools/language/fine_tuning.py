@@ -19,8 +19,10 @@ from fla_book.tools.language.opening import model_path, open_model, state_path
 from fla_book.tools.language.run_folder import FILES, Origin, Progress
 from fla_book.tools.language.settings import (
     EPOCHS,
+    FEWEST_BETWEEN_SAVES,
     FEWEST_STEPS,
     MODEL_SIZES,
+    SAVE_EVERY,
     STATE_LR,
     TUNING_WITH_KERNELS,
     TUNING_WITHOUT_KERNELS,
@@ -82,20 +84,18 @@ def _settings(request: Request, model: RWKV7, suits_kernels: bool) -> Settings:
     return new_settings(request.settings, Settings(steps=FEWEST_STEPS, lr=lr, **sizes, **batches._asdict()))
 
 
-def _documents(files: Sequence[TextFile]) -> list[bytes]:
+def new_tuning(request: Request, checkpoint: Path, files: Sequence[TextFile], suits_kernels: bool) -> Start:
     if not files:
         raise ToolError("fine-tuning needs documents; name text or JSONL files")
-    return documents_of(files)
-
-
-def new_tuning(request: Request, checkpoint: Path, files: Sequence[TextFile], suits_kernels: bool) -> Start:
-    documents = _documents(files)
+    documents = documents_of(files)
     model = _open(checkpoint, request.state, request.state_only)
     settings = _settings(request, model, suits_kernels)
     training, held_out = _sequences(documents, model.vocab_size, settings.length)
+    epoch_steps = count_targets(training) / (settings.batch * settings.length)
     if "steps" not in request.settings:
-        steps = math.ceil(EPOCHS * count_targets(training) / (settings.batch * settings.length))
-        settings = dataclasses.replace(settings, steps=max(steps, FEWEST_STEPS))
+        settings = dataclasses.replace(settings, steps=max(math.ceil(EPOCHS * epoch_steps), FEWEST_STEPS))
+    # A few epochs can be enough to learn a short text by heart, so its best model may come long before the end.
+    save_every = min(max(math.ceil(epoch_steps), FEWEST_BETWEEN_SAVES), SAVE_EVERY)
     origin = Origin(
         checkpoint=str(checkpoint),
         state=str(request.state) if request.state else None,
@@ -105,17 +105,17 @@ def new_tuning(request: Request, checkpoint: Path, files: Sequence[TextFile], su
         has_time_state=model.time_state is not None,
         state_only=request.state_only,
     )
-    progress = Progress(settings, documents_sha256(documents), origin=origin)
-    return Start(progress, Documents(training, held_out, settings), model)
+    progress = Progress(settings, documents_sha256(documents), save_every=save_every, origin=origin)
+    return Start(progress, Documents(len(documents), training, held_out, settings), model)
 
 
-def _reopen(request: Request, origin: Origin) -> RWKV7 | None:
+def _reopen(request: Request, origin: Origin, is_needed: bool) -> RWKV7 | None:
     """The model that the run began with, if it is named again or needed. It may have been moved since."""
     checkpoint, state = request.checkpoint, request.state
     if checkpoint is None:
         checkpoint, state = Path(origin.checkpoint), Path(origin.state) if origin.state else None
         require_apart(request.folder, checkpoint, state)
-        if not origin.state_only:
+        if not is_needed:
             return None
         if not checkpoint.exists():
             raise ToolError(f"the run in {request.folder} needs {checkpoint}; if that has moved, name it with --from")
@@ -135,9 +135,9 @@ def resumed_tuning(request: Request, progress: Progress, origin: Origin, files: 
         began = "with" if origin.state_only else "without"
         raise ToolError(f"the run in {request.folder} began {began} --state-only; do the same, or choose another --out")
     progress.settings = resumed_settings(progress.settings, request.settings, progress.done)
-    documents = _documents(files)
+    documents = documents_of(files)
     if documents_sha256(documents) != progress.text_sha256:
         raise another_text(request.folder)
-    model = _reopen(request, origin)
+    model = _reopen(request, origin, is_needed=origin.state_only or not progress.done)
     training, held_out = _sequences(documents, origin.vocab_size, progress.settings.length)
-    return Start(progress, Documents(training, held_out, progress.settings), model)
+    return Start(progress, Documents(len(documents), training, held_out, progress.settings), model)

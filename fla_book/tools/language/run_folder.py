@@ -9,6 +9,7 @@ from typing import Any
 import filelock
 
 from fla_book.runtime import drafts_of, load_safely, save_atomically
+from fla_book.runtime.checkpoint_files import WEIGHTS_IN_A_FOLDER
 from fla_book.tools.errors import ToolError
 from fla_book.tools.language.settings import SAVE_EVERY, Settings
 
@@ -110,7 +111,8 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
 def read_progress(folder: Path) -> Progress | None:
     path = folder / PROGRESS
     if not path.exists():
-        if found := [name for name in FILES if (folder / name).exists()]:
+        # A hub's weights would not be written over, but the folder would come to stand for the run's model.
+        if found := [name for name in (*FILES, *WEIGHTS_IN_A_FOLDER) if (folder / name).exists()]:
             raise ToolError(f"{folder} has a {found[0]}, but no {PROGRESS} to resume from; choose another --out")
         return None
     try:

@@ -36,7 +36,7 @@ class Batches(NamedTuple):
 # For fine-tuning, where the checkpoint gives the model's sizes, and the text the number of steps.
 MODEL_SIZES = "width", "layers", "head_size"
 TUNING_WITH_KERNELS, TUNING_WITHOUT_KERNELS = Batches(batch=8, length=1024), Batches(batch=2, length=512)
-EPOCHS, FEWEST_STEPS = 3, 20
+EPOCHS, FEWEST_STEPS, FEWEST_BETWEEN_SAVES = 3, 20, 5
 WEIGHTS_LR, STATE_LR = 1e-5, 1e-2
 
 

@@ -37,7 +37,8 @@ class Start:
 
 
 def another_text(folder: Path) -> ToolError:
-    return ToolError(f"the run in {folder} began on another text; name the same files, or choose another --out")
+    remedy = "name the same files, unchanged and in the same order, or choose another --out"
+    return ToolError(f"the run in {folder} began on another text; {remedy}")
 
 
 def from_scratch(request: Request, stored: Progress | None, files: Sequence[TextFile], defaults: Settings) -> Start:

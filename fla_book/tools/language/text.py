@@ -26,10 +26,8 @@ class TextFile:
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
             raise self._refusal(line, error.object[error.start]) from error
-        if (
-            place := decoded.find("\0")
-        ) >= 0:  # UTF-16 with no byte-order mark can be valid UTF-8, but is full of these
-            raise self._refusal(decoded.count("\n", 0, place) + 1, 0)
+        if "\0" in decoded:  # UTF-16 with no byte-order mark can be valid UTF-8, but is full of these
+            raise self._refusal(decoded.count("\n", 0, decoded.index("\0")) + 1, 0)
         if not decoded:
             raise ToolError(f"{self.path} is empty; expected a text to train on")
         return decoded.encode()

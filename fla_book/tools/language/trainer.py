@@ -208,7 +208,8 @@ class Trainer:
 
 def starting_point(request: Request, files: Sequence[TextFile], device: torch.device) -> Start:
     stored, suits_kernels = run_folder.read_progress(request.folder), hardware.suits_kernels(device)
-    if stored and not stored.done:
+    # Until a step is saved, a command may start afresh. But one with no --from leans on the run for its checkpoint.
+    if stored and not stored.done and (request.checkpoint or not stored.origin):
         stored = None
     if stored and stored.origin:
         return fine_tuning.resumed_tuning(request, stored, stored.origin, files)
