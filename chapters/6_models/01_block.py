@@ -404,6 +404,9 @@ lab.draw_flow(
 
 
 # %% tags=["ops"] module="rwkv7.block"
+State = list[tuple[Tensor, Tensor, Tensor]]  # of every block
+
+
 def add_norm(parts: Parts, norm: nn.LayerNorm, x: Tensor, residual: Tensor | None, prenorm: bool = False) -> Any:
     if parts.may_fuse(norm, nn.LayerNorm) and norm.elementwise_affine:
         return parts.add_norm(x, residual, norm.weight, norm.bias, 0.0, norm.eps, prenorm=prenorm)

@@ -42,6 +42,7 @@ from fla_book.ops.rwkv7.block import (
     Block,
     InnerWidths,
     Parts,
+    State,
     add_norm,
     fill_orthogonally,
     initialise_block,
@@ -95,10 +96,8 @@ lab.draw_flow(
 # The kernels check `cu_seqlens` themselves. For the plain model we do it in an `operator`, which sees real bounds even
 # under `torch.compile` and `vmap`. It returns them, or a compiler would drop it as unused.
 
+
 # %% fold="The checks of the state and the tokens" tags=["ops"] module="rwkv7.language_model"
-State = list[tuple[Tensor, Tensor, Tensor]]
-
-
 def require_state(state: Any, layers: int, N: int, H: int, K: int, device: torch.device) -> None:
     if not isinstance(state, list | tuple):
         raise TypeError(f"state is of type {type(state).__name__}; expected the list that the model returned")

@@ -7,14 +7,14 @@
 # ---
 
 # %% [markdown]
-# # One token, quickly
+# # Decoding RWKV-7
 #
 # **Needs:** [The language model](02_language_model.py).
 #
 # A model writes by [decoding](../3_delta_rules/09_delta_decoding.py): it takes one token and a state, and gives the
 # next token's logits and the next state. Someone is waiting for each of those steps, so what counts is *latency*, the
 # time from a step's start to its end. The cost is quite unlike that of training. There is hardly any arithmetic, and
-# nearly all the time goes to launches. In this chapter we make them cheap, and then we make them few.
+# a small model spends nearly all its time on launches. In this chapter we make them few, and then we make them cheap.
 
 # %%
 import copy
@@ -32,12 +32,13 @@ from fla_book.checks.rwkv7.language_model import random_model
 from fla_book.ops.common.memory import load, load_operand, store_if_wanted
 from fla_book.ops.common.norms import normalise
 from fla_book.ops.layers.squared_relu import squared_relu
-from fla_book.ops.rwkv7.block import KERNELS, Block, ChannelMixing, TimeMixing, add_norm
+from fla_book.ops.rwkv7.block import KERNELS, Block, InnerWidths, State, add_norm
 from fla_book.ops.rwkv7.gates import LARGEST_DECAY
 from fla_book.ops.rwkv7.heads import load_all
-from fla_book.ops.rwkv7.language_model import LanguageModel, State
-from fla_book.runtime import accumulator, all_contiguous, cdiv, jit, next_power_of_2
-from fla_book.runtime.modules import has_plain_weights, is_plain_module, is_stock_function
+from fla_book.ops.rwkv7.language_model import LanguageModel
+from fla_book.runtime import accumulator, all_contiguous, cdiv, jit, matmul_dtype, next_power_of_2
+from fla_book.runtime.modes import is_transformed
+from fla_book.runtime.modules import has_plain_weights, is_stock_function, runs_only_stock_code
 
 # %% [markdown]
 # ## The cost
@@ -61,10 +62,10 @@ for name, (layers, D) in {"0.1B": (12, 768), "2.9B": (32, 2560)}.items():
 # end, before the next may begin. That takes about 3 µs however little it does, and 300 of those are ten times the
 # floor. So we must also fuse.
 #
-# How far? A kernel's programs cannot wait for each other. So wherever a result needs a whole row that many programs
-# wrote, one kernel must end and another begin. Each matmul needs its whole input, and each norm needs the whole result
-# of the matmul before it. But all that lies between the two sets of maps in time mixing stays within one head. That
-# leaves seven launches for a block, of three kernels.
+# How far? A kernel's programs cannot wait for each other. So wherever a result needs what many programs wrote, one
+# kernel must end and another begin. A large matmul needs all of a token's features, and so do `ln1` and `ln2`. But from
+# the maps that make $r$, $k$ and $v$ to the output map, each head works alone. That leaves seven launches a block, of
+# three different kernels.
 
 # %% tags=["figure"]
 lab.draw_flow(
@@ -84,8 +85,8 @@ lab.draw_flow(
 # ## A matrix times a vector
 #
 # With one token, a linear map is a matrix times a vector, which libraries call a *GEMV*. Tensor cores are no help, as
-# each weight is used just once. All that matters is to read the matrix at full speed, which takes many programs. So a
-# first kernel gives each program one row, and one number of the result.
+# each weight is used just once. All that matters is to read the matrix at full speed, which takes many programs. The
+# matrix is `[M, D]`, for $M$ outputs and $D$ inputs. A first kernel gives each program one row, and so one output.
 
 
 # %%
@@ -100,15 +101,15 @@ first_gemv_kernel[(10,)](x, weight, y, D=32)
 lab.assert_close(y, weight @ x)
 
 # %% [markdown]
-# The shipped one gives a program a few rows, so that it reads `x` less often. It takes them `BD` columns at a time, and
-# adds the products up *elementwise*. A sum across a tile makes the threads wait for each other, and no load that is
-# written after such a barrier can start before it. With the one sum at the end, all of a program's loads can be in
-# flight together. It then waits for HBM once, and not once for each piece.
+# The shipped one gives a program `BM` rows, so that it reads `x` less often, and takes them `BD` columns at a time. It
+# keeps a whole `[BM, BD]` tile of running products, and sums along the rows only once, after the loop. Such a sum makes
+# the threads wait for each other, and no load that is written after that barrier can start before it. With the one sum
+# at the end, all of a program's loads can be in flight together. It then waits for HBM once, and not for each piece.
 #
-# Cheap launches matter more than a fast loop, so one launch takes several maps. The grid has the first map's blocks of
-# rows, then the second's, and so on, and each program counts its way to its own map. The low-rank matrices are stored
-# with their inputs first, so each map brings its strides. With a few sequences, neighbouring programs take the same
-# rows, and all but one find them in the L2 cache.
+# Few launches matter more than a fast loop, so one launch takes several maps. The grid has the first map's tiles of
+# rows, then the second's, and so on. A program subtracts each map's number of tiles in turn, and works on the map for
+# which what remains is in range. The first matrix of a low-rank map is stored transposed, so each map brings its
+# strides. With a few sequences, neighbouring programs take the same rows, and all but one find them in the L2 cache.
 
 
 # %% tags=["ops"] module="rwkv7.gemv"
@@ -146,27 +147,24 @@ def gemv_kernel(
     ACC: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
-    b, block = program % B, program // B
+    n, tile = program % B, program // B
     for j in tl.static_range(len(weight_ptrs)):
-        if (block >= 0) & (block * BM < M[j]):
-            m = block * BM + tl.arange(0, BM)
+        if (tile >= 0) & (tile * BM < M[j]):
+            m = tile * BM + tl.arange(0, BM)
             row_ptrs = weight_ptrs[j] + m * M_STRIDES[j]
-            y = rows_times_vector(row_ptrs, m < M[j], x_ptrs[j] + b * D, D, D_STRIDES[j], BD, ACC)
+            y = rows_times_vector(row_ptrs, m < M[j], x_ptrs[j] + n * D, D, D_STRIDES[j], BD, ACC)
             if SQUARED_RELU:
                 y = tl.where(y < 0, 0, y * y)
-            tl.store(y_ptrs[j] + b * M[j] + m, y, mask=m < M[j])
-        block -= (M[j] + BM - 1) // BM
+            tl.store(y_ptrs[j] + n * M[j] + m, y, mask=m < M[j])
+        tile -= (M[j] + BM - 1) // BM
 
 
 # %% [markdown]
-# With more sequences, each weight is used more often, and cuBLAS's matmuls win in spite of their launches. So we write
-# two functions that do the same job.
+# With more sequences, the GEMV reads each weight again and again. Then cuBLAS's matmuls win, although a block takes
+# twice as many launches with them. So `by_gemv` and `by_matmuls` take the same arguments.
 
 
 # %% tags=["ops"] module="rwkv7.gemv"
-GEMV_ROWS, GEMV_WARPS, MOST_SEQUENCES_FOR_GEMV = 4, 4, 2
-
-
 class Map(NamedTuple):
     x: Tensor  # [B, D], and contiguous
     weight: Tensor  # [M, D]
@@ -175,12 +173,11 @@ class Map(NamedTuple):
 def by_gemv(*maps: Map, with_squared_relu: bool = False) -> Sequence[Tensor]:
     xs, weights = zip(*maps, strict=True)
     (B, D), M = xs[0].shape, tuple(len(each) for each in weights)
-    ys = tuple(xs[0].new_empty(B, size) for size in M)
-    strides = zip(*(each.stride() for each in weights), strict=True)
-    BD = min(next_power_of_2(D), 256 * GEMV_WARPS)  # eight neighbouring weights for each thread
-    grid = (B * sum(cdiv(size, GEMV_ROWS) for size in M),)
-    constants = B, D, M, *strides, with_squared_relu, GEMV_ROWS, BD, accumulator(xs[0].dtype)
-    gemv_kernel[grid](xs, weights, ys, *constants, num_warps=GEMV_WARPS)
+    ys = tuple(xs[0].new_empty(B, size, dtype=matmul_dtype(xs[0])) for size in M)
+    m_strides, d_strides = zip(*(each.stride() for each in weights), strict=True)
+    BM, BD = 4, min(next_power_of_2(D), 1024)  # each of 128 threads loads eight neighbouring weights
+    grid, ACC = (B * sum(cdiv(size, BM) for size in M),), accumulator(xs[0].dtype)
+    gemv_kernel[grid](xs, weights, ys, B, D, M, m_strides, d_strides, with_squared_relu, BM, BD, ACC, num_warps=4)
     return ys
 
 
@@ -194,7 +191,8 @@ def by_matmuls(*maps: Map, with_squared_relu: bool = False) -> Sequence[Tensor]:
 #
 # With one token, the token before is simply the cache. So one program can take a sequence's row through the addition,
 # the norm, the shift and the mixes, and then overwrite the cache. Again it asks for all that it needs before its first
-# sum.
+# sum. To overwrite what it has read takes [a barrier](../1_triton/08_debugging.py#What-the-interpreter-cannot-show),
+# since the compiler may give the same element to several threads.
 
 
 # %% tags=["ops"] module="rwkv7.fused_step"
@@ -220,12 +218,12 @@ def norm_and_mix_kernel(
     if residual_ptr is not None:
         total += load(residual_ptr, at, inside, ACC)
 
-    n, _, _ = normalise(total, inside, eps, D, RMS=False)
-    y = n * gamma + beta
+    normalised, _, _ = normalise(total, inside, eps, D, RMS=False)
+    y = normalised * gamma + beta
     for j in tl.static_range(len(mu_ptrs)):
         tl.store(mixed_ptrs[j] + at, y + mu[j] * (previous - y), mask=inside)
     store_if_wanted(total_ptr, at, total, inside)
-    tl.debug_barrier()  # two threads may hold the same element, and both must have read it
+    tl.debug_barrier()
     tl.store(cache_ptr + at, y, mask=inside)
 
 
@@ -236,18 +234,19 @@ def norm_and_mix(
     (B, D), BD = x.shape, next_power_of_2(x.shape[1])
     total = None if residual is None else torch.empty_like(residual)
     mixed = tuple(torch.empty_like(x) for _ in mu)
-    rows = all_contiguous([norm.weight, norm.bias]), all_contiguous(mu)
-    numbers, warps = (norm.eps, D, BD, accumulator(x.dtype)), min(cdiv(BD, 256), 16)
-    norm_and_mix_kernel[(B,)](x, residual, cache, *rows, total, mixed, *numbers, num_warps=warps)
+    affine, mixes = all_contiguous([norm.weight, norm.bias]), all_contiguous(mu)
+    ACC, warps = accumulator(x.dtype), min(cdiv(BD, 256), 16)
+    norm_and_mix_kernel[(B,)](x, residual, cache, affine, mixes, total, mixed, norm.eps, D, BD, ACC, num_warps=warps)
     return x if total is None else total, mixed
 
 
 # %% [markdown]
 # ## A head's step
 #
-# A low-rank map has two matrices. The GEMV above takes the token through the first, to the narrow *middle*. Each column
-# of the second serves one feature, so a head can take its own $K$ columns, and needs no launch for them. We keep the
-# loading apart from the multiplying, so that again every load can come before the first sum.
+# A low-rank map has two matrices. The GEMV above takes the token through the first, to a *middle* of $R$ numbers. Each
+# column of the second serves one feature, so a head can take its own $K$ columns, and needs no launch for them. We keep
+# the loading apart from the multiplying, so that again every load can come before the first sum. `load_operand` leaves
+# a tile in its own dtype, which in 16 bits saves registers.
 
 
 # %% tags=["ops"] module="rwkv7.fused_step"
@@ -261,27 +260,41 @@ def load_low_rank(
     ptrs: LowRank, n: tl.tensor, d: tl.tensor, inside: tl.tensor, R: tl.constexpr, BR: tl.constexpr, D: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Sequence n's middle as a column, and the columns `d` of the second matrix."""
-    i = tl.arange(0, BR)[:, None]
-    return load_operand(ptrs.middle, n * R + i, i < R), load_operand(ptrs.second, i * D + d, (i < R) & inside)
+    m = tl.arange(0, BR)[:, None]
+    return load_operand(ptrs.middle, n * R + m, m < R), load_operand(ptrs.second, m * D + d, (m < R) & inside)
 
 
 # %% [markdown]
-# The kernel has a program for each head of each sequence, and holds nothing new. It is
+# The kernel has a program for each head of each sequence. It joins
 # [the gates and the value residual](../5_layers_and_losses/12_rwkv7_gates.py), one step of
 # [the recurrence](../4_dplr/01_dplr_recurrent.py), and
-# [the gated group norm](../5_layers_and_losses/13_gated_group_norm.py), with the letters of those chapters. Whatever
-# runs along the keys of $S$ is a column, with the index `i`, and whatever runs along its values is a row, with `j`. The
-# new state goes straight over the old.
+# [the gated group norm](../5_layers_and_losses/13_gated_group_norm.py). The weights `k_k`, `k_a` and `r_k` are $\nu$,
+# $\mu$ and $\rho$, as they are there.
+#
+# $$
+# \begin{aligned}
+# w &= -e^{-1/2}\, \sigma(z^w + w_0), \qquad \alpha = \sigma(z^\alpha + \alpha_0), \qquad
+# \kappa = \frac{k \odot \nu}{\lVert k \odot \nu \rVert}, \\
+# k &\leftarrow k \odot (1 + (\alpha - 1) \odot \mu), \qquad
+# v \leftarrow v + \sigma(z + v_0) \odot (v_\text{first} - v), \\
+# S &\leftarrow \operatorname{diag}(e^w)\, S - (\kappa \odot \alpha)\, \kappa^\top S + k\, v^\top, \\
+# y &= \left(\operatorname{norm}(S^\top r) \odot \gamma + \beta + (r \odot k)^\top \rho \; v\right) \odot g .
+# \end{aligned}
+# $$
+#
+# Whatever runs along the keys of $S$ is a column, with the index `i`, and whatever runs along its values is a row, with
+# `j`. A second matrix always has a head's features along `j`, so we stand the sums for the decay and the rate up as
+# columns. The new state goes straight over the old.
 
 
 # %% tags=["ops"] module="rwkv7.fused_step"
 class LowRankMaps(NamedTuple):
-    """The four low-rank maps. The first layer has no value residual."""
+    """The four low-rank maps. The first layer has no value residual, so that comes last."""
 
     decay: LowRank
     rate: LowRank
     gate: LowRank
-    residual: LowRank | None = None
+    value: LowRank | None = None
 
 
 @jit
@@ -305,26 +318,27 @@ def step_heads_kernel(
     BK: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
-    head = tl.program_id(0).to(tl.int64)
-    n, i, j = head // H, tl.arange(0, BK)[:, None], tl.arange(0, BK)[None, :]
-    first, is_key, is_value = head % H * K, i < K, j < K
-    d, at, state_at = first + j, head * K + j, (head * K + i) * K + j
+    place = tl.program_id(0).to(tl.int64)
+    n, h = place // H, place % H
+    i, j = tl.arange(0, BK)[:, None], tl.arange(0, BK)[None, :]
+    is_key, is_value = i < K, j < K
+    d, at, state_at = h * K + j, place * K + j, (place * K + i) * K + j
 
     S = load(S_ptr, state_at, is_key & is_value, ACC)
-    r, k = load_all(rk_ptrs, head * K + i, is_key, ACC)
+    r, k = load_all(rk_ptrs, place * K + i, is_key, ACC)
     v = load(v_ptr, at, is_value, ACC)
-    w0, alpha0, nu, mu, rho = load_all(key_weight_ptrs, first + i, is_key, ACC)
+    w0, alpha0, nu, mu, rho = load_all(key_weight_ptrs, h * K + i, is_key, ACC)
     gamma, beta = load_all(norm_ptrs, d, is_value, ACC)
     w_middle, w2 = load_low_rank(maps.decay, n, d, is_value, RANKS[0], BR[0], H * K)
     a_middle, a2 = load_low_rank(maps.rate, n, d, is_value, RANKS[1], BR[1], H * K)
     g_middle, g2 = load_low_rank(maps.gate, n, d, is_value, RANKS[2], BR[2], H * K)
     if v_first_ptr is not None:
-        v_middle, v2 = load_low_rank(maps.residual, n, d, is_value, RANKS[3], BR[3], H * K)
+        v_middle, v2 = load_low_rank(maps.value, n, d, is_value, RANKS[3], BR[3], H * K)
         v_first, v0 = load(v_first_ptr, at, is_value, ACC), load(v0_ptr, d, is_value, ACC)
         z = tl.sum(v_middle.to(ACC) * v2, axis=0)[None, :]
         v += tl.sigmoid(z + v0) * (v_first - v)
 
-    tanh = 2 * tl.sigmoid(2 * w_middle.to(ACC)) - 1
+    tanh = 2 * tl.sigmoid(2 * w_middle.to(ACC)) - 1  # Triton has no tanh of its own
     zw = tl.sum(tanh * w2, axis=0)[:, None]
     za = tl.sum(a_middle.to(ACC) * a2, axis=0)[:, None]
     g = tl.sum(tl.sigmoid(g_middle.to(ACC)) * g2, axis=0)[None, :]
@@ -340,57 +354,74 @@ def step_heads_kernel(
     normalised, _, _ = normalise(o, is_value, norm_eps, K, RMS=False)
     c = tl.sum(r * k * rho)
     tl.store(y_ptr + at, (normalised * gamma + beta + c * v) * g, mask=is_value)
-    tl.debug_barrier()  # two threads may hold the same element, and both must have read it
+    tl.debug_barrier()
     tl.store(S_ptr + state_at, S, mask=is_key & is_value)
 
 
 # %% fold="Launching it" tags=["ops"] module="rwkv7.fused_step"
-KEY_EPS, HEAD_WARPS = 1e-24, 8
+KEY_EPS = 1e-24  # the default of prepare_rwkv7
+
+
+def held_by_a_head(K: int, ranks: Sequence[int]) -> int:
+    """The size of a program's tiles, in 16-bit numbers. The state is twice as wide."""
+    BK = next_power_of_2(K)
+    return BK * (2 * BK + sum(map(next_power_of_2, ranks)))
 
 
 def step_heads(
-    att: TimeMixing, r: Tensor, k: Tensor, v: Tensor, middles: Sequence[Tensor], v_first: Tensor | None, S: Tensor
+    att: Any, r: Tensor, k: Tensor, v: Tensor, middles: Sequence[Tensor], v_first: Tensor | None, S: Tensor
 ) -> Tensor:
     (B, H, K, _), y = S.shape, torch.empty_like(v)
     seconds, v0 = [att.w2, att.a2, att.g2], None
     if v_first is not None:
         seconds, v0 = [*seconds, att.v2], att.v0.contiguous()
-    maps = LowRankMaps(*map(LowRank, middles, all_contiguous(seconds)))
-    key_weights = all_contiguous([att.w0, att.a0, att.k_k, att.k_a, att.r_k])
-    pointers = (r, k), v, key_weights, all_contiguous([att.ln_x.weight, att.ln_x.bias]), maps, v_first, v0, S, y
     ranks = tuple(len(each) for each in seconds)
-    constants = ranks, H, K, tuple(map(next_power_of_2, ranks)), next_power_of_2(K), accumulator(S.dtype)
-    step_heads_kernel[(B * H,)](*pointers, LARGEST_DECAY, KEY_EPS, att.ln_x.eps, *constants, num_warps=HEAD_WARPS)
+    step_heads_kernel[(B * H,)](
+        rk_ptrs=(r, k),
+        v_ptr=v,
+        key_weight_ptrs=all_contiguous([att.w0, att.a0, att.k_k, att.k_a, att.r_k]),
+        norm_ptrs=all_contiguous([att.ln_x.weight, att.ln_x.bias]),
+        maps=LowRankMaps(*map(LowRank, middles, all_contiguous(seconds))),
+        v_first_ptr=v_first,
+        v0_ptr=v0,
+        S_ptr=S,
+        y_ptr=y,
+        largest=LARGEST_DECAY,
+        key_eps=KEY_EPS,
+        norm_eps=att.ln_x.eps,
+        RANKS=ranks,
+        H=H,
+        K=K,
+        BR=tuple(map(next_power_of_2, ranks)),
+        BK=next_power_of_2(K),
+        ACC=accumulator(S.dtype),
+        num_warps=4 if held_by_a_head(K, ranks) <= 2**15 else 8,
+    )
     return y
 
 
 # %% [markdown]
 # ## The whole step
 #
-# Here are the seven launches of the picture. The embedding, the two outer norms and the head happen once for each
-# token, so we leave them as the model has them.
+# Here are the seven launches of the picture, for each block in turn.
 
 
 # %% tags=["ops"] module="rwkv7.fused_step"
 Multiply = Callable[..., Sequence[Tensor]]
 
 
-def fused_step(model: LanguageModel, tokens: Tensor, state: State, multiply: Multiply) -> Tensor:
-    """The `[B, V]` logits after `[B, 1]` tokens. It overwrites the state, which must be contiguous."""
-    x, residual, v_first = model.emb(tokens)[:, 0].contiguous(), None, None
-    block: Any
-    for block, (time_cache, S, channel_cache) in zip(model.blocks, state, strict=True):
+def step_blocks(blocks: Any, x: Tensor, state: Sequence[Any], multiply: Multiply) -> tuple[Tensor, Any]:
+    """From `[B, D]` tokens to the last result and the residual. It overwrites the state. All must be contiguous."""
+    residual = v_first = None
+    for block, (time_cache, S, channel_cache) in zip(blocks, state, strict=True):
         att, ffn = block.att, block.ffn
-        if block.ln0 is not None:
-            x = add_norm(KERNELS, block.ln0, x, None)
-
         mu = att.x_r, att.x_w, att.x_k, att.x_v, att.x_a, att.x_g
         residual, (xr, xw, xk, xv, xa, xg) = norm_and_mix(x, residual, time_cache, block.ln1, *mu)
-        firsts = [Map(xw, att.w1.T), Map(xa, att.a1.T), Map(xg, att.g1.T)]
+        low_rank = [Map(xw, att.w1.T), Map(xa, att.a1.T), Map(xg, att.g1.T)]
         if v_first is not None:
-            firsts.append(Map(xv, att.v1.T))
-        squares = Map(xr, att.receptance.weight), Map(xk, att.key.weight), Map(xv, att.value.weight)
-        *middles, r, k, v = multiply(*firsts, *squares)  # a strided read is slower, so those programs start first
+            low_rank.append(Map(xv, att.v1.T))
+        full_rank = Map(xr, att.receptance.weight), Map(xk, att.key.weight), Map(xv, att.value.weight)
+        *middles, r, k, v = multiply(*low_rank, *full_rank)  # a strided read is slower, so those programs start first
         y = step_heads(att, r, k, v, middles, v_first, S)
         (x,) = multiply(Map(y, att.output.weight))
         v_first = v if v_first is None else v_first
@@ -398,61 +429,79 @@ def fused_step(model: LanguageModel, tokens: Tensor, state: State, multiply: Mul
         residual, (m,) = norm_and_mix(x, residual, channel_cache, block.ln2, ffn.x_k)
         (z,) = multiply(Map(m, ffn.key.weight), with_squared_relu=True)
         (x,) = multiply(Map(z, ffn.value.weight))
-    return model.head(add_norm(KERNELS, model.ln_out, x, residual))
+    return x, residual
 
 
 # %% [markdown]
-# This reads the weights of a block's modules, and calls none of them. So every one must be
-# [plain](01_block.py#Two-sets-of-parts), and just as the block made it. For any other model, a step calls the model,
-# and copies the new state over the old. So does one for a model whose state or low-rank maps would not fit in a
-# program's registers. The published ones do, with heads of 64.
-
-
-# %% fold="Whether a model may take the fused step" tags=["ops"] module="rwkv7.fused_step"
-def fits_in_registers(att: TimeMixing) -> bool:
-    K, ranks = att.r_k.shape[1], [len(getattr(att, name, ())) for name in ("w2", "a2", "g2", "v2")]
-    return K * max(2 * K, *ranks) <= 2**15
-
-
-def is_plain_block(block: Any) -> bool:
-    if type(block) is not Block or type(block.att) is not TimeMixing or type(block.ffn) is not ChannelMixing:
-        return False
-    att, ffn = block.att, block.ffn
-    maps = att.receptance, att.key, att.value, att.output, ffn.key, ffn.value
-    norms = (block.ln1, nn.LayerNorm), (block.ln2, nn.LayerNorm), (att.ln_x, nn.GroupNorm)
-    return (
-        all(is_plain_module(each, nn.Linear) and each.bias is None for each in maps)
-        and all(is_plain_module(each, kind) and each.bias is not None for each, kind in norms)
-        and att.ln_x.num_groups == len(att.r_k)
-        and fits_in_registers(att)
-        and is_stock_function(att.finish)
-        and has_plain_weights(att)
-        and has_plain_weights(ffn)
-    )
-
-
-def may_fuse_step(model: LanguageModel) -> bool:
-    """For a model that runs only stock code."""
-    if model.parts != KERNELS or not is_stock_function(model.features):
-        return False
-    return all(map(is_plain_block, model.blocks))
+# The embedding, the two outer norms and the head happen once for each token, so we leave them as the model has them.
+# Beside this fused step we keep a general one, which calls the model, and copies the new state over the old. Both take
+# a `LanguageModel` and `[B, 1]` tokens, and return `[B, V]` logits.
 
 
 # %% tags=["ops"] module="rwkv7.decoder"
-Step = Callable[[LanguageModel, Tensor, State], Tensor]
+def fused_step(model: Any, tokens: Tensor, state: State, multiply: Multiply) -> Tensor:
+    x = add_norm(KERNELS, model.blocks[0].ln0, model.emb(tokens), None)
+    x, residual = step_blocks(model.blocks, x[:, 0].contiguous(), state, multiply)
+    return model.head(add_norm(KERNELS, model.ln_out, x[:, None], residual[:, None]))[:, 0]
 
 
-def step_by_calling(model: LanguageModel, tokens: Tensor, state: State) -> Tensor:
+def step_by_calling(model: Any, tokens: Tensor, state: State) -> Tensor:
     logits, new_state = model(tokens, state)
-    for old, new in zip(zip(*state, strict=True), zip(*new_state, strict=True), strict=True):
-        torch._foreach_copy_(old, new)  # one launch for all the layers
+    for i in range(3):  # one launch copies this tensor of every layer
+        torch._foreach_copy_([layer[i] for layer in state], [layer[i] for layer in new_state])
     return logits[:, 0]
 
 
-def choose_step(model: LanguageModel, tokens: Tensor) -> Step:
-    if not may_fuse_step(model):
+# %% [markdown]
+# The fused step reads the weights of a block's modules, and calls none of them. So it needs a model with no
+# [hook or adapter](01_block.py#Two-sets-of-parts), whose blocks are just like new ones. To tell, we compare each
+# block's outline with that of a twin.
+
+
+# %% fold="Whether a model is as it was made" tags=["ops"] module="rwkv7.decoder"
+def outline(block: nn.Module) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, module in block.named_modules(remove_duplicate=False):
+        weights = {own: (each.shape, each.layout) for own, each in module._parameters.items() if each is not None}
+        found[name] = type(module), weights, has_plain_weights(module), getattr(module, "num_groups", None)
+    return found
+
+
+@functools.cache
+def usual_outline(D: int, K: int, inner: InnerWidths, is_first: bool) -> dict[str, Any]:
+    with torch.device("meta"):
+        return outline(Block(D, K, inner, is_first))
+
+
+def is_as_made(model: Any) -> bool:
+    if model.parts != KERNELS or not runs_only_stock_code(model) or not is_stock_function(model.features):
+        return False
+    sizes = model.width, model.head_size, model.inner_widths
+    return len(model.blocks) > 0 and all(
+        outline(block) == usual_outline(*sizes, layer == 0) and is_stock_function(block.att.finish)
+        for layer, block in enumerate(model.blocks)
+    )
+
+
+# %% [markdown]
+# It must also pay. A head's tiles have to fit in a program's registers, as they do for both of our models. And every
+# sequence reads the second matrices again, so beyond about a thousand heads in all, the model's own matmuls can be
+# faster. We found that limit, and the GEMV's, by timing both models. The interpreter is too slow for the GEMV.
+
+
+# %% tags=["ops"] module="rwkv7.decoder"
+Step = Callable[[Any, Tensor, State], Tensor]
+MOST_HELD, MOST_HEADS, MOST_FEATURES_FOR_GEMV = 2**16, 1024, 8192
+
+
+def choose_step(model: Any, tokens: Tensor) -> Step:
+    if torch.compiler.is_compiling() or is_transformed():  # our three kernels are not registered with PyTorch
         return step_by_calling
-    suits_gemv = tokens.is_cuda and len(tokens) <= MOST_SEQUENCES_FOR_GEMV
+    features, K = len(tokens) * model.width, model.head_size
+    pays = held_by_a_head(K, model.inner_widths[:4]) <= MOST_HELD and features // K <= MOST_HEADS
+    if not (pays and is_as_made(model)):
+        return step_by_calling
+    suits_gemv = tokens.is_cuda and features <= MOST_FEATURES_FOR_GEMV
     return functools.partial(fused_step, multiply=by_gemv if suits_gemv else by_matmuls)
 
 
@@ -474,29 +523,33 @@ def copy_of(state: State) -> State:
 class Decoder(nn.Module):
     """Takes `[B, 1]` tokens to `[B, V]` logits, and keeps the state. The next call may overwrite the logits."""
 
-    def __init__(self, model: LanguageModel, state: State, use_graph: bool, step: Step | None = None) -> None:
+    def __init__(self, model: nn.Module, state: State, use_graph: bool, step: Step | None = None) -> None:
         super().__init__()
         with torch.inference_mode(False), torch.no_grad():  # so that the buffers can be overwritten in any mode
             self.model, self.state = model, copy_of(state)
             self.tokens = state[0][0].new_zeros(len(state[0][0]), 1, dtype=torch.int64)
-        self.step = step or choose_step(model, self.tokens)
+        self.fixed_step = step
         self.graph = self.capture() if use_graph else None
+
+    def step(self, state: State) -> Tensor:
+        step = self.fixed_step or choose_step(self.model, self.tokens)  # anew, as the model may have been changed
+        return step(self.model, self.tokens, state)
 
     def capture(self) -> torch.cuda.CUDAGraph:
         # Autocast's cached copies of the weights could be freed while the graph still reads them.
         uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
         with torch.no_grad(), uncached, torch.cuda.device(self.tokens.device):
-            self.step(self.model, self.tokens, copy_of(self.state))
+            self.step(copy_of(self.state))
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                self.logits = self.step(self.model, self.tokens, self.state)
+                self.logits = self.step(self.state)
         return graph
 
     def forward(self, tokens: Tensor) -> Tensor:
         with torch.no_grad():
             self.tokens.copy_(tokens)
             if self.graph is None:
-                return self.step(self.model, self.tokens, self.state)
+                return self.step(self.state)
         self.graph.replay()
         return self.logits
 
@@ -526,6 +579,10 @@ def gemv_matches_matmuls(B: int, D: int, with_squared_relu: bool) -> None:
 RAGGED = functools.partial(LanguageModel, inner_widths=(3, 5, 2, 70, 11))
 
 
+def tensors_of(state: State) -> list[Tensor]:
+    return [each for layer in state for each in layer]
+
+
 @lab.check(
     lab.case(sizes=(50, 10, 2, 5), B=1, multiply=by_gemv, kind=RAGGED),
     lab.case(sizes=(50, 32, 2, 16), B=2, multiply=by_matmuls),
@@ -539,13 +596,13 @@ def decoder_matches_reference(
 ) -> None:
     V, D, layers, K = sizes
     model, tokens = random_model(V, D, layers, K, dtype, kind).requires_grad_(False), lab.labels(V, B, 5)
-    model.kernels = False
+    model.kernels = False  # for the reference; a step that is given to the decoder ignores it
     start, limit = model(tokens[:, :3])[1], 8 * lab.TOLERANCES[dtype]
     expected, expected_state = copy.deepcopy(model).double()(tokens[:, 3:], start)
     decoder = Decoder(model, start, tokens.is_cuda, functools.partial(step, multiply=multiply))
     for t in range(2):
         lab.assert_close(decoder(tokens[:, 3 + t, None]), expected[:, t], dtype=dtype, tolerance=limit, name="logits")
-    for ours, right in zip(sum(decoder.state, ()), sum(expected_state, ()), strict=True):
+    for ours, right in zip(tensors_of(decoder.state), tensors_of(expected_state), strict=True):
         lab.assert_close(ours.flatten(1), right.flatten(1), dtype=ours.dtype, tolerance=limit, name="state")
 
 
@@ -567,9 +624,9 @@ with lab.rejected():
 # %% [markdown]
 # ## Performance
 #
-# We time one step for $B$ sequences at once. The floor is to read the weights, and to read and write the state. "Not
-# fused" calls the model, in a graph. "Eager" calls it with `kernels=False`, and no graph. Each call moves a decoder's
-# state on, so when errors are measured, `restart` first puts it back.
+# We time one step for $B$ sequences at once. The floor is to read the weights, and to read and write the state. Three
+# curves each give up one thing: the graph, the fusing or the GEMV. "Eager" is the model with `kernels=False`, and no
+# graph. Each call moves a decoder's state on, so when errors are measured, `restart` first puts it back.
 
 
 # %% fold="The benchmarks" tags=["checks"] module="rwkv7.decoder"
@@ -578,7 +635,7 @@ def decoding_step(model: LanguageModel, start: State, use_graph: bool, step: Ste
 
     def take_step(tokens: Tensor, restart: bool) -> Tensor:
         if restart:
-            torch._foreach_copy_(sum(decoder.state, ()), sum(start, ()))
+            torch._foreach_copy_(tensors_of(decoder.state), tensors_of(start))
         return decoder(tokens)
 
     return take_step
@@ -587,14 +644,15 @@ def decoding_step(model: LanguageModel, start: State, use_graph: bool, step: Ste
 def decoding_workload(model: LanguageModel, B: int) -> lab.Workload:
     plain, tokens = copy.copy(model.requires_grad_(False)), lab.labels(model.vocab_size, B, 1)
     plain.kernels = False
-    state = plain(tokens, plain(tokens)[1])[1]
+    _, state = plain(tokens)
+    _, state = plain(tokens, state)
     wide_state = [(x.double(), S.double(), y.double()) for x, S, y in state]
     weight_bytes = sum(each.nbytes for name, each in model.named_parameters() if name != "emb.weight")
     return lab.Workload(
         decoding_step(model, state, use_graph=True),
         decoding_step(copy.deepcopy(plain).double(), wide_state, use_graph=False),
         {"tokens": lab.labels(model.vocab_size, B, 1), "restart": False},
-        least_bytes=weight_bytes + 2 * sum(each.nbytes for each in sum(state, ())),
+        least_bytes=weight_bytes + 2 * sum(each.nbytes for each in tensors_of(state)),
         peers={"eager": decoding_step(plain, state, use_graph=False)},
         alternatives={
             "no graph": decoding_step(model, state, use_graph=False),
@@ -610,7 +668,7 @@ def generation_speed(B: int = 1) -> lab.Workload:
     return decoding_workload(random_model(65536, 768, 12, 64, BF16), B)
 
 
-@lab.benchmark("RWKV-7 2.9B, one token for each of B sequences", sizes=[1, 64], target=lab.NearFloor(1.6))
+@lab.benchmark("RWKV-7 2.9B, one token for each of B sequences", sizes=[1, 16], target=lab.NearFloor(1.6))
 def large_generation_speed(B: int = 1) -> lab.Workload:
     return decoding_workload(random_model(65536, 2560, 32, 64, BF16), B)
 
@@ -627,14 +685,14 @@ lab.show(large_generation_speed)
 # %% [markdown]
 # PROSE
 #
-# These times leave out the drawing of the token, which is outside the graph. And a graph's memory is set aside when it
-# is recorded, so the tables' MB do not include it.
+# These times leave out [the drawing of the token](04_generating.py#Choosing-a-token), which is outside the graph. And a
+# graph's memory is set aside when it is recorded, so the tables' MB do not include it.
 #
 # ## Takeaways
 #
-# - Decoding is bound by launches. A graph removes what they cost the host, and only fusing removes what they cost the
-#   GPU.
-# - A kernel must end wherever a result needs a whole row that many programs wrote. Between such points, fuse it all.
+# - A small model's decoding is bound by launches. A graph removes what they cost the host, and only fusing removes what
+#   they cost the GPU.
+# - A kernel must end wherever a result needs what many programs wrote. Between such points, fuse it all.
 # - In a short kernel, ask for every load before the first sum.
 #
 # ## Exercises

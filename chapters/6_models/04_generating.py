@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Generating
 #
-# **Needs:** [One token, quickly](03_rwkv7_decoding.py).
+# **Needs:** [Decoding RWKV-7](03_rwkv7_decoding.py).
 #
 # Our decoder gives the logits of the next token. In this chapter we make it write a text, and then several at once.
 
@@ -24,8 +24,9 @@ from torch import Tensor, nn
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.checks.rwkv7.language_model import random_model
+from fla_book.ops.rwkv7.block import State
 from fla_book.ops.rwkv7.decoder import Decoder
-from fla_book.ops.rwkv7.language_model import LanguageModel, State, require_in_vocabulary
+from fla_book.ops.rwkv7.language_model import LanguageModel, require_in_vocabulary
 from fla_book.runtime import INDICES, accumulator_dtype, require_integer, require_number, require_tensor
 from fla_book.runtime.modules import hooks_ever_registered, runs_only_stock_code
 
@@ -90,9 +91,10 @@ def draw_for_each(logits: Tensor, temperature: float, top_p: float, generator: G
 # to be the decoder's first. To record a graph, the host must go through the model twice, which a short answer would not
 # repay. So fewer than eight tokens are made with no graph.
 #
-# Both shortcuts skip Python that may not be ours. A graph would run a hook once, while recording, and never again, and
-# `features` goes around the hooks of the model itself. So a model with a hook, a patch or an adapter anywhere in it is
-# simply called, for the prompt and for each token. A hook can also arrive between two tokens.
+# These shortcuts skip Python that may not be ours. A graph runs a hook only while it is recorded, and `features` goes
+# around the hooks of the model itself. So a model with a hook, an adapter or a replaced `forward` anywhere in it is
+# simply called, for the prompt and for each token. A hook can also arrive between two tokens, so `decode` looks for one
+# before each step.
 
 # %% tags=["ops"] module="rwkv7.generating"
 PROMPT_PIECE, FEWEST_FOR_A_GRAPH = 4096, 8
@@ -108,7 +110,7 @@ def logits_by_calls(model: LanguageModel, tokens: Tensor, state: Any) -> tuple[T
 
 def start_decoder(model: LanguageModel, prompt: Tensor, state: Any, count: int) -> Decoder:
     with torch.no_grad():
-        for piece in prompt[:, :-1].split(PROMPT_PIECE, dim=1):  # never none, and an empty piece gives a state too
+        for piece in prompt[:, :-1].split(PROMPT_PIECE, dim=1):  # at least one, and an empty one gives a state too
             state = model.features(piece, state)[1]
     return Decoder(model, state, prompt.is_cuda and count >= FEWEST_FOR_A_GRAPH)
 
@@ -346,8 +348,8 @@ class GeneratingModel(LanguageModel):
 # ## Checks
 #
 # At a temperature of zero, each new token must be the likeliest one according to a single pass over the whole result.
-# Two tokens can nearly tie, so we ask that the chosen one's logit be near the largest. On a GPU, this goes through the
-# graph.
+# Two tokens can nearly tie, so we ask that the chosen one's logit be near the largest. On a GPU, the longer cases go
+# through the graph.
 
 
 # %% tags=["checks"] module="rwkv7.generating"

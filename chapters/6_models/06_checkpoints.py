@@ -35,9 +35,8 @@ from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.checks.rwkv7.language_model import in_flas_layout, random_model
 from fla_book.ops.common.varlen import count_sequences
-from fla_book.ops.rwkv7.block import usual_inner_widths
+from fla_book.ops.rwkv7.block import State, usual_inner_widths
 from fla_book.ops.rwkv7.generating import GeneratingModel
-from fla_book.ops.rwkv7.language_model import State
 from fla_book.runtime import (
     FLOATS,
     INDICES,

@@ -13,7 +13,7 @@
 # [Back through the short convolution](../5_layers_and_losses/15_causal_conv_backward.py);
 # [Generating](04_generating.py).
 #
-# A server writes many replies at once, since [more sequences come nearly free](04_generating.py#Performance). But
+# A server writes many replies at once, since [more sequences come nearly free](03_rwkv7_decoding.py#Performance). But
 # requests arrive at any time, and their replies differ in length. In this chapter we keep their states so that they can
 # come and go, and build a small server on that.
 
@@ -75,9 +75,9 @@ lab.draw_boxes(
 )
 
 # %% [markdown]
-# We want each step to be [one replay of a CUDA graph](04_generating.py#Decoding). So the batch must keep one size, and
-# the list must be a tensor on the GPU, which we refill before each replay. A place in the batch that no request needs
-# is *padding*, and gets a negative index.
+# We want each step to be [one replay of a CUDA graph](03_rwkv7_decoding.py#The-graph). So the batch must keep one size,
+# and the list must be a tensor on the GPU, which we refill before each replay. A place in the batch that no request
+# needs is *padding*, and gets a negative index.
 #
 # ## Reference
 #

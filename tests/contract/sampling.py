@@ -12,8 +12,7 @@ from fla_book.lab.checks import DEVICE
 from fla_book.lab.examples import Sample
 from fla_book.lab.gradients import evaluate, outputs_of, random_upstream
 from fla_book.ops.rwkv7 import channel_mixing
-from fla_book.ops.rwkv7.decoder import copy_of
-from fla_book.ops.rwkv7.fused_step import fused_step
+from fla_book.ops.rwkv7.decoder import copy_of, fused_step
 from fla_book.ops.rwkv7.gemv import by_gemv
 from fla_book.ops.rwkv7.language_model import LanguageModel
 from fla_book.runtime import accumulator_dtype, host, interpreter, kernel, matmuls

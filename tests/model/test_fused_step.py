@@ -9,6 +9,7 @@ from torch import nn
 from fla_book import RWKV7, lab
 from fla_book.checks.rwkv7.language_model import random_model
 from fla_book.ops.rwkv7.decoder import Decoder
+from fla_book.ops.rwkv7.gemv import Map, by_gemv
 from fla_book.runtime import recorded_launches
 
 
@@ -41,6 +42,15 @@ def with_overridden_features(model):
     model.__class__ = Doubled
 
 
+def with_another_rank(model):
+    att = model.blocks[1].att
+    att.g1, att.g2 = nn.Parameter(att.g1[:, :3]), nn.Parameter(att.g2[None, :3])
+
+
+def with_a_hook(model):
+    model.blocks[1].att.register_forward_hook(lambda module, inputs, outputs: (2 * outputs[0], *outputs[1:]))
+
+
 def with_transposed_weights(model):
     for weight in model.parameters():
         weight.data = weight.data.mT.contiguous().mT if weight.ndim == 2 else weight.data
@@ -48,7 +58,7 @@ def with_transposed_weights(model):
 
 def with_other_ends(model):
     model.head, model.ln_out = nn.Linear(16, 20, device=lab.DEVICE), nn.RMSNorm(16, device=lab.DEVICE)
-    model.blocks[0].ln0 = None
+    model.head = nn.Sequential(model.head, nn.LogSoftmax(2))
 
 
 def with_other_epsilons(model):
@@ -56,6 +66,8 @@ def with_other_epsilons(model):
 
 
 NOT_FUSED = [
+    with_another_rank,
+    with_a_hook,
     with_a_bias,
     with_another_norm,
     with_a_norm_without_weights,
@@ -88,3 +100,26 @@ def test_decoding_under_autocast(B):
     with torch.autocast(lab.DEVICE.type, torch.bfloat16):
         logits = Decoder(model, plain(tokens[:, :2])[1], tokens.is_cuda)(tokens[:, 2:])
     lab.assert_close(logits, plain(tokens)[0][:, 2], dtype=torch.bfloat16, tolerance=0.04)
+
+
+def test_without_a_graph_a_change_between_tokens_counts():
+    model, tokens = random_model(20, 16, 1, 8, kind=RWKV7).requires_grad_(False), lab.labels(20, 1, 1)
+    decoder = Decoder(model, model(tokens)[1], use_graph=False)
+    decoder(tokens)
+    model.blocks[0].ffn.value.forward = lambda z: z[..., :16]
+    expected = model(tokens, decoder.state)[0][:, 0]
+    lab.assert_close(decoder(tokens), expected)
+
+
+def test_the_gemv_has_the_range_of_autocasts_dtype():
+    x = torch.full((1, 4), 1000.0, dtype=torch.float16, device=lab.DEVICE)
+    with torch.autocast(lab.DEVICE.type, torch.bfloat16):
+        (y,) = by_gemv(Map(x, x))
+    lab.assert_close(y, x.float() @ x.float().T, dtype=torch.bfloat16)
+
+
+def test_generating_inside_a_transform():
+    model = random_model(20, 16, 1, 8, kind=RWKV7).requires_grad_(False)
+    written = model.generate([1], 1, temperature=0)
+    weighted = torch.func.grad(lambda x: (x * model.generate([1], 1, temperature=0)).sum())
+    assert torch.equal(weighted(torch.ones(2, device=lab.DEVICE)), written.float())

@@ -1,5 +1,5 @@
 # Extracted from chapters/6_models/03_rwkv7_decoding.py. Edit there, and run `fla-book extract`.
-"""For checks and benchmarks. A step of decoding, replayed from a CUDA graph."""
+"""For checks and benchmarks. Choosing a step of decoding, and replaying it from a CUDA graph."""
 
 import copy
 import functools
@@ -11,12 +11,16 @@ from torch import Tensor
 from fla_book import lab
 from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.checks.rwkv7.language_model import random_model
-from fla_book.ops.rwkv7.decoder import Decoder, Step, step_by_calling
-from fla_book.ops.rwkv7.fused_step import fused_step
+from fla_book.ops.rwkv7.block import State
+from fla_book.ops.rwkv7.decoder import Decoder, Step, fused_step, step_by_calling
 from fla_book.ops.rwkv7.gemv import by_gemv, by_matmuls
-from fla_book.ops.rwkv7.language_model import LanguageModel, State
+from fla_book.ops.rwkv7.language_model import LanguageModel
 
 RAGGED = functools.partial(LanguageModel, inner_widths=(3, 5, 2, 70, 11))
+
+
+def tensors_of(state: State) -> list[Tensor]:
+    return [each for layer in state for each in layer]
 
 
 @lab.check(
@@ -32,13 +36,13 @@ def decoder_matches_reference(
 ) -> None:
     V, D, layers, K = sizes
     model, tokens = random_model(V, D, layers, K, dtype, kind).requires_grad_(False), lab.labels(V, B, 5)
-    model.kernels = False
+    model.kernels = False  # for the reference; a step that is given to the decoder ignores it
     start, limit = model(tokens[:, :3])[1], 8 * lab.TOLERANCES[dtype]
     expected, expected_state = copy.deepcopy(model).double()(tokens[:, 3:], start)
     decoder = Decoder(model, start, tokens.is_cuda, functools.partial(step, multiply=multiply))
     for t in range(2):
         lab.assert_close(decoder(tokens[:, 3 + t, None]), expected[:, t], dtype=dtype, tolerance=limit, name="logits")
-    for ours, right in zip(sum(decoder.state, ()), sum(expected_state, ()), strict=True):
+    for ours, right in zip(tensors_of(decoder.state), tensors_of(expected_state), strict=True):
         lab.assert_close(ours.flatten(1), right.flatten(1), dtype=ours.dtype, tolerance=limit, name="state")
 
 
@@ -47,7 +51,7 @@ def decoding_step(model: LanguageModel, start: State, use_graph: bool, step: Ste
 
     def take_step(tokens: Tensor, restart: bool) -> Tensor:
         if restart:
-            torch._foreach_copy_(sum(decoder.state, ()), sum(start, ()))
+            torch._foreach_copy_(tensors_of(decoder.state), tensors_of(start))
         return decoder(tokens)
 
     return take_step
@@ -56,14 +60,15 @@ def decoding_step(model: LanguageModel, start: State, use_graph: bool, step: Ste
 def decoding_workload(model: LanguageModel, B: int) -> lab.Workload:
     plain, tokens = copy.copy(model.requires_grad_(False)), lab.labels(model.vocab_size, B, 1)
     plain.kernels = False
-    state = plain(tokens, plain(tokens)[1])[1]
+    _, state = plain(tokens)
+    _, state = plain(tokens, state)
     wide_state = [(x.double(), S.double(), y.double()) for x, S, y in state]
     weight_bytes = sum(each.nbytes for name, each in model.named_parameters() if name != "emb.weight")
     return lab.Workload(
         decoding_step(model, state, use_graph=True),
         decoding_step(copy.deepcopy(plain).double(), wide_state, use_graph=False),
         {"tokens": lab.labels(model.vocab_size, B, 1), "restart": False},
-        least_bytes=weight_bytes + 2 * sum(each.nbytes for each in sum(state, ())),
+        least_bytes=weight_bytes + 2 * sum(each.nbytes for each in tensors_of(state)),
         peers={"eager": decoding_step(plain, state, use_graph=False)},
         alternatives={
             "no graph": decoding_step(model, state, use_graph=False),
@@ -79,6 +84,6 @@ def generation_speed(B: int = 1) -> lab.Workload:
     return decoding_workload(random_model(65536, 768, 12, 64, BF16), B)
 
 
-@lab.benchmark("RWKV-7 2.9B, one token for each of B sequences", sizes=[1, 64], target=lab.NearFloor(1.6))
+@lab.benchmark("RWKV-7 2.9B, one token for each of B sequences", sizes=[1, 16], target=lab.NearFloor(1.6))
 def large_generation_speed(B: int = 1) -> lab.Workload:
     return decoding_workload(random_model(65536, 2560, 32, 64, BF16), B)

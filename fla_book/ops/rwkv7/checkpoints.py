@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fla_book.ops.rwkv7.block import usual_inner_widths
+from fla_book.ops.rwkv7.block import State, usual_inner_widths
 from fla_book.ops.rwkv7.flas_layout import FLAS_EMBEDDING, from_flas_layout
-from fla_book.ops.rwkv7.language_model import State
 from fla_book.runtime import FLOATS, StrPath, accumulator_dtype, matmul_dtype
 from fla_book.runtime.checkpoint_files import read_checkpoint, read_config
 from fla_book.runtime.weights import is_sharded, without_wrappers

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fla_book.ops.common.memory import load
 from fla_book.ops.layers.squared_relu import squared_relu
-from fla_book.runtime import accumulator, cdiv, jit, next_power_of_2
+from fla_book.runtime import accumulator, cdiv, jit, matmul_dtype, next_power_of_2
 from fla_book.runtime.stand_ins import tl
 
 
@@ -46,19 +46,16 @@ def gemv_kernel(
     ACC: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
-    b, block = program % B, program // B
+    n, tile = program % B, program // B
     for j in tl.static_range(len(weight_ptrs)):
-        if (block >= 0) & (block * BM < M[j]):
-            m = block * BM + tl.arange(0, BM)
+        if (tile >= 0) & (tile * BM < M[j]):
+            m = tile * BM + tl.arange(0, BM)
             row_ptrs = weight_ptrs[j] + m * M_STRIDES[j]
-            y = rows_times_vector(row_ptrs, m < M[j], x_ptrs[j] + b * D, D, D_STRIDES[j], BD, ACC)
+            y = rows_times_vector(row_ptrs, m < M[j], x_ptrs[j] + n * D, D, D_STRIDES[j], BD, ACC)
             if SQUARED_RELU:
                 y = tl.where(y < 0, 0, y * y)
-            tl.store(y_ptrs[j] + b * M[j] + m, y, mask=m < M[j])
-        block -= (M[j] + BM - 1) // BM
-
-
-GEMV_ROWS, GEMV_WARPS, MOST_SEQUENCES_FOR_GEMV = 4, 4, 2
+            tl.store(y_ptrs[j] + n * M[j] + m, y, mask=m < M[j])
+        tile -= (M[j] + BM - 1) // BM
 
 
 class Map(NamedTuple):
@@ -69,12 +66,11 @@ class Map(NamedTuple):
 def by_gemv(*maps: Map, with_squared_relu: bool = False) -> Sequence[Tensor]:
     xs, weights = zip(*maps, strict=True)
     (B, D), M = xs[0].shape, tuple(len(each) for each in weights)
-    ys = tuple(xs[0].new_empty(B, size) for size in M)
-    strides = zip(*(each.stride() for each in weights), strict=True)
-    BD = min(next_power_of_2(D), 256 * GEMV_WARPS)  # eight neighbouring weights for each thread
-    grid = (B * sum(cdiv(size, GEMV_ROWS) for size in M),)
-    constants = B, D, M, *strides, with_squared_relu, GEMV_ROWS, BD, accumulator(xs[0].dtype)
-    gemv_kernel[grid](xs, weights, ys, *constants, num_warps=GEMV_WARPS)
+    ys = tuple(xs[0].new_empty(B, size, dtype=matmul_dtype(xs[0])) for size in M)
+    m_strides, d_strides = zip(*(each.stride() for each in weights), strict=True)
+    BM, BD = 4, min(next_power_of_2(D), 1024)  # each of 128 threads loads eight neighbouring weights
+    grid, ACC = (B * sum(cdiv(size, BM) for size in M),), accumulator(xs[0].dtype)
+    gemv_kernel[grid](xs, weights, ys, B, D, M, m_strides, d_strides, with_squared_relu, BM, BD, ACC, num_warps=4)
     return ys
 
 

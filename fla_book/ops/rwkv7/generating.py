@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fla_book.ops.rwkv7.block import State
 from fla_book.ops.rwkv7.decoder import Decoder
-from fla_book.ops.rwkv7.language_model import LanguageModel, State, require_in_vocabulary
+from fla_book.ops.rwkv7.language_model import LanguageModel, require_in_vocabulary
 from fla_book.runtime import INDICES, accumulator_dtype, require_integer, require_number, require_tensor
 from fla_book.runtime.modules import hooks_ever_registered, runs_only_stock_code
 
@@ -49,7 +50,7 @@ def logits_by_calls(model: LanguageModel, tokens: Tensor, state: Any) -> tuple[T
 
 def start_decoder(model: LanguageModel, prompt: Tensor, state: Any, count: int) -> Decoder:
     with torch.no_grad():
-        for piece in prompt[:, :-1].split(PROMPT_PIECE, dim=1):  # never none, and an empty piece gives a state too
+        for piece in prompt[:, :-1].split(PROMPT_PIECE, dim=1):  # at least one, and an empty one gives a state too
             state = model.features(piece, state)[1]
     return Decoder(model, state, prompt.is_cuda and count >= FEWEST_FOR_A_GRAPH)
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fla_book.ops.common.arguments import WIDEST
 from fla_book.ops.common.varlen import count_sequences, with_zero_tail
-from fla_book.ops.rwkv7.block import KERNELS, PLAIN, Block, InnerWidths, Parts, add_norm, fill_orthogonally
+from fla_book.ops.rwkv7.block import KERNELS, PLAIN, Block, InnerWidths, Parts, State, add_norm, fill_orthogonally
 from fla_book.ops.rwkv7.block import initialise_block, usual_inner_widths
 from fla_book.runtime import FLOATS, INDICES, LARGEST_HEAD, check_bounds, compile_ahead, may_read, operator
 from fla_book.runtime import require_cu_seqlens, require_flag, require_integer, require_number, require_sequences
@@ -20,8 +20,6 @@ from fla_book.runtime import require_shape, require_tensor
 from fla_book.runtime.modes import is_transformed
 from fla_book.runtime.modules import is_intercepted, is_plain_module, runs_only_stock_code
 from fla_book.runtime.weights import fill_from_whole
-
-State = list[tuple[Tensor, Tensor, Tensor]]
 
 
 def require_state(state: Any, layers: int, N: int, H: int, K: int, device: torch.device) -> None:

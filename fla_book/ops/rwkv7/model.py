@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fla_book.ops.common.varlen import count_sequences
+from fla_book.ops.rwkv7.block import State
 from fla_book.ops.rwkv7.checkpoints import is_the_writer, made_whole, model_and_weights, named_tensors
 from fla_book.ops.rwkv7.checkpoints import official_weights, read_time_state, state_from, with_time_state_by_layer
 from fla_book.ops.rwkv7.checkpoints import with_unused
 from fla_book.ops.rwkv7.generating import GeneratingModel
-from fla_book.ops.rwkv7.language_model import State
 from fla_book.runtime import FLOATS, INDICES, StrPath, accumulator_dtype, require_choice, require_cu_seqlens
 from fla_book.runtime import require_flag, require_tensor, save_atomically
 from fla_book.runtime.checkpoint_files import read_checkpoint
