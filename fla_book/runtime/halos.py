@@ -7,9 +7,20 @@ from torch import Tensor
 
 from fla_book.runtime.host import accumulator_dtype
 from fla_book.runtime.kernel import is_traced
+from fla_book.runtime.modes import is_eager
 from fla_book.runtime.ranks import gather_ranks, rank_and_count, sum_over_ranks
 from fla_book.runtime.registration import Call, operator
 from fla_book.runtime.slices import Slicing, sequence_before, to_device
+
+
+def _unpacked_indices(rank: int, T: int, W: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """They are made on the device, so that a CUDA graph can hold them."""
+    sent = torch.arange(T - W, T, device=device)
+    if T >= W:
+        return sent, torch.arange(rank * W, (rank + 1) * W, device=device)
+    earlier = torch.arange(rank * T - W, rank * T, device=device)  # the negative ones are in the state
+    heard = (earlier // T + 2) * W - T + earlier % T
+    return sent.clamp(min=0), torch.where(earlier < 0, earlier + W, heard)
 
 
 @operator
@@ -20,10 +31,10 @@ def halo_indices(like: Tensor, whole: Tensor | None, T: int, W: int, group: str)
     """
     if is_traced(like):
         return like.new_empty(W, dtype=torch.int64), like.new_empty(W, dtype=torch.int64)
-    rank, ranks = rank_and_count(group)
-    if whole is None and T >= W:  # made on the device, so that a CUDA graph can hold it
-        return torch.arange(T - W, T, device=like.device), torch.arange(rank * W, (rank + 1) * W, device=like.device)
-    bounds = [0, ranks * T] if whole is None else whole.tolist()
+    rank, _ = rank_and_count(group)
+    if whole is None:
+        return _unpacked_indices(rank, T, W, like.device)
+    bounds = whole.tolist()
 
     def before_tail(rank: int) -> int:
         return min(max(bounds[-1] - rank * T, 0), T)
@@ -42,6 +53,8 @@ class LastTokens(torch.autograd.Function):
     Plain indexing would add a gradient of the size of `x`, nearly all zeros, which costs as much as the convolution.
     """
 
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(x: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:
         return x.view_as(x), x.index_select(1, at)
@@ -53,7 +66,7 @@ class LastTokens(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dx: Tensor, dtokens: Tensor) -> tuple[Tensor, None]:
         (at,) = ctx.saved_tensors
-        if torch.compiler.is_compiling():
+        if not is_eager(dx, dtokens):
             return dx.index_add(1, at, dtokens), None
         return dx.index_add_(1, at, dtokens), None  # that one use made dx, so nobody else holds it
 

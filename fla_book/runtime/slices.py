@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from fla_book.runtime.agreement import require_same_call
+from fla_book.runtime.agreement import require_same_call, tell_other_ranks
 from fla_book.runtime.arguments import require_cu_seqlens, require_tensor
 from fla_book.runtime.contents import read_lengths, unknown_size
 from fla_book.runtime.kernel import is_traced
@@ -100,17 +100,25 @@ def share_finals_backward(dfinals: Tensor, numbers: Tensor, B: int, group: str) 
 
 
 @share_finals.backward(saving=["numbers"], outputs=["copy", "finals"])
-def share_finals_gradients(call: Call, do: Tensor | None, dfinals: Tensor | None) -> dict[str, Tensor | None]:
+def share_finals_gradients(call: Call, do: Tensor | None, dfinals: Tensor | None) -> dict[str, Tensor]:
     if dfinals is None:
         dfinals = call.numbers.new_zeros(call.finals.shape, dtype=call.finals.dtype)
-    return {"o": do, "own": share_finals_backward(dfinals, call.numbers, call.o.shape[0], call.group)}
+    gradients = {"own": share_finals_backward(dfinals, call.numbers, call.o.shape[0], call.group)}
+    return gradients if do is None else gradients | {"o": do}
+
+
+@operator
+def keep_in_graph(result: Tensor) -> None:
+    """`torch.compile` drops the steps whose results this rank does not use, but the other ranks wait for those."""
+
+
+keep_in_graph.registered.register_effect(torch.library.EffectType.ORDERED)
 
 
 def _agreed_bounds(name: str, arguments: dict[str, Any], roles: Roles, group: str) -> Tensor | None:
     """Checks the call against the other ranks', and then what a slice is found from. Returns the host's bounds."""
     tokens, cu_seqlens = arguments[roles.tokens], arguments["cu_seqlens"]
-    tensors = [each for each in (tokens, *arguments.values()) if isinstance(each, Tensor)]
-    whole = require_same_call(name, arguments, tensors[0].device, group) if tensors else None
+    whole = require_same_call(name, arguments, tokens, group)
     require_tensor(roles.tokens, tokens, "B T ...")
     if cu_seqlens is None:
         return None
@@ -143,12 +151,17 @@ def _on_own_slice(function: Callable[..., Any], arguments: dict[str, Any], roles
         own["cu_seqlens"], numbers = own_sequences(torch.empty(0, device=tokens.device), whole, tokens.shape[1], group)
         own[roles.initial] = None if initial is None else _own_rows(roles.initial, initial, numbers, N)
     result = function(**{**arguments, **own})
-    if not arguments[roles.keep_final]:
-        return result
-    o, final = result
-    if wants_gradient(o):
-        return share_finals(o, final, numbers, N, group)
-    return o, share_finals(o[:, :0], final, numbers, N, group)[1]
+    if arguments[roles.keep_final]:
+        o, final = result
+        if wants_gradient(o):
+            result = share_finals(o, final, numbers, N, group)
+        else:
+            result = o, share_finals(o[:, :0], final, numbers, N, group)[1]
+    if torch.compiler.is_compiling():
+        for each in result if isinstance(result, tuple) else [result]:
+            if each is not None:
+                keep_in_graph(each.detach())
+    return result
 
 
 def sliced(
@@ -168,7 +181,11 @@ def sliced(
         def on_any_slice(*args: Parameters.args, **keywords: Parameters.kwargs) -> Result:
             if keywords.get("process_group") is None:
                 return function(*args, **keywords)
-            bound = signature.bind(*args, **keywords)
+            try:
+                bound = signature.bind(*args, **keywords)
+            except TypeError as error:
+                tell_other_ranks(error, keywords["process_group"], [*args, *keywords.values()])
+                raise
             bound.apply_defaults()
             arguments = dict(bound.arguments)
             process_group = arguments.pop("process_group")

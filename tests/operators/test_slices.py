@@ -1,8 +1,10 @@
 """Context parallelism where it is easiest to get wrong, with threads for ranks. Real processes have their own file."""
 
 import functools
+import re
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -14,6 +16,7 @@ from fla_book.checks.scaling.context import (
     PER_TOKEN,
     RULES,
     assert_equals_whole,
+    mamba_on_heads,
     on_all_ranks,
     on_one_rank,
     own_inputs,
@@ -158,10 +161,86 @@ def test_bad_arguments_are_named(changes, message):
         fla_book.chunk_gla(**inputs | {"process_group": group} | changes)
 
 
+def errors_of_two_ranks(call):
+    """Rank 0's error, and rank 1's. A rank that raised alone would leave the other waiting, so that one is stopped."""
+
+    def error_of(group):
+        with pytest.raises((TypeError, ValueError)) as caught:
+            call(group)
+        assert len(group.sent) == 1, "it did not swap exactly one note"
+        return str(caught.value)
+
+    return lab.on_ranks(2, error_of)
+
+
+MISTAKES = {
+    "a NumPy number": (lambda _: {"dt_limit": (0.0, np.float32(2))}, r"dt_limit\[1\]=1.0, .* dt_limit\[1\]=2.0"),
+    "a float for an integer": (lambda _: {"chunk_size": 256.0}, "chunk_size=256, .* chunk_size=256.0"),
+    "a list for a number": (lambda _: {"chunk_size": [256]}, r"chunk_size\[0\]=256"),
+    "a string for a flag": (lambda _: {"return_final_states": "True"}, "return_final_states='True'"),
+    "a tensor elsewhere": (lambda given: {"A": given["A"].to("meta")}, "A as a .* on meta"),
+    "bounds elsewhere": (lambda given: {"cu_seqlens": given["cu_seqlens"].to("meta")}, "cu_seqlens as a .* on meta"),
+    "a sparse tensor": (lambda given: {"A": given["A"].to_sparse()}, "passes A as a"),
+    "an unknown keyword": (lambda _: {"dt_limits": None}, "refused .*dt_limits"),
+}
+
+
+@pytest.mark.parametrize(("mistake", "message"), MISTAKES.values(), ids=MISTAKES)
+def test_one_ranks_mistake_raises_on_all(mistake, message):
+    inputs = mamba_on_heads((1, 4, 1, 4, 2), torch.float32, [1, 3]) | {"dt_limit": (0.0, np.float32(1))}
+
+    def call(group):
+        fla_book.mamba_chunk_scan_combined(**own_inputs(inputs, group) | (mistake(inputs) if group.rank() else {}))
+
+    assert re.match(f"process_group has ranks whose calls differ.*{message}", errors_of_two_ranks(call)[0])
+
+
+@pytest.mark.parametrize(("name", "shape"), [("x", (1, 4, 2)), ("mask", (1, 3))])
+def test_the_module_tells_the_other_ranks_what_it_refused(name, shape):
+    module, inputs = fla_book.ShortConvolution(3, 4, device=lab.DEVICE), {"x": lab.randn(1, 4, 3)}
+    mistake = {name: lab.randn(*shape)}
+    told, own = errors_of_two_ranks(
+        lambda group: module(**inputs | (mistake if group.rank() else {}), process_group=group)
+    )
+    assert own.startswith(f"{name} has")
+    assert own in told
+
+
+@pytest.mark.skipif(torch.__version__.startswith("2.11."), reason="that torch cannot trace a stand-in for a group")
+@pytest.mark.parametrize("used", [slice(0), slice(1)], ids=["no result", "the output"])
+def test_a_compiled_rank_sends_what_it_does_not_use(used):
+    inputs = on_one_rank("convolution", shape=(1, 4, 1, 4, 2)).inputs
+
+    def sent(wrap):
+        with lab.lone_rank(1, 2) as group:
+            wrap(lambda: fla_book.causal_conv1d(**inputs, process_group=group)[used])()
+        return group.sent
+
+    torch.compiler.reset()
+    assert sent(torch.compile(fullgraph=True, backend="aot_eager")) == sent(lambda call: call)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("used", [0, 1], ids=["the output", "the final state"])
+def test_vmap_of_a_gradient(used):
+    whole = on_one_rank("convolution", shape=(1, 4, 1, 2, 2))
+    stack = lab.randn(2, *whole.inputs["x"].shape)
+
+    def gradients(function, inputs, stack):
+        return torch.func.vmap(torch.func.grad(lambda x: function(**inputs | {"x": x})[used].square().sum()))(stack)
+
+    def of_slice(group):
+        return gradients(whole.function, own_inputs(whole.inputs, group), stack.chunk(2, dim=2)[group.rank()])
+
+    expected = gradients(fla_book.causal_conv1d_ref, whole.inputs, stack)
+    in_losses = 2 if used else 1  # both ranks hold the final state
+    lab.assert_close(torch.cat(lab.on_ranks(2, of_slice), dim=2), in_losses * expected)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["Gated DeltaNet", "convolution"])
-def test_a_graph_can_hold_a_batch_but_not_bounds(name):
-    whole = on_one_rank(name, shape=(1, 64, 1, 16, 16))
+@pytest.mark.parametrize(("name", "T"), [("Gated DeltaNet", 64), ("convolution", 64), ("convolution", 2)])
+def test_a_graph_can_hold_a_batch_but_not_bounds(name, T):
+    whole = on_one_rank(name, shape=(1, T, 1, 16, 16))
     with lab.lone_rank(1, 2) as group:
         expected = whole.function(**whole.inputs, process_group=group)
         graph = torch.cuda.CUDAGraph()

@@ -20,6 +20,7 @@ from fla_book.runtime import COPYABLE, Call, accumulator, accumulator_dtype, all
 from fla_book.runtime import check_bounds, contiguous, count_sms, is_traced, jit, next_power_of_2, operator
 from fla_book.runtime import pool_operator, require_choice, require_flag, require_integer, require_sequences
 from fla_book.runtime import require_shape, require_tensor, sliced, unless_empty, with_halo
+from fla_book.runtime.agreement import tell_other_ranks
 from fla_book.runtime.stand_ins import tl
 
 
@@ -450,6 +451,14 @@ def require_conv_tensors(
         require_shape("initial_state", initial_state, (N, D, W), "the last W inputs of each sequence", x.device)
 
 
+def require_mask(mask: Tensor, x: Tensor, cu_seqlens: Tensor | None) -> None:
+    require_tensor("mask", mask, dtypes=COPYABLE, device=x.device)
+    if mask.shape != x.shape[:2]:
+        raise ValueError(f"mask has shape {list(mask.shape)}; expected {list(x.shape[:2])}, the tokens of x")
+    if cu_seqlens is not None:
+        raise ValueError("mask is given with cu_seqlens; expected at most one of the two")
+
+
 @sliced("x")
 def causal_conv1d(
     x: Tensor,
@@ -544,12 +553,7 @@ class ShortConvolution(nn.Conv1d):
         The other keywords are those of `causal_conv1d`: `state_pool`, `state_indices` and `process_group`.
         """
         if mask is not None:
-            require_tensor("x", x, "B T D")
-            require_tensor("mask", mask, dtypes=COPYABLE, device=x.device)
-            if mask.shape != x.shape[:2]:
-                raise ValueError(f"mask has shape {list(mask.shape)}; expected {list(x.shape[:2])}, the tokens of x")
-            if cu_seqlens is not None:
-                raise ValueError("mask is given with cu_seqlens; expected at most one of the two")
+            self._require_inputs(x, mask, cu_seqlens, where.get("process_group"))
             factor = mask[..., None].to(x.dtype)
             x = torch.where(factor == 0, 0, x) * factor  # padding may hold NaN
         return self.step(x, residual, cache, output_final_state, cu_seqlens, **where)
@@ -564,13 +568,22 @@ class ShortConvolution(nn.Conv1d):
         **where: Any,
     ) -> tuple[Tensor, Tensor | None]:
         """A call with no mask, usually of one token for each sequence."""
-        require_tensor("x", x, "B T D")
-        if x.shape[2] != self.hidden_size:
-            raise ValueError(f"x has {x.shape[2]} features; expected {self.hidden_size}, the module's hidden_size")
+        self._require_inputs(x, None, cu_seqlens, where.get("process_group"))
         weight = self.weight.squeeze(1)
         return causal_conv1d(
             x, weight, self.bias, residual, cache, output_final_state, self.activation, cu_seqlens=cu_seqlens, **where
         )
+
+    def _require_inputs(self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, process_group: Any) -> None:
+        try:
+            require_tensor("x", x, "B T D")
+            if x.shape[2] != self.hidden_size:
+                raise ValueError(f"x has {x.shape[2]} features; expected {self.hidden_size}, the module's hidden_size")
+            if mask is not None:
+                require_mask(mask, x, cu_seqlens)
+        except (TypeError, ValueError) as error:
+            tell_other_ranks(error, process_group, [x, self.weight])
+            raise
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, {self.kernel_size[0]}, bias={self.bias is not None}, activation={self.activation}"
