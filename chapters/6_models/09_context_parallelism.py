@@ -20,6 +20,7 @@
 # You need only a CPU. Threads will play the GPUs' parts, and they run the same code as processes do.
 
 # %%
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
@@ -440,7 +441,8 @@ with lab.rejected():
 # most 1.5 times as long, in a group of 8.
 #
 # In the table, "16/32" means 16 heads of keys and 32 of values, all of 128, and "32 × 128" means 32 heads of 128. A
-# column marked × gives a rank's time as a multiple of the time alone.
+# column marked × gives a rank's time as a multiple of the time alone. In a model, the host launches a rule while the GPU
+# is still busy with the matmuls before it. "With the host ahead" times that case, by giving the GPU other work first.
 
 
 # %% fold="The workloads" tags=["checks"] module="scaling.context"
@@ -476,20 +478,20 @@ def as_one_rank(function: Any, inputs: dict[str, Any], group: Any) -> Any:
     return lambda **arguments: function(**arguments | {"cu_seqlens": whole}, process_group=group)
 
 
-def time_own_work(function: Any, inputs: dict[str, Any], backward: bool) -> dict[str, float]:
+def time_own_work(function: Any, inputs: dict[str, Any]) -> dict[str, dict[str, float]]:
     with lab.lone_rank(4, 8) as of_8, lab.lone_rank(32, 64) as of_64:
         ranks = {f"of {each.size()}": as_one_rank(function, inputs, each) for each in (of_8, of_64)}
-        ms = lab.contest(lab.Workload(function, function, inputs, 0, backward=backward, alternatives=ranks))["ms"]
-    return {"alone": ms.pop("fla_book")} | ms
+        forward = lab.Workload(function, function, inputs, 0, alternatives=ranks)
+        both = dataclasses.replace(forward, backward=True)
+        timed = {"forward": lab.contest(forward)["ms"], "f+b": lab.contest(both)["ms"]}
+        timed["f+b, host ahead"] = lab.with_host_ahead(both)
+    return {passes: {"alone": ms.pop("fla_book")} | ms for passes, ms in timed.items()}
 
 
 # %% tags=["checks"] module="scaling.context"
 @lab.experiment("A rank's own work against the same slice alone, 32,768 tokens")
 def own_work_of_a_rank() -> dict[str, Any]:
-    timed = {}
-    for name, make in slice_workloads().items():
-        function, inputs = make()
-        timed[name] = {passes: time_own_work(function, inputs, passes == "f+b") for passes in ("forward", "f+b")}
+    timed = {name: time_own_work(*make()) for name, make in slice_workloads().items()}
     # Naming the operators ties the record to their code, so that it shows when they have changed.
     named = chunk_simple_gla, mamba_chunk_scan_combined, chunk_gla, chunk_kda, chunk_rwkv7, causal_conv1d
     return {"operators": [each.__name__ for each in (chunk_gated_delta_rule, *named)], "ms": timed}
@@ -497,17 +499,17 @@ def own_work_of_a_rank() -> dict[str, Any]:
 
 # %%
 def own_work_table(found):
-    rows = [
-        (
-            name,
-            f"{ms['f+b']['alone']:.2f}",
-            f"{ms['f+b']['of 8'] / ms['f+b']['alone']:.2f}",
-            f"{ms['f+b']['of 64'] / ms['f+b']['alone']:.2f}",
-            f"{ms['forward']['of 8'] / ms['forward']['alone']:.2f}",
-        )
-        for name, ms in found["ms"].items()
-    ]
-    return Markdown(table(("Operator", "Alone, ms", "× as one of 8", "× as one of 64", "× forward only, of 8"), rows))
+    columns = {
+        "× as one of 8": ("f+b", "of 8"),
+        "× with the host ahead": ("f+b, host ahead", "of 8"),
+        "× forward only": ("forward", "of 8"),
+        "× as one of 64": ("f+b", "of 64"),
+    }
+    rows = []
+    for name, ms in found["ms"].items():
+        ratios = [f"{ms[passes][size] / ms[passes]['alone']:.2f}" for passes, size in columns.values()]
+        rows.append((name, f"{ms['f+b']['alone']:.2f}", *ratios))
+    return Markdown(table(("Operator", "Alone, ms", *columns), rows))
 
 
 lab.show_findings(own_work_of_a_rank, own_work_table)

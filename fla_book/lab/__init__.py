@@ -17,7 +17,7 @@ from fla_book.lab.measurements import load as recorded
 from fla_book.lab.nsight import compare_profiles, profile
 from fla_book.lab.plots import plot_roofline, show
 from fla_book.lab.ranks import lone_rank, on_ranks
-from fla_book.lab.timing import contest, host_microseconds
+from fla_book.lab.timing import contest, host_microseconds, with_host_ahead
 from fla_book.lab.versions import beside_records, headlines
 
 __all__ = [
@@ -75,4 +75,5 @@ __all__ = [
     "show_findings",
     "torch_peers",
     "unwritten",
+    "with_host_ahead",
 ]

@@ -7,6 +7,7 @@ import functools
 import importlib.metadata
 import itertools
 import math
+import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -173,6 +174,25 @@ def contest(workload: Workload) -> dict[str, Any]:
         raise MeasurementError("; ".join(failures))
     peaks = {name: _peak_bytes(_one_step(each, workload, upstream)) for name, each in _contenders(workload).items()}
     return {"floor ms": point.floor_ms, "ms": point.ms, "peak bytes": peaks}
+
+
+def with_host_ahead(workload: Workload) -> dict[str, float]:
+    """Each contender's median time in ms, if the GPU has other work to finish while the host launches it."""
+    other_work, upstream = torch.empty(2**29, device="cuda"), _upstream(workload)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def once(step: Callable[[], Any]) -> float:
+        for _ in range(12):  # about 8 ms
+            other_work.zero_()
+        start.record()
+        step()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end)
+
+    steps = {name: _one_step(each, workload, upstream) for name, each in _contenders(workload).items()}
+    with torch.autograd.set_multithreading_enabled(False):
+        return {name: round(statistics.median(once(step) for _ in range(9)), 5) for name, step in steps.items()}
 
 
 def time_variant(benchmark: Benchmark, name: str) -> Point:

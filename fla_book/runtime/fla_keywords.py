@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
+from fla_book.runtime.agreement import tell_other_ranks
+
 
 class Row(NamedTuple):
     """Keywords, and patterns for the public names that accept them. A module's methods are named as in `M.forward`."""
@@ -60,12 +62,14 @@ def extra_keywords(name: str, function: Function) -> Extras:
     return {keyword: row for row in rows for keyword in row.keywords.split() if keyword not in own}
 
 
-def _without(extras: Extras, keywords: Mapping[str, Any], name: str) -> dict[str, Any]:
+def _without(extras: Extras, args: Iterable[Any], keywords: Mapping[str, Any], name: str) -> dict[str, Any]:
     for keyword, value in keywords.items():
         row = extras.get(keyword)
         if row is not None and row.advice is not None and value is not None and value is not False:
             lack = f"{keyword} is an option of {row.library}'s that {name} lacks"
-            raise ValueError(f"{lack}; expected None or False. {row.advice}")
+            error = ValueError(f"{lack}; expected None or False. {row.advice}")
+            tell_other_ranks(error, keywords.get("process_group"), [*args, *keywords.values()])
+            raise error
     return {keyword: value for keyword, value in keywords.items() if keyword not in extras}
 
 
@@ -75,7 +79,9 @@ def _accepting(extras: Extras, function: Function) -> Function:
     def accepting(*args: Any, **keywords: Any) -> Any:
         if keywords.get("output_final_state", False) is None:  # fla's layers pass their `use_cache`, which may be None
             keywords["output_final_state"] = False
-        return function(*args, **(keywords if names.isdisjoint(keywords) else _without(extras, keywords, name)))
+        if not names.isdisjoint(keywords):
+            keywords = _without(extras, args, keywords, name)
+        return function(*args, **keywords)
 
     # `torch.compile` limits the compilations of each code object, so the operators must not share one.
     accepting.__code__ = accepting.__code__.replace(co_name=function.__name__, co_qualname=function.__qualname__)

@@ -181,6 +181,7 @@ MISTAKES = {
     "a tensor elsewhere": (lambda given: {"A": given["A"].to("meta")}, "A as a .* on meta"),
     "bounds elsewhere": (lambda given: {"cu_seqlens": given["cu_seqlens"].to("meta")}, "cu_seqlens as a .* on meta"),
     "a sparse tensor": (lambda given: {"A": given["A"].to_sparse()}, "passes A as a"),
+    "an option that we lack": (lambda _: {"return_varlen_states": True}, "refused .*return_varlen_states"),
     "an unknown keyword": (lambda _: {"dt_limits": None}, "refused .*dt_limits"),
 }
 

@@ -1,6 +1,7 @@
 # Extracted from chapters/6_models/09_context_parallelism.py. Edit there, and run `fla-book extract`.
 """For checks and benchmarks. One sequence on several devices."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -170,19 +171,19 @@ def as_one_rank(function: Any, inputs: dict[str, Any], group: Any) -> Any:
     return lambda **arguments: function(**arguments | {"cu_seqlens": whole}, process_group=group)
 
 
-def time_own_work(function: Any, inputs: dict[str, Any], backward: bool) -> dict[str, float]:
+def time_own_work(function: Any, inputs: dict[str, Any]) -> dict[str, dict[str, float]]:
     with lab.lone_rank(4, 8) as of_8, lab.lone_rank(32, 64) as of_64:
         ranks = {f"of {each.size()}": as_one_rank(function, inputs, each) for each in (of_8, of_64)}
-        ms = lab.contest(lab.Workload(function, function, inputs, 0, backward=backward, alternatives=ranks))["ms"]
-    return {"alone": ms.pop("fla_book")} | ms
+        forward = lab.Workload(function, function, inputs, 0, alternatives=ranks)
+        both = dataclasses.replace(forward, backward=True)
+        timed = {"forward": lab.contest(forward)["ms"], "f+b": lab.contest(both)["ms"]}
+        timed["f+b, host ahead"] = lab.with_host_ahead(both)
+    return {passes: {"alone": ms.pop("fla_book")} | ms for passes, ms in timed.items()}
 
 
 @lab.experiment("A rank's own work against the same slice alone, 32,768 tokens")
 def own_work_of_a_rank() -> dict[str, Any]:
-    timed = {}
-    for name, make in slice_workloads().items():
-        function, inputs = make()
-        timed[name] = {passes: time_own_work(function, inputs, passes == "f+b") for passes in ("forward", "f+b")}
+    timed = {name: time_own_work(*make()) for name, make in slice_workloads().items()}
     # Naming the operators ties the record to their code, so that it shows when they have changed.
     named = chunk_simple_gla, mamba_chunk_scan_combined, chunk_gla, chunk_kda, chunk_rwkv7, causal_conv1d
     return {"operators": [each.__name__ for each in (chunk_gated_delta_rule, *named)], "ms": timed}
