@@ -441,8 +441,9 @@ with lab.rejected():
 # most 1.5 times as long, in a group of 8.
 #
 # In the table, "16/32" means 16 heads of keys and 32 of values, all of 128, and "32 × 128" means 32 heads of 128. A
-# column marked × gives a rank's time as a multiple of the time alone. In a model, the host launches a rule while the GPU
-# is still busy with the matmuls before it. "With the host ahead" times that case, by giving the GPU other work first.
+# column marked × gives a rank's time as a multiple of the time alone. In a model, the host launches a rule while the
+# GPU is still busy with the matmuls before it. "With the host ahead" times that case, by giving the GPU other work
+# first.
 
 
 # %% fold="The workloads" tags=["checks"] module="scaling.context"
