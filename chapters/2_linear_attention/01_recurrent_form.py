@@ -283,8 +283,9 @@ one_step.attempt(my_step_kernel)
 # <details markdown="1">
 # <summary>Solution</summary>
 #
-# The rows beyond $K$ take part in the sum, so they must load as zeros. Writing in place is safe, since no other program
-# reads that state.
+# The rows beyond $K$ take part in the sum, so they must load as zeros. No other program reads that state, so we may
+# write in place. But on a GPU two of our own threads may hold the same element, so `tl.debug_barrier()` lets all read
+# first.
 #
 # </details>
 
@@ -300,6 +301,7 @@ def one_step_kernel(q_ptr, k_ptr, v_ptr, g_ptr, S_ptr, o_ptr, H, K, V, BK: tl.co
     v = tl.load(v_ptr + place * V + j, mask=j < V, other=0)
     S = tl.exp(tl.load(g_ptr + place)) * tl.load(S_ptr + state, mask=inside, other=0) + k[:, None] * v[None, :]
     tl.store(o_ptr + place * V + j, tl.sum(q[:, None] * S, axis=0), mask=j < V)
+    tl.debug_barrier()
     tl.store(S_ptr + state, S, mask=inside)
 
 

@@ -149,7 +149,8 @@ lab.assert_close(causal_conv1d_ref(x, x.new_tensor([1, -1]).expand(5, 2))[0], to
 #
 # The forward reads $x$ and writes $y$, so its floor is two passes. In 16 bits that is only four bytes for each element.
 # How much work can the GPU do in the time that those take to move? Each SM of an H100 starts at most four instructions
-# in a cycle, each for a warp of 32 threads, and there are 132 SMs at about 1.75 GHz.
+# in a cycle, each for a warp of 32 threads, and there are 132 SMs. Their clock peaks at 1.98 GHz, and we
+# allow for its falling to 1.75 under load.
 
 # %%
 bytes_per_second = lab.recorded("shift_speed").machine.bytes_per_second

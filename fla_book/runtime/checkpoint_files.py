@@ -2,10 +2,8 @@
 
 import argparse
 import json
-import math
-import os
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,57 +20,16 @@ WEIGHTS_IN_A_FOLDER = (
     "pytorch_model.bin.index.json",
 )
 LENGTH_BYTES = 8  # a safetensors file begins with the length of its header, which is a JSON object
-SAFETENSORS_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
-class _Entry(NamedTuple):
-    """A tensor of a safetensors file. Its offsets count from the end of the header."""
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    import safetensors.torch  # here, so that the operators do not need it
 
-    name: str
-    dtype: str
-    shape: list[int]
-    start: int
-    end: int
-
-
-def _entries(header: bytes, path: Path) -> list[_Entry]:
     try:
-        entries = [
-            _Entry(name, str(fields["dtype"]), list(fields["shape"]), *fields["data_offsets"])
-            for name, fields in json.loads(header.decode()).items()
-            if name != "__metadata__"
-        ]
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged: its safetensors header cannot be read") from error
-    for name, dtype, shape, start, end in entries:
-        if dtype not in SAFETENSORS_DTYPES:
-            raise ValueError(f"{path} has {name} in {dtype}; expected one of {', '.join(SAFETENSORS_DTYPES)}")
-        are_counts = all(type(each) is int and each >= 0 for each in (*shape, start, end))
-        if not are_counts or end - start != math.prod(shape) * SAFETENSORS_DTYPES[dtype].itemsize:
-            raise ValueError(f"{path} is damaged: the shape of {name} does not match its offsets")
-    return sorted(entries, key=lambda each: (each.start, each.end))
-
-
-def _read_safetensors(file: BinaryIO, path: Path) -> dict[str, Tensor]:
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    header_bytes = int.from_bytes(file.read(LENGTH_BYTES), "little")
-    if LENGTH_BYTES + header_bytes > size:
-        raise ValueError(f"{path} is truncated: it ends after {size:,} bytes, within its safetensors header")
-    entries = _entries(file.read(header_bytes), path)
-    bounds = [0, *(each.end for each in entries)]
-    if (expected := file.tell() + bounds[-1]) > size:
-        raise ValueError(f"{path} is truncated: it ends after {size:,} of its {expected:,} bytes")
-    if expected < size or [each.start for each in entries] != bounds[:-1]:
-        raise ValueError(f"{path} is damaged: its tensors do not lie end to end, up to the end of the file")
-
-    tensors = {
-        each.name: torch.empty(each.shape, dtype=SAFETENSORS_DTYPES[each.dtype], device="cpu") for each in entries
-    }
-    for tensor in tensors.values():
-        if file.readinto(tensor.view(-1).view(torch.uint8).numpy()) != tensor.nbytes:  # type: ignore[attr-defined]
-            raise ValueError(f"{path} was cut short while it was being read")
-    return tensors
+        mapped = safetensors.torch.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from error
+    return {name: each.clone() for name, each in mapped.items()}  # or a change to the file would change the weights
 
 
 def _is_there(path: Path) -> bool:
@@ -87,8 +44,8 @@ def _read_file(path: Path) -> Any:
     if _is_there(path) and path.is_file():
         with path.open("rb") as file:
             start = file.read(LENGTH_BYTES + 1)
-            if start[LENGTH_BYTES:] == b"{" and not start.startswith(ZIP_START):
-                return _read_safetensors(file, path)
+        if start[LENGTH_BYTES:] == b"{" and not start.startswith(ZIP_START):
+            return _read_safetensors(path)
     # Trainers often keep their settings in a Namespace, which only holds values.
     is_allowed = argparse.Namespace in torch.serialization.get_safe_globals()  # then it must stay so afterwards
     with torch.serialization.safe_globals([] if is_allowed else [argparse.Namespace]):

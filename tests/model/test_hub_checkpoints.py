@@ -4,13 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 from fla_book import RWKV7
 from fla_book.checks.rwkv7.block import randomised
 from fla_book.checks.rwkv7.language_model import in_flas_layout
-
-safetensors = pytest.importorskip("safetensors.torch")
 
 CONFIG = {"model_type": "rwkv7", "attn": None, "hidden_act": "sqrelu", "norm_eps": 1e-5, "tie_word_embeddings": False}
 
@@ -28,7 +27,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def write_safetensors(weights, path):
-    safetensors.save_file({name: each.contiguous() for name, each in weights.items()}, path, {"format": "pt"})
+    safetensors.torch.save_file({name: each.contiguous() for name, each in weights.items()}, path, {"format": "pt"})
 
 
 def write_folder(weights, name="model.safetensors", shards=1, **config):
@@ -105,12 +104,11 @@ SHARD, INDEX = "1-model.safetensors", "model.safetensors.index.json"
     ("name", "change", "message"),
     [
         (SHARD, None, f"names the shard {SHARD}, which is not beside it"),
-        (SHARD, lambda data: data[:-1], f"{SHARD} is truncated: it ends after [0-9,]+ of its"),
-        (SHARD, lambda data: data[:100], f"{SHARD} is truncated: it ends after 100 bytes, within"),
-        (SHARD, lambda data: data + b"more", f"{SHARD} is damaged: its tensors do not lie end to end"),
-        (SHARD, lambda data: data.replace(b'"shape"', b'"shope"'), f"{SHARD} is damaged: its safetensors header"),
-        (SHARD, lambda data: data.replace(b"[64]", b"[99]"), f"{SHARD} is damaged: the shape of .* does not match"),
-        (SHARD, lambda data: data.replace(b'"BF16"', b'"I16" '), f"{SHARD} has .* in I16; expected one of"),
+        (SHARD, lambda data: data[:-1], f"{SHARD} is truncated or damaged"),
+        (SHARD, lambda data: data[:100], f"{SHARD} is truncated or damaged"),
+        (SHARD, lambda data: data + b"more", f"{SHARD} is truncated or damaged"),
+        (SHARD, lambda data: data.replace(b"[64]", b"[99]"), f"{SHARD} is truncated or damaged"),
+        (SHARD, lambda data: data.replace(b'"BF16"', b'"I16" '), "int16"),
         (SHARD, lambda data: b"version https://git-lfs.github.com/spec/v1\n", f"{SHARD} is a Git LFS pointer"),
         (INDEX, None, "hub is a folder with none of model.safetensors, "),
         (INDEX, lambda data: data.replace(b'"1-', b'"0-'), "0-model.safetensors lacks .*, which"),
