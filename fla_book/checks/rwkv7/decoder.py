@@ -47,12 +47,15 @@ def decoder_matches_reference(
 
 
 def decoding_step(model: LanguageModel, start: State, use_graph: bool, step: Step | None = None) -> Any:
-    decoder = Decoder(model, start, use_graph, step)
+    @functools.cache
+    def decoder() -> Decoder:
+        """It is made in the first call, so that the time of that call includes compiling and recording."""
+        return Decoder(model, start, use_graph, step)
 
     def take_step(tokens: Tensor, restart: bool) -> Tensor:
         if restart:
-            torch._foreach_copy_(tensors_of(decoder.state), tensors_of(start))
-        return decoder(tokens)
+            torch._foreach_copy_(tensors_of(decoder().state), tensors_of(start))
+        return decoder()(tokens)
 
     return take_step
 
