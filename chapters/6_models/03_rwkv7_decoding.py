@@ -576,25 +576,23 @@ def gemv_matches_matmuls(B: int, D: int, with_squared_relu: bool) -> None:
 
 
 # %% tags=["checks"] module="rwkv7.decoder"
-RAGGED = functools.partial(LanguageModel, inner_widths=(3, 5, 2, 70, 11))
-
-
 def tensors_of(state: State) -> list[Tensor]:
     return [each for layer in state for each in layer]
 
 
 @lab.check(
-    lab.case(sizes=(50, 10, 2, 5), B=1, multiply=by_gemv, kind=RAGGED),
-    lab.case(sizes=(50, 32, 2, 16), B=2, multiply=by_matmuls),
-    lab.full_size(sizes=(65536, 768, 2, 64), B=1, multiply=by_gemv, dtype=BF16),
-    lab.full_size(sizes=(256, 2560, 2, 64), B=2, multiply=by_gemv, dtype=BF16),
-    lab.full_size(sizes=(256, 768, 2, 64), B=64, multiply=by_matmuls, dtype=BF16),
-    lab.full_size(sizes=(256, 256, 2, 128), B=1, multiply=by_gemv, dtype=torch.float16),
+    lab.case(sizes=(50, 10, 2, 5), B=1, inner=(3, 5, 2, 70, 11)),
+    lab.case(sizes=(50, 32, 2, 16), B=2, gemv=False),
+    lab.full_size(sizes=(65536, 768, 2, 64), B=1, dtype=BF16),
+    lab.full_size(sizes=(256, 2560, 2, 64), B=2, dtype=BF16),
+    lab.full_size(sizes=(256, 768, 2, 64), B=64, gemv=False, dtype=BF16),
+    lab.full_size(sizes=(256, 256, 2, 128), B=1, dtype=torch.float16),
 )
 def decoder_matches_reference(
-    sizes: Any, B: int, multiply: Any, dtype: torch.dtype = FP32, kind: Any = LanguageModel, step: Any = fused_step
+    sizes: Any, B: int, gemv: bool = True, dtype: torch.dtype = FP32, inner: Any = None, step: Any = fused_step
 ) -> None:
-    V, D, layers, K = sizes
+    (V, D, layers, K), multiply = sizes, by_gemv if gemv else by_matmuls
+    kind = functools.partial(LanguageModel, inner_widths=inner)
     model, tokens = random_model(V, D, layers, K, dtype, kind).requires_grad_(False), lab.labels(V, B, 5)
     model.kernels = False  # for the reference; a step that is given to the decoder ignores it
     start, limit = model(tokens[:, :3])[1], 8 * lab.TOLERANCES[dtype]
@@ -619,7 +617,7 @@ def forgetful(model, tokens, state, multiply):
 
 
 with lab.rejected():
-    decoder_matches_reference.function((50, 16, 1, 16), 1, by_matmuls, step=forgetful)
+    decoder_matches_reference.function((50, 16, 1, 16), 1, gemv=False, step=forgetful)
 
 # %% [markdown]
 # ## Performance
