@@ -77,13 +77,14 @@ def run_delta_steps(inputs: DeltaInputs, states: StepStates, cu_seqlens: Tensor 
     o = v.new_empty(B, T, H, V)
     if not is_traced(v):
         inputs, BK = for_kernels(inputs), next_power_of_2(K)
-        BV, strides = min(next_power_of_2(V), 4096 // BK), tuple(map(token_stride, inputs[:3]))
+        warps = 2 if states.pool is None else 4  # a program first waits for its row's index, so let it do more
+        BV, strides = min(next_power_of_2(V), 2048 * warps // BK), tuple(map(token_stride, inputs[:3]))
         outputs = Outputs(*unless_empty(o, states.final))
         pointers = inputs, strides, states.initial, outputs, states.pool, contiguous(cu_seqlens)
         sizes = group_size(k, v), H, K, V, BK, BV
         choices = NORM_EPS if options.normalise else None, options.beta_top, options.v_first, accumulator(v.dtype)
         grid = (N * H * cdiv(V, BV),)
-        delta_rule_recurrent_kernel[grid](*pointers, options.scale, states.given, T, *sizes, *choices, num_warps=2)
+        delta_rule_recurrent_kernel[grid](*pointers, options.scale, states.given, T, *sizes, *choices, num_warps=warps)
         clear_tail(cu_seqlens, o)
     return o
 
