@@ -622,7 +622,8 @@ def a_large_token_spares_the_others(K: int) -> None:
         each[:, 0] *= 30
     ours = lab.evaluate(with_options, inputs, upstream)["gradient of w"]
     exact = lab.evaluate_exactly(chunk_rwkv7_ref, inputs, upstream)["gradient of w"]
-    lab.assert_close(ours.double().flatten(), exact.flatten(), tolerance=2 * lab.TOLERANCES[FP16], name="dw")
+    tolerance = 2 * lab.TOLERANCES[FP16] + 30**3 * 2**-23  # that token's terms cancel only to float32's last place
+    lab.assert_close(ours.double().flatten(), exact.flatten(), tolerance=tolerance, name="dw")
 
 
 @lab.check(lab.case(strength=1), lab.case(strength=20))

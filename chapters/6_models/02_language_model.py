@@ -472,7 +472,7 @@ print(f"{sum(passes.values())} passes in each block: {layers * sum(passes.values
 # We time the loss and all the gradients, in `bfloat16`. The peer is fla's `RWKV7ForCausalLM` with its default settings,
 # apart from taking our sizes. It is given our weights, under its own names, so its error can be measured too. "Before
 # fusing" has the step-by-step versions of the gates, the value residual and the gated group norm. The floor counts only
-# the matmuls.
+# the matmuls. `in_a_graph` shows how to take the host out of a step whose shapes never change.
 
 # %% tags=["checks"] module="rwkv7.language_model"
 BY_STEPS = dataclasses.replace(KERNELS, prepare=gates_by_steps, blend=blend_by_steps, finish=group_norm_by_steps)

@@ -557,13 +557,13 @@ class Decoder(nn.Module):
 # %% [markdown]
 # ## Checks
 #
-# Decoding has no gradients. The GEMV is checked alone, on maps whose sizes fit no tile, one of them transposed.
+# Decoding has no gradients. The GEMV is checked alone, on maps of several sizes, of which some are transposed.
 
 
 # %% tags=["checks"] module="rwkv7.gemv"
 @lab.check(lab.case(B=2, D=1100, with_squared_relu=False), lab.case(B=1, D=5, with_squared_relu=True))
 def gemv_matches_matmuls(B: int, D: int, with_squared_relu: bool) -> None:
-    weights = lab.randn(7, D), lab.randn(D, 1).T, lab.randn(D, 9).T
+    weights = lab.randn(8, D), lab.randn(7, D), lab.randn(D, 1).T, lab.randn(D, 9).T
     maps = [Map(lab.randn(B, D), each) for each in weights]
     expected = torch.cat([each.x.double() @ each.weight.double().T for each in maps], dim=1)
     expected = expected.relu().square() if with_squared_relu else expected
@@ -582,18 +582,26 @@ def tensors_of(state: State) -> list[Tensor]:
 
 @lab.check(
     lab.case(sizes=(50, 10, 2, 5), B=1, inner=(3, 5, 2, 70, 11)),
-    lab.case(sizes=(50, 32, 2, 16), B=2, gemv=False),
+    lab.case(sizes=(50, 32, 2, 16), B=2, gemv=False, zero_key=True),
     lab.full_size(sizes=(65536, 768, 2, 64), B=1, dtype=BF16),
     lab.full_size(sizes=(256, 2560, 2, 64), B=2, dtype=BF16),
     lab.full_size(sizes=(256, 768, 2, 64), B=64, gemv=False, dtype=BF16),
     lab.full_size(sizes=(256, 256, 2, 128), B=1, dtype=torch.float16),
 )
 def decoder_matches_reference(
-    sizes: Any, B: int, gemv: bool = True, dtype: torch.dtype = FP32, inner: Any = None, step: Any = fused_step
+    sizes: Any,
+    B: int,
+    gemv: bool = True,
+    dtype: torch.dtype = FP32,
+    inner: Any = None,
+    zero_key: bool = False,
+    step: Any = fused_step,
 ) -> None:
     (V, D, layers, K), multiply = sizes, by_gemv if gemv else by_matmuls
     kind = functools.partial(LanguageModel, inner_widths=inner)
     model, tokens = random_model(V, D, layers, K, dtype, kind).requires_grad_(False), lab.labels(V, B, 5)
+    if zero_key:
+        model.blocks[1].att.k_k[..., :K] = 0  # a key with no length, which only the epsilon saves
     model.kernels = False  # for the reference; a step that is given to the decoder ignores it
     start, limit = model(tokens[:, :3])[1], 8 * lab.TOLERANCES[dtype]
     expected, expected_state = copy.deepcopy(model).double()(tokens[:, 3:], start)
@@ -678,13 +686,22 @@ def large_generation_speed(B: int = 1) -> lab.Workload:
 lab.show(generation_speed)
 
 # %% [markdown]
-# PROSE
+# This is an H200, whose HBM is 1.4 times as fast as the H100's, so its floor is lower than we counted above. With no
+# graph, the time is all the host's. The graph makes one sequence over 30 times as fast. Only then does fusing matter,
+# by a factor of three, and the GEMV is half of what it saves. What is left is some 90 launches, still at about 3 µs
+# each.
+#
+# More sequences come cheaply: 64 take three times as long as one. At 512 our decoder calls the model, though the fused
+# step with matmuls would still be faster here. The limit on heads is set by the large model, whose second matrices are
+# twice as tall.
 
 # %%
 lab.show(large_generation_speed)
 
 # %% [markdown]
-# PROSE
+# The large model has over 200 launches, which are now the smaller part of its time. Its two matrices of channel mixing
+# are read at about four fifths of the rate of a copy. With 16 sequences it goes through cuBLAS, and fusing saves under
+# a tenth.
 #
 # These times leave out [the drawing of the token](04_generating.py#Choosing-a-token), which is outside the graph. And a
 # graph's memory is set aside when it is recorded, so the tables' MB do not include it.

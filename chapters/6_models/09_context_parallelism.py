@@ -516,6 +516,15 @@ def own_work_table(found):
 lab.show_findings(own_work_of_a_rank, own_work_table)
 
 # %% [markdown]
+# With the host ahead, every rank of 8 is within our aim. The delta rule on one long sequence pays the most, for its two
+# extra chains. Packed sequences pay less, since only the one that leaves the slice needs a map. Linear attention and
+# RWKV-7 even gain: a rank needs its map anyway, so it cuts its slice into segments, which a call alone does not yet do
+# with this many heads.
+#
+# On an idle GPU, the short calls miss the aim. The notes and the many small launches cost this host about 2 ms more in
+# a step, which is longer than the whole convolution takes. The forward alone pays more than the step does, since the
+# chain is most of it. And 64 ranks have more maps to join.
+#
 # ### A model of 8 and 64 GPUs
 #
 # **What follows is a model of the time, not a measurement. We have never run these kernels on more than one GPU.** In
@@ -543,6 +552,9 @@ def efficiency_table(found):
 lab.show_findings(own_work_of_a_rank, efficiency_table)
 
 # %% [markdown]
+# Within one machine the wire hardly counts, and the loss is the rank's own work. Between machines it depends on how the
+# maps are routed, and can become the larger part.
+#
 # The model leaves out the latency of each collective, links that fall short of their published speed, and ranks that
 # wait for a slower one. All of those make it too hopeful. But it is for the rule alone. The projections and the MLP
 # send nothing, so a whole layer would lose a smaller share.

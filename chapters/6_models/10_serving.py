@@ -13,7 +13,7 @@
 # [Back through the short convolution](../5_layers_and_losses/15_causal_conv_backward.py);
 # [Generating](04_generating.py).
 #
-# A server writes many replies at once, since [more sequences come nearly free](03_rwkv7_decoding.py#Performance). But
+# A server writes many replies at once, since [more sequences come cheaply](03_rwkv7_decoding.py#Performance). But
 # requests arrive at any time, and their replies differ in length. In this chapter we keep their states so that they can
 # come and go, and build a small server on that.
 
@@ -460,6 +460,10 @@ def pooled_decoding_speed(B: int = 256) -> lab.Workload:
 lab.show(pooled_decoding_speed)
 
 # %% [markdown]
+# From 64 requests on, the step in place is four times as fast as one through copies, since PyTorch's gather and scatter
+# are slower than plain copies. It is within a tenth of the floor from 256 on. This is an H200, whose faster HBM is
+# harder to keep busy than the H100's that we counted on. Further left, all three curves show only the host.
+#
 # ### The host's time
 #
 # With few requests the GPU is done long before the host has made its next call. A graph removes that time, but a server
@@ -505,6 +509,9 @@ def host_table(found):
 lab.show_findings(one_token_host_times, host_table)
 
 # %% [markdown]
+# Our calls take no longer than fla's, though KDA's and RWKV-7's only draw level. Compare only those two columns, which
+# were timed in turns. The pool's was timed just after them, and this host's speed drifts by half within seconds.
+#
 # ## Takeaways
 #
 # - A state has a fixed size, so a server needs only a pool of rows and a list of the free ones.

@@ -43,6 +43,7 @@ def sanitized(tool, calls):
     # With PyTorch's cache of memory, an access just past a tensor would land in the same allocation.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "regex=^[a-z0-9_]+_kernel$"]
+    options += ["--report-api-errors", "no"]  # Triton 3.9 tries a call that older drivers refuse, and then does without
     command = [SANITIZER, *options, sys.executable, __file__, calls]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 

@@ -23,18 +23,26 @@ def tensors_of(state: State) -> list[Tensor]:
 
 @lab.check(
     lab.case(sizes=(50, 10, 2, 5), B=1, inner=(3, 5, 2, 70, 11)),
-    lab.case(sizes=(50, 32, 2, 16), B=2, gemv=False),
+    lab.case(sizes=(50, 32, 2, 16), B=2, gemv=False, zero_key=True),
     lab.full_size(sizes=(65536, 768, 2, 64), B=1, dtype=BF16),
     lab.full_size(sizes=(256, 2560, 2, 64), B=2, dtype=BF16),
     lab.full_size(sizes=(256, 768, 2, 64), B=64, gemv=False, dtype=BF16),
     lab.full_size(sizes=(256, 256, 2, 128), B=1, dtype=torch.float16),
 )
 def decoder_matches_reference(
-    sizes: Any, B: int, gemv: bool = True, dtype: torch.dtype = FP32, inner: Any = None, step: Any = fused_step
+    sizes: Any,
+    B: int,
+    gemv: bool = True,
+    dtype: torch.dtype = FP32,
+    inner: Any = None,
+    zero_key: bool = False,
+    step: Any = fused_step,
 ) -> None:
     (V, D, layers, K), multiply = sizes, by_gemv if gemv else by_matmuls
     kind = functools.partial(LanguageModel, inner_widths=inner)
     model, tokens = random_model(V, D, layers, K, dtype, kind).requires_grad_(False), lab.labels(V, B, 5)
+    if zero_key:
+        model.blocks[1].att.k_k[..., :K] = 0  # a key with no length, which only the epsilon saves
     model.kernels = False  # for the reference; a step that is given to the decoder ignores it
     start, limit = model(tokens[:, :3])[1], 8 * lab.TOLERANCES[dtype]
     expected, expected_state = copy.deepcopy(model).double()(tokens[:, 3:], start)
