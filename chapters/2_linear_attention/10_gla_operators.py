@@ -537,6 +537,7 @@ def gla_runs_in_segments(**options: Any) -> None:
     lab.case(shape=(1, 5, 2, 8, 5), group=2),
     lab.case(shape=(1, 5, 1, 8, 8), state_v_first=True),
     lab.case(shape=(1, 5, 1, 4, 258)),
+    lab.case(shape=(2, 5, 1, 4, 3), initial_state=None),
     *(lab.full_size(shape=(16, 5, 8, K, K), dtype=BF16, state_v_first=K == 128) for K in (64, 128, 256)),
 )
 def gla_decodes(**options: Any) -> None:

@@ -222,8 +222,7 @@ def each_request_gets_its_own_tokens() -> None:
     model = TinyModel(vocabulary=50, D=16, depth=2).to(lab.DEVICE).requires_grad_(False)
     asked = [(torch.randint(50, (T,)).tolist(), T + new) for T, new in [(5, 7), (1, 5), (9, 4), (2, 1), (3, 5)]]
     requests = [Request(list(prompt), length) for prompt, length in asked]
-    history = serve(Server(model, rows=3, batch=2), requests)
-    print("The rows served at each step:", *history)
+    serve(Server(model, rows=3, batch=2), requests)
     assert [each.text for each in requests] == [reply_alone(model, *each) for each in asked]
 
 

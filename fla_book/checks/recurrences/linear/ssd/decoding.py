@@ -31,13 +31,14 @@ def first_mamba_inputs(sequences: int, P: int, N: int, dtype: torch.dtype) -> di
 
 @lab.check(
     lab.case(sizes=(2, 4, 40, 2, 100), dtype=FP32),
+    lab.case(sizes=(1, 2, 3, 1, 5), dtype=FP32, dt_softplus=False),
     lab.case(sizes=(2, 20, 6), dtype=BF16),
     lab.full_size(sizes=(16, 128, 64, 8, 128), dtype=BF16),
     lab.full_size(sizes=(16, 1536, 16), dtype=BF16),
 )
-def state_update_matches_reference(sizes: tuple[int, ...], dtype: torch.dtype) -> None:
+def state_update_matches_reference(sizes: tuple[int, ...], dtype: torch.dtype, **changes: Any) -> None:
     make: Any = token_inputs if len(sizes) == 5 else first_mamba_inputs
-    inputs = make(*sizes, dtype)
+    inputs = make(*sizes, dtype) | changes
     ours, plain = (lab.on_a_copy(each, "state") for each in (selective_state_update, selective_state_update_ref))
     lab.assert_matches_reference(ours, plain, join_scalars=True, **inputs)
     for actual, expected in zip(ours(**inputs), plain(**inputs), strict=True):
