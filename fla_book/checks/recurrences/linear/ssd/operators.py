@@ -28,7 +28,7 @@ EVERYTHING = "DP z initial_states seq_idx"
     lab.case(shape=(1, 40, 2, 18, 2, 40), lengths=[0, 33, 3], has="D initial_states seq_idx"),
     lab.case(shape=(1, 70, 6, 80, 1, 128), dtype=BF16),
     lab.case(shape=(1, 20, 18, 16, 1, 16), dtype=FP16, has="z", dt_softplus=False, return_final_states=False),
-    lab.case(shape=(1, 40, 1, 16, 1, 16), dtype=FP16, has="initial_states"),
+    lab.case(shape=(1, 40, 6, 16, 1, 16), dtype=FP16, has="initial_states"),
     lab.full_size(shape=(1, 2100, 32, 64, 2, 128), dtype=BF16, has="D", return_final_states=False),
     lab.full_size(shape=(1, 400, 32, 64, 2, 128), dtype=BF16, has=EVERYTHING, lengths=[130, 0, 270]),
     lab.full_size(shape=(1, 8200, 8, 64, 1, 128), dtype=BF16),
