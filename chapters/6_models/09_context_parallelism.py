@@ -498,7 +498,7 @@ def own_work_of_a_rank() -> dict[str, Any]:
     return {"operators": [each.__name__ for each in (chunk_gated_delta_rule, *named)], "ms": timed}
 
 
-# %%
+# %% tags=["figure"]
 def own_work_table(found):
     columns = {
         "× as one of 8": ("f+b", "of 8"),
@@ -521,9 +521,9 @@ lab.show_findings(own_work_of_a_rank, own_work_table)
 # RWKV-7 even gain: a rank needs its map anyway, so it cuts its slice into segments, which a call alone does not yet do
 # with this many heads.
 #
-# On an idle GPU, the short calls miss the aim. The notes and the many small launches cost this host about 2 ms more in
-# a step, which is longer than the whole convolution takes. The forward alone pays more than the step does, since the
-# chain is most of it. And 64 ranks have more maps to join.
+# On an idle GPU the first row just misses the aim, and the short calls miss it by far. The notes and the many small
+# launches cost this host about 2 ms more in a step, which is longer than the whole convolution takes. The forward alone
+# pays more than the step does, since the chain is most of it. And 64 ranks have more maps to join.
 #
 # ### A model of 8 and 64 GPUs
 #

@@ -504,7 +504,7 @@ def one_token_host_times() -> dict[str, Any]:
     return {"operators": operators, "microseconds": {name: one_token_times(name) for name in POOLED}}
 
 
-# %%
+# %% tags=["figure"]
 def host_table(found):
     columns, rows = ("fla_book", "in a pool", "fla"), []
     for name, times in found["microseconds"].items():
@@ -515,8 +515,8 @@ def host_table(found):
 lab.show_findings(one_token_host_times, host_table)
 
 # %% [markdown]
-# Our calls take no longer than fla's, though KDA's and RWKV-7's only draw level. Compare only those two columns, which
-# were timed in turns. The pool's was timed just after them, and this host's speed drifts by half within seconds.
+# Our calls take no longer than fla's, though KDA's and RWKV-7's only draw level. Compare only the outer two columns,
+# which were timed in turns. The pool's was timed just after them, and this host's speed drifts by half within seconds.
 #
 # ## Takeaways
 #
