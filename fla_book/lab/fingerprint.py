@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from fla_book.lab.benchmarks import Benchmark
 from fla_book.runtime.kernel import Kernel
 from fla_book.runtime.registration import Registered
 from fla_book.runtime.stand_ins import tl
@@ -39,6 +40,8 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
 def _collect(name: str, value: Any, found: set[str], seen: set[Any]) -> None:
     if isinstance(value, Kernel):
         _collect(name, value.fn, found, seen)
+    elif isinstance(value, Benchmark):
+        _collect(name, value.workload, found, seen)
     elif isinstance(value, Registered):
         _collect(name, value.forward, found, seen)
         _collect(name, getattr(value, "gradients", None), found, seen)

@@ -17,6 +17,7 @@ from fla_book.lab.catalogue import everything
 from fla_book.lab.experiments import Experiment
 from fla_book.lab.fingerprint import fingerprint
 from fla_book.lab.reports import caption, report, verdict
+from fla_book.lab.versions import headlines
 from fla_book.ops.common import varlen
 from fla_book.ops.recurrences.segments import Plan
 from fla_book.ops.rwkv7 import block, group_norm
@@ -226,6 +227,16 @@ def test_a_models_hash_follows_its_methods_and_its_parts(monkeypatch):
     hashes.add(fingerprint(model_speed.workload))
     monkeypatch.setattr(group_norm, "gated_group_norm_kernel", group_norm.gated_group_norm_backward_kernel)
     assert len(hashes | {fingerprint(model_speed.workload)}) == 3
+
+
+def test_a_hash_follows_the_benchmarks_that_an_experiment_times_again(monkeypatch):
+    def on_the_oldest():
+        return headlines(local_cumsum_speed)
+
+    on_the_oldest.__module__ = "__main__"  # as in a chapter
+    before = fingerprint(on_the_oldest)
+    monkeypatch.setattr(varlen, "sequence_bounds", local_cumsum.scan_rows)
+    assert fingerprint(on_the_oldest) != before
 
 
 def test_a_hash_follows_the_methods_of_a_named_tuple(monkeypatch):
