@@ -13,6 +13,7 @@ import torch
 import triton.language as tl
 from sampling import every_kernel, launches_of, launches_of_decoding, step_of_decoding, upstream_for
 
+from fla_book.checks.scaling.serving import POOLED
 from fla_book.lab.catalogue import everything
 from fla_book.lab.examples import Example, Sample
 from fla_book.lab.gradients import evaluate
@@ -82,6 +83,14 @@ def on_the_host(matmul):
     return lambda *factors, out, out_dtype=None: out.copy_(matmul(*(each.to("cpu", out.dtype) for each in factors)))
 
 
+def step_in_a_pool(name):
+    """With the pool's last row, padding, and an index just beyond the pool."""
+    function, _, make = POOLED[name]
+    inputs = make(shape=(3, 1, 21) if name == "convolution" else (3, 1, 3, 21, 21))
+    pool = inputs.pop("initial_state")
+    function(**inputs, state_pool=pool, state_indices=torch.tensor([2, -1, 3], device=pool.device))
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "planted":
         one_too_far_kernel[(1,)](torch.empty(5, device="cuda"))
@@ -95,4 +104,6 @@ if __name__ == "__main__":
                 evaluate(example.operator, arguments, upstream_for(example, arguments))
         for sizes in SMALL[int(sys.argv[1]) :: SHARES]:
             step_of_decoding(**sizes)
+        for name in list(POOLED)[int(sys.argv[1]) :: SHARES]:
+            step_in_a_pool(name)
     torch.cuda.synchronize()
