@@ -77,17 +77,23 @@ def _is_captured(like: Tensor) -> bool:
     return like.is_cuda and has_data(like) and torch.cuda.is_current_stream_capturing()
 
 
-def _swap_notes(text: str, device: torch.device, group: str) -> list[list[str]]:
-    """Every rank's lines."""
+def _swap_notes(text: str, device: torch.device, group: str) -> list[bytes]:
+    """Every rank's note."""
     note = bytearray(text.encode()[:NOTE_BYTES].ljust(NOTE_BYTES))
     with without_waiting(device):
         notes = gather_ranks(torch.frombuffer(note, dtype=torch.uint8).to(device), group).cpu()
-    return [each.tobytes().decode(errors="replace").rstrip().split("\n") for each in notes.numpy()]
+    return [each.tobytes() for each in notes.numpy()]
 
 
-def _require_equal(notes: list[list[str]]) -> None:
+def _lines(note: bytes) -> list[str]:
+    return note.decode(errors="replace").rstrip().split("\n")
+
+
+def _require_equal(notes: list[bytes]) -> None:
     for rank, note in enumerate(notes):
-        for first, other in itertools.zip_longest(notes[0], note, fillvalue="nothing more"):
+        if note == notes[0]:
+            continue
+        for first, other in itertools.zip_longest(_lines(notes[0]), _lines(note), fillvalue="nothing more"):
             if first != other:
                 raise ValueError(
                     f"process_group has ranks whose calls differ: rank 0 passes {first}, and rank {rank} passes "
