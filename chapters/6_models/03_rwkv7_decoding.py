@@ -485,21 +485,23 @@ def is_as_made(model: Any) -> bool:
 
 # %% [markdown]
 # It must also pay. A head's tiles have to fit in a program's registers, as they do for both of our models. And every
-# sequence reads the second matrices again, so beyond about a thousand heads in all, the model's own matmuls can be
-# faster. We found that limit, and the GEMV's, by timing both models. The interpreter is too slow for the GEMV.
+# sequence reads the second matrices again. If those are as large as the 2.9B model's, then beyond about a thousand
+# heads in all, the model's own matmuls are faster. We found these limits, and the GEMV's, by timing both models. The
+# interpreter is too slow for the GEMV.
 
 
 # %% tags=["ops"] module="rwkv7.decoder"
 Step = Callable[[Any, Tensor, State], Tensor]
-MOST_HELD, MOST_HEADS, MOST_FEATURES_FOR_GEMV = 2**16, 1024, 8192
+MOST_HELD, MOST_HELD_BY_MANY, MANY_HEADS = 2**16, 2**15, 1024
+MOST_FEATURES_FOR_GEMV = 8192
 
 
 def choose_step(model: Any, tokens: Tensor) -> Step:
     if torch.compiler.is_compiling() or is_transformed():  # our three kernels are not registered with PyTorch
         return step_by_calling
     features, K = len(tokens) * model.width, model.head_size
-    pays = held_by_a_head(K, model.inner_widths[:4]) <= MOST_HELD and features // K <= MOST_HEADS
-    if not (pays and is_as_made(model)):
+    most_held = MOST_HELD_BY_MANY if features // K > MANY_HEADS else MOST_HELD
+    if held_by_a_head(K, model.inner_widths[:4]) > most_held or not is_as_made(model):
         return step_by_calling
     suits_gemv = tokens.is_cuda and features <= MOST_FEATURES_FOR_GEMV
     return functools.partial(fused_step, multiply=by_gemv if suits_gemv else by_matmuls)
@@ -691,9 +693,7 @@ lab.show(generation_speed)
 # by a factor of three, and the GEMV is half of what it saves. What is left is some 90 launches, still at about 3 µs
 # each.
 #
-# More sequences come cheaply: 64 take three times as long as one. At 512 our decoder calls the model, though the fused
-# step with matmuls would still be faster here. The limit on heads is set by the large model, whose second matrices are
-# twice as tall.
+# More sequences come cheaply: 64 take three times as long as one.
 
 # %%
 lab.show(large_generation_speed)

@@ -53,15 +53,16 @@ def is_as_made(model: Any) -> bool:
 
 
 Step = Callable[[Any, Tensor, State], Tensor]
-MOST_HELD, MOST_HEADS, MOST_FEATURES_FOR_GEMV = 2**16, 1024, 8192
+MOST_HELD, MOST_HELD_BY_MANY, MANY_HEADS = 2**16, 2**15, 1024
+MOST_FEATURES_FOR_GEMV = 8192
 
 
 def choose_step(model: Any, tokens: Tensor) -> Step:
     if torch.compiler.is_compiling() or is_transformed():  # our three kernels are not registered with PyTorch
         return step_by_calling
     features, K = len(tokens) * model.width, model.head_size
-    pays = held_by_a_head(K, model.inner_widths[:4]) <= MOST_HELD and features // K <= MOST_HEADS
-    if not (pays and is_as_made(model)):
+    most_held = MOST_HELD_BY_MANY if features // K > MANY_HEADS else MOST_HELD
+    if held_by_a_head(K, model.inner_widths[:4]) > most_held or not is_as_made(model):
         return step_by_calling
     suits_gemv = tokens.is_cuda and features <= MOST_FEATURES_FOR_GEMV
     return functools.partial(fused_step, multiply=by_gemv if suits_gemv else by_matmuls)
