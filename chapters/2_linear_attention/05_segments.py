@@ -143,6 +143,7 @@ class Chain(NamedTuple):
     constants: dict[str, Any]
     reverse: bool = False
     map_tiles: Tiles | None = None  # if other tiles suit the first phase better
+    fewest_segments: int = 5  # for each sequence, for cutting to pay
 
 
 # %% [markdown]
@@ -151,7 +152,8 @@ class Chain(NamedTuple):
 
 # %% tags=["ops"] module="recurrences.linear.forward"
 def linear_chain(inputs: LinearInputs, scale: float, reverse: bool = False) -> Chain:
-    return Chain(linear_attn_chunk_kernel, inputs, scale, linear_tiles(inputs), {"REVERSE": reverse}, reverse)
+    constants = {"REVERSE": reverse}
+    return Chain(linear_attn_chunk_kernel, inputs, scale, linear_tiles(inputs), constants, reverse, fewest_segments=4)
 
 
 # %% [markdown]
@@ -384,21 +386,23 @@ def run_chunks(
 # ### Choosing
 #
 # The host chooses from the shapes alone. It aims at about 256 programs, and leaves the sequences whole unless each can
-# have five segments, which leaves a margin over the three at which they begin to pay. The sequences must also be long,
-# with an average of 4,096 tokens and 128 chunks, or the extra launches would take longer than they save. And keys above
-# 128 are left out, because $\Phi$ grows with their square. A segment has at least 256 tokens, and is a
-# whole number of chunks, so that cutting moves no chunk.
+# have the chain's `fewest_segments`. The usual five leave a margin over the three at which they begin to pay. Linear
+# attention asks for only four, since its first phase skips $W$ and costs less.
+#
+# The sequences must also be long, with an average of 4,096 tokens and 128 chunks, or the extra launches would take
+# longer than they save. And keys above 128 are left out, because $\Phi$ grows with their square. A segment has at least
+# 256 tokens, and is a whole number of chunks, so that cutting moves no chunk.
 
 # %% tags=["ops"] module="recurrences.segments"
 PROGRAMS = 256  # about what an H100 runs at once
 SHORTEST = 256  # or joining would take longer than the segments do
 
 
-def segment_length(plan: Plan, K: int, tiles: Tiles) -> int:
+def segment_length(plan: Plan, K: int, tiles: Tiles, fewest: int) -> int:
     """Zero if the sequences are better left whole."""
     B, T, H, V = plan.v.shape
     programs = plan.N * H * cdiv(V, tiles.BV)
-    has_room = 0 < programs <= PROGRAMS // (5 if plan.group is None else 4)  # a slice needs its map anyway
+    has_room = 0 < programs <= PROGRAMS // (fewest if plan.group is None else 4)  # a slice needs its map anyway
     is_long = B * T >= plan.N * max(4096, 128 * tiles.C)
     if not (has_room and is_long and K <= 128):
         return 0
@@ -410,7 +414,8 @@ def segment_length(plan: Plan, K: int, tiles: Tiles) -> int:
 def plan_chunks(chain: Chain, cu_seqlens: Tensor | None, segment: int | None, group: str | None = None) -> Plan:
     """`segment` is the segments' length, or 0 for whole sequences. None chooses."""
     whole = Plan(chain.inputs.v, contiguous(cu_seqlens), group=group)
-    L = segment_length(whole, chain.inputs.k.shape[3], chain.tiles) if segment is None else segment
+    K = chain.inputs.k.shape[3]
+    L = segment_length(whole, K, chain.tiles, chain.fewest_segments) if segment is None else segment
     if L % chain.tiles.C:
         raise ValueError(f"segment is {L}; expected a multiple of the chunk length, {chain.tiles.C}")
     return cut(whole, L) if L and whole.N else whole
@@ -503,8 +508,8 @@ lab.show(linear_segments_speed)
 # %% [markdown]
 # Whole sequences take the same time for 4 programs as for 128, so their curve is a ramp. Segments fill the GPU even at
 # a small batch, but with extra work, so their curve levels off below the ramp's top. One sequence runs four to six
-# times as fast, and at that speed it waits for the host. The driver stops cutting between $B = 12$ and 16. For
-# linear attention that is a little early, since its first phase skips $W$ and costs less than we allowed for.
+# times as fast, and at that speed it waits for the host. The driver cuts up to $B = 16$, and the two curves
+# cross before 32.
 #
 # ## Across devices
 #

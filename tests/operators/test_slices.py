@@ -69,7 +69,7 @@ def test_a_size_of_zero(name, shape):
 @pytest.mark.parametrize("name", RULES)
 def test_slices_that_are_cut_into_segments(name):
     with (
-        mock.patch.object(driver, "segment_length", lambda plan, K, tiles: tiles.C),
+        mock.patch.object(driver, "segment_length", lambda plan, K, tiles, fewest: tiles.C),
         mock.patch.object(dplr_backward, "most_cuts", lambda v, segment: v.shape[1]),
         recorded_launches() as launches,
     ):

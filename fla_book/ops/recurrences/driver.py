@@ -33,6 +33,7 @@ class Chain(NamedTuple):
     constants: dict[str, Any]
     reverse: bool = False
     map_tiles: Tiles | None = None  # if other tiles suit the first phase better
+    fewest_segments: int = 5  # for each sequence, for cutting to pay
 
 
 def launch_chain(chain: Chain, plan: Plan, initial: Tensor | None, into: Outputs) -> None:
@@ -82,7 +83,8 @@ def run_chunks(
 def plan_chunks(chain: Chain, cu_seqlens: Tensor | None, segment: int | None, group: str | None = None) -> Plan:
     """`segment` is the segments' length, or 0 for whole sequences. None chooses."""
     whole = Plan(chain.inputs.v, contiguous(cu_seqlens), group=group)
-    L = segment_length(whole, chain.inputs.k.shape[3], chain.tiles) if segment is None else segment
+    K = chain.inputs.k.shape[3]
+    L = segment_length(whole, K, chain.tiles, chain.fewest_segments) if segment is None else segment
     if L % chain.tiles.C:
         raise ValueError(f"segment is {L}; expected a multiple of the chunk length, {chain.tiles.C}")
     return cut(whole, L) if L and whole.N else whole

@@ -147,11 +147,11 @@ PROGRAMS = 256  # about what an H100 runs at once
 SHORTEST = 256  # or joining would take longer than the segments do
 
 
-def segment_length(plan: Plan, K: int, tiles: Tiles) -> int:
+def segment_length(plan: Plan, K: int, tiles: Tiles, fewest: int) -> int:
     """Zero if the sequences are better left whole."""
     B, T, H, V = plan.v.shape
     programs = plan.N * H * cdiv(V, tiles.BV)
-    has_room = 0 < programs <= PROGRAMS // (5 if plan.group is None else 4)  # a slice needs its map anyway
+    has_room = 0 < programs <= PROGRAMS // (fewest if plan.group is None else 4)  # a slice needs its map anyway
     is_long = B * T >= plan.N * max(4096, 128 * tiles.C)
     if not (has_room and is_long and K <= 128):
         return 0

@@ -161,7 +161,8 @@ def plan_delta(
         k, v = chain.inputs.k, chain.inputs.v
         whole = Plan(v, cu_seqlens, group=group)
         programs = whole.N * v.shape[2] * cdiv(v.shape[3], chain.tiles.BV)
-        segment = 0 if programs > most_programs else 2 * segment_length(whole, k.shape[3], chain.tiles)
+        usual = segment_length(whole, k.shape[3], chain.tiles, chain.fewest_segments)
+        segment = 0 if programs > most_programs else 2 * usual
     return plan_chunks(chain, cu_seqlens, segment, group)
 
 

@@ -76,4 +76,5 @@ def linear_tiles(inputs: LinearInputs) -> Tiles:
 
 
 def linear_chain(inputs: LinearInputs, scale: float, reverse: bool = False) -> Chain:
-    return Chain(linear_attn_chunk_kernel, inputs, scale, linear_tiles(inputs), {"REVERSE": reverse}, reverse)
+    constants = {"REVERSE": reverse}
+    return Chain(linear_attn_chunk_kernel, inputs, scale, linear_tiles(inputs), constants, reverse, fewest_segments=4)
