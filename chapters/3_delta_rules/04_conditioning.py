@@ -507,6 +507,18 @@ def kept_errors_are_found(normalise: bool) -> None:
 
 
 @lab.check()
+def the_last_of_many_heads_is_found() -> None:
+    k, v = lab.randn(1, 32, 1, 64, dtype=BF16), lab.randn(1, 32, 17, 16, dtype=BF16)
+    beta = torch.ones(1, 32, 17, device=lab.DEVICE)
+    beta[..., -1] = 2
+    inputs = DeltaInputs(k, k, v, None, beta)
+    prepared = prepared_from(inputs, *allocate_wy(k, v))
+    prepare_chunks(inputs, prepared, None, Delta(1.0, normalise=True))
+    gains = prepared.factors.view(17, FACTORS.value, 32)[:, GAIN.value, 0]
+    assert gains.isinf().tolist() == [False] * 16 + [True]
+
+
+@lab.check()
 def a_repeated_key_erases_only_once() -> None:
     k, beta = torch.eye(32, 64, device=lab.DEVICE), torch.full((1, 32, 1), 2.0, device=lab.DEVICE)
     k[7::8], beta[:, 7::8] = 0, 1
@@ -519,7 +531,8 @@ def a_repeated_key_erases_only_once() -> None:
 
 
 # %%
-lab.run(steps_do_not_magnify, the_search_finds_the_next, kept_errors_are_found, a_repeated_key_erases_only_once)
+lab.run(steps_do_not_magnify, the_search_finds_the_next)
+lab.run(kept_errors_are_found, the_last_of_many_heads_is_found, a_repeated_key_erases_only_once)
 
 # %% [markdown]
 # Could dithering do it all, with no steps? No: suppose that we could make $X$ exactly, and round only what it

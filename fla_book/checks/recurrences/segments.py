@@ -36,12 +36,13 @@ def segmented_forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, **optio
     lab.case(shape=(1, 64, 2, 6, 4), segment=32),
     lab.case(shape=(2, 40, 2, 70, 18), segment=16),
     lab.case(shape=(1, 50, 1, 70, 4), segment=16, lengths=[0, 3, 47]),
+    lab.case(shape=(1, 20, 1, 70, 4), segment=16, initial_state=None),
     lab.case(shape=(1, 135, 1, 12, 4), segment=64, lengths=[0, 3, 130, 0, 2]),
     lab.full_size(shape=(1, 20000, 2, 64, 64), lengths=[15000, 0, 5000], segment=None),
 )
-def segments_match_reference(segment: int | None, **options: Any) -> None:
+def segments_match_reference(segment: int | None, shape: Any, lengths: Any = None, **changes: Any) -> None:
     function = functools.partial(segmented_forward, segment=segment)
-    assert_outputs_match(function, chunk_simple_gla_ref, attention_inputs(**options))
+    assert_outputs_match(function, chunk_simple_gla_ref, attention_inputs(shape, lengths=lengths) | changes)
 
 
 @lab.check()

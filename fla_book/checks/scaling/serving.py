@@ -86,6 +86,7 @@ RECURRENT = list(POOLED)[:5]
 @lab.check(
     *(lab.case(name=name, shape=(1, 7, 2, 6, 5), lengths=[3, 2, 0, 1]) for name in RECURRENT),
     *(lab.case(name=name, shape=(3, 1, 2, 6, 5), v_first=True) for name in RECURRENT[1:]),
+    lab.case(name="GLA", shape=(2, 1, 2, 6, 5)),  # the padding comes last
     lab.case(name="convolution", shape=(1, 42, 6), lengths=[18, 20, 0, 2]),
     lab.case(name="convolution", shape=(3, 1, 6), dtype=BF16),
     *(lab.full_size(name=name, shape=(64, 1, 32, 128, 128), dtype=BF16) for name in RECURRENT[1:]),
