@@ -52,10 +52,13 @@ def assert_wholes_match(function: Any, inputs: dict[str, Any], tolerance: float)
         lab.assert_close(results[name].double().flatten(), exact.flatten(), tolerance=tolerance, name=name)
 
 
-@lab.check(*((lab.case if kind in (3, 5) else lab.full_size)(kind=kind) for kind in range(len(DPLR_DECAYS))))
-def tuned_tiles_take_any_decay(kind: int) -> None:
-    inputs = with_decays(dplr_inputs((1, 64, 1, 64, 64), BF16), DPLR_DECAYS[kind], "w")
-    assert_wholes_match(with_options, inputs, 2 * lab.TOLERANCES[BF16])
+@lab.check(
+    *((lab.case if kind in (3, 5) else lab.full_size)(kind=kind) for kind in range(len(DPLR_DECAYS))),
+    lab.case(kind=3, dtype=FP16),
+)
+def tuned_tiles_take_any_decay(kind: int, dtype: torch.dtype = BF16) -> None:
+    inputs = with_decays(dplr_inputs((1, 64, 1, 64, 64), dtype), DPLR_DECAYS[kind], "w")
+    assert_wholes_match(with_options, inputs, 2 * lab.TOLERANCES[dtype])
 
 
 @lab.check(lab.case(K=16), lab.case(K=64))
