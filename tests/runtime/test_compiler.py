@@ -148,3 +148,13 @@ def test_this_triton_needs_the_workaround_for_sums(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler, "with_even_sums", lambda ptx: ptx)
     assert "FFMA" in arithmetic_of_a_dot()
+
+
+@pytest.mark.offline
+def test_narrow_float64_heads_compile_with_a_hint():
+    """The hinted kernel crashes the assembler of Triton 3.6 at this size."""
+    tokens = torch.empty(6, 1, 18, 2, 16, dtype=torch.float64, device="meta")
+    with recorded_launches() as launches:
+        chunk_rwkv7(*tokens, output_final_state=True, lower_bound=-0.61)
+    (chain,) = launches
+    assert compile_for(chain, "sm90").asm["cubin"]

@@ -4,6 +4,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fla_book.ops.recurrences.arguments import default_scale, require_recurrence
@@ -31,9 +32,8 @@ def checked_dplr(
         lower_bound = require_number("lower_bound", lower_bound, at_most=0)
     shared = list(keys.values())
     saving = any(map(wants_gradient, (*shared, v, initial)))
-    options = Dplr(
-        default_scale(scale, shared[0].shape[3]), *limit_and_hint(lower_bound), keep_final, saving, group=group
-    )
+    hint = None if v.dtype == torch.float64 else lower_bound  # hinted float64 can crash Triton 3.6's assembler
+    options = Dplr(default_scale(scale, shared[0].shape[3]), *limit_and_hint(hint), keep_final, saving, group=group)
 
     def recurrence(q: Tensor, k: Tensor, a: Tensor, b: Tensor, w: Tensor, v: Tensor, initial: Tensor | None) -> Any:
         q, k, a, b = (each.to(v.dtype) for each in (q, k, a, b))
