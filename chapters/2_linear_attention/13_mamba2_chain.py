@@ -208,6 +208,16 @@ def rate_at(step: tl.tensor, A: tl.tensor) -> tl.tensor:
 # entry gives $\tau$. Only the backward pass uses $z$ alone. We load the rows two at a time. One row has fewer numbers
 # than a program has threads, and Triton 3.6 would have every thread fetch its own copy of them.
 
+
+# %% tags=["ops"] module="recurrences.decay"
+@jit
+def sums_in_base_two(g: tl.tensor) -> Any:
+    """Down each column, in float64: the sum up to each token, and the sum after it."""
+    wide, per_ln_2 = g.to(tl.float64), tl.full([], 1.4426950408889634, tl.float64)
+    G, whole = tl.cumsum(wide, axis=0), tl.sum(wide, axis=0, keep_dims=True)
+    return per_ln_2 * G, per_ln_2 * (whole - G)  # scaled last, or threads could round the sum differently, and race
+
+
 # %% tags=["ops"] module="recurrences.linear.ssd.factors"
 G_HIGH, G_LOW, F, Z_STEP, STEP, Z, TABLE_ROWS = (tl.constexpr(row) for row in range(7))
 
@@ -232,9 +242,8 @@ def decays_between(table: tl.tensor, READERS: tl.constexpr, C: tl.constexpr) -> 
 def store_table(columns: tl.tensor, g: tl.tensor, step: tl.tensor, scale: tl.tensor, exists: tl.tensor) -> None:
     """Each tile has a row for each token, and a column for each head. `columns` points into the tables' first rows."""
     C: tl.constexpr = g.shape[0]
-    wide = clamp_decay(g).to(tl.float64) * 1.4426950408889634  # 1 / ln 2
-    G, whole = tl.cumsum(wide, axis=0), tl.sum(wide, axis=0, keep_dims=True)
-    high, z = G.to(g.dtype), tl.exp2((whole - G).to(g.dtype))
+    G, after = sums_in_base_two(clamp_decay(g))
+    high, z = G.to(g.dtype), tl.exp2(after.to(g.dtype))
     tl.store(columns + G_HIGH * C, high, mask=exists)
     tl.store(columns + G_LOW * C, (G - high).to(g.dtype), mask=exists)
     tl.store(columns + F * C, scale * tl.exp2(high), mask=exists)

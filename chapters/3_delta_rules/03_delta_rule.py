@@ -38,7 +38,7 @@ from fla_book.ops.common.numerics import matmul, operand_dtype
 from fla_book.ops.common.varlen import count_sequences, count_slots, each_sequence, with_zero_tail
 from fla_book.ops.common.varlen import sequence_bounds
 from fla_book.ops.recurrences.arguments import default_scale
-from fla_book.ops.recurrences.decay import clamp_decay, softplus
+from fla_book.ops.recurrences.decay import clamp_decay, softplus, sums_in_base_two
 from fla_book.ops.recurrences.states import starting_state, turned
 from fla_book.ops.recurrences.tiles import chunk_length, is_tuned, tile_side
 from fla_book.ops.recurrences.triangular.inverse import invert, invert_by_blocks
@@ -349,9 +349,8 @@ F_K, F_Q, Z_K, G_HIGH, G_LOW, BETA_K, RHO_K, RHO_Q, RATE, GAIN, FACTORS = (tl.co
 def store_factors(table: Table, gates: Gates, rho_q: tl.tensor, rho_k: tl.tensor) -> None:
     """Each argument has a row for each token, and a column for each head or one for all."""
     ACC: tl.constexpr = gates.g.dtype
-    g = gates.g.to(tl.float64) * 1.4426950408889634  # 1 / ln 2
-    G, whole = tl.cumsum(g, axis=0), tl.sum(g, axis=0, keep_dims=True)
-    high, z = G.to(ACC), tl.exp2((whole - G).to(ACC))
+    G, after = sums_in_base_two(gates.g)
+    high, z = G.to(ACC), tl.exp2(after.to(ACC))
     store_row(table, F_K, tl.exp2(high) * rho_k)
     store_row(table, F_Q, tl.exp2(high) * rho_q)
     store_row(table, Z_K, z * gates.beta * rho_k)

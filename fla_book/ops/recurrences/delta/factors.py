@@ -4,6 +4,7 @@
 
 from typing import Any, NamedTuple
 
+from fla_book.ops.recurrences.decay import sums_in_base_two
 from fla_book.ops.recurrences.delta.gates import Gates
 from fla_book.ops.recurrences.windows import Span
 from fla_book.runtime import jit
@@ -41,9 +42,8 @@ F_K, F_Q, Z_K, G_HIGH, G_LOW, BETA_K, RHO_K, RHO_Q, RATE, GAIN, FACTORS = (tl.co
 def store_factors(table: Table, gates: Gates, rho_q: tl.tensor, rho_k: tl.tensor) -> None:
     """Each argument has a row for each token, and a column for each head or one for all."""
     ACC: tl.constexpr = gates.g.dtype
-    g = gates.g.to(tl.float64) * 1.4426950408889634  # 1 / ln 2
-    G, whole = tl.cumsum(g, axis=0), tl.sum(g, axis=0, keep_dims=True)
-    high, z = G.to(ACC), tl.exp2((whole - G).to(ACC))
+    G, after = sums_in_base_two(gates.g)
+    high, z = G.to(ACC), tl.exp2(after.to(ACC))
     store_row(table, F_K, tl.exp2(high) * rho_k)
     store_row(table, F_Q, tl.exp2(high) * rho_q)
     store_row(table, Z_K, z * gates.beta * rho_k)

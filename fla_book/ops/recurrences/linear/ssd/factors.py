@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fla_book.ops.common.memory import load
 from fla_book.ops.common.numerics import matmul
-from fla_book.ops.recurrences.decay import clamp_decay, softplus
+from fla_book.ops.recurrences.decay import clamp_decay, softplus, sums_in_base_two
 from fla_book.ops.recurrences.states import boundary
 from fla_book.ops.recurrences.windows import open_window, own_span, read_tile, with_windows, write_tile
 from fla_book.runtime import contiguous, jit
@@ -93,9 +93,8 @@ def decays_between(table: tl.tensor, READERS: tl.constexpr, C: tl.constexpr) -> 
 def store_table(columns: tl.tensor, g: tl.tensor, step: tl.tensor, scale: tl.tensor, exists: tl.tensor) -> None:
     """Each tile has a row for each token, and a column for each head. `columns` points into the tables' first rows."""
     C: tl.constexpr = g.shape[0]
-    wide = clamp_decay(g).to(tl.float64) * 1.4426950408889634  # 1 / ln 2
-    G, whole = tl.cumsum(wide, axis=0), tl.sum(wide, axis=0, keep_dims=True)
-    high, z = G.to(g.dtype), tl.exp2((whole - G).to(g.dtype))
+    G, after = sums_in_base_two(clamp_decay(g))
+    high, z = G.to(g.dtype), tl.exp2(after.to(g.dtype))
     tl.store(columns + G_HIGH * C, high, mask=exists)
     tl.store(columns + G_LOW * C, (G - high).to(g.dtype), mask=exists)
     tl.store(columns + F * C, scale * tl.exp2(high), mask=exists)
