@@ -563,10 +563,13 @@ lab.show(model_speed, memory=True)
 # At the full size, our step takes under two thirds of fla's time, and about two thirds of its memory. Fusing the steps
 # around the recurrence saved about a fifth of our time. Checkpointing cuts the memory to a seventh.
 #
-# Further left, each curve about halves as $T$ does. That means that fewer tokens take hardly less time, so there we are
+# Further left, most curves about halve as $T$ does. That means that fewer tokens take hardly less time, so there we are
 # timing the host. It needs about 85 ms to launch our step, and only at the full size does the GPU outlast it. fla needs
-# about half as much again. Checkpointing runs each forward twice, so the host takes longer than the GPU even at the
-# full size. For a model this small, keep the batches large: with a slower host, even these would wait.
+# about 145. Checkpointing runs each forward twice, so the host takes longer than the GPU even at the full size.
+#
+# The CUDA graph takes the host out. At a quarter of the tokens it is over three times as fast, and at the full size it
+# gains only 1%. So for a model this small, use a graph or keep the batches large. The graph holds its activations from
+# one call to the next, which is why the table sees no memory for it.
 #
 # The errors are the largest among some 400 gradients, with the real $\varepsilon$. So they show the snag that we met in
 # the checks, and depend on a few unlucky tokens. Do not rank the contenders by them.

@@ -233,12 +233,12 @@ lab.plot_losses("Training on this book", found["runs"], found["bigram entropy"])
 
 # %% [markdown]
 # In both runs the training loss passes the bigram entropy within the first twenty steps, and the held-out loss ends at
-# about half of it. The two runs stay together throughout. They are not identical, since each rounds in its own way and
+# under half of it. The two runs stay together throughout. They are not identical, since each rounds in its own way and
 # training magnifies small differences. Their held-out losses stay within 2% of each other.
 #
-# From about step 250, the held-out loss hardly falls, while the training loss goes on down, to about three fifths of
-# it. By the end the model has seen each byte three or four times, and is learning the text by heart. What it needs now
-# is more text, not more steps. Here is what it writes.
+# Towards the end the held-out loss falls slowly, while the training loss goes on down, to about two thirds of it. By
+# then the model has seen each byte about twice, and is starting to learn the text by heart. What it needs now is more
+# text, not more steps. Here is what it writes.
 
 # %%
 print(*found["samples"], sep="\n\n- - -\n\n")

@@ -516,14 +516,14 @@ def own_work_table(found):
 lab.show_findings(own_work_of_a_rank, own_work_table)
 
 # %% [markdown]
-# With the host ahead, every rank of 8 is within our aim. The delta rule on one long sequence pays the most, for its two
-# extra chains. Packed sequences pay less, since only the one that leaves the slice needs a map. Linear attention and
-# RWKV-7 even gain: a rank needs its map anyway, so it cuts its slice into segments, which a call alone does not yet do
-# with this many heads.
+# At a model's full width, a rank of 8 is within our aim, or on the line. The delta rule on one long sequence pays the
+# most, for its two extra chains: 1.48 or 1.54, by the way of timing. Packed sequences pay less, since only the one that
+# leaves the slice needs a map. RWKV-7 even gains: a rank needs its map anyway, so it cuts its slice into segments,
+# which a call alone does not do with this many heads.
 #
-# On an idle GPU the first row just misses the aim, and the short calls miss it by far. The notes and the many small
-# launches cost this host about 2 ms more in a step, which is longer than the whole convolution takes. The forward alone
-# pays more than the step does, since the chain is most of it. And 64 ranks have more maps to join.
+# On an idle GPU the two short calls miss the aim. The notes and the many small launches cost this host about 1 ms more
+# in a step, which is longer than the whole convolution takes. With the host ahead, that is hidden. The forward alone
+# often pays more than the step does, since the chain is most of it. And 64 ranks have more maps to join.
 #
 # ### A model of 8 and 64 GPUs
 #

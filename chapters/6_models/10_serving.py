@@ -516,8 +516,7 @@ def host_table(found):
 lab.show_findings(one_token_host_times, host_table)
 
 # %% [markdown]
-# Our calls take no longer than fla's, though KDA's and RWKV-7's only draw level. Compare only the outer two columns,
-# which were timed in turns. The pool's was timed just after them, and this host's speed drifts by half within seconds.
+# Our calls take less time than fla's, though KDA's and RWKV-7's only just. A pool adds next to nothing.
 #
 # ## Takeaways
 #
