@@ -493,16 +493,20 @@ def chunk_of_patterns() -> tuple[Tensor, Tensor, Tensor]:
 
 
 # %% tags=["checks"] module="recurrences.delta.steps"
+def gains_of_a_chunk(inputs: DeltaInputs, normalise: bool = True) -> Tensor:
+    """One for each head."""
+    prepared = prepared_from(inputs, *allocate_wy(inputs.k, inputs.v))
+    prepare_chunks(inputs, prepared, None, Delta(1.0, normalise))
+    return prepared.factors.view(inputs.v.shape[2], FACTORS.value, 32)[:, GAIN.value, 0]
+
+
 @lab.check(lab.case(normalise=True), lab.case(normalise=False))
 def kept_errors_are_found(normalise: bool) -> None:
     k, beta, g = chunk_of_patterns()
     k, v = k.to(BF16), lab.randn(1, 32, 10, 16, dtype=BF16)
     if not normalise:
         beta = beta / k.float().square().sum(3).repeat_interleave(5, dim=2)
-    inputs = DeltaInputs(k, k, v, g, beta)
-    prepared = prepared_from(inputs, *allocate_wy(k, v))
-    prepare_chunks(inputs, prepared, None, Delta(1.0, normalise))
-    gains = prepared.factors.view(10, FACTORS.value, 32)[:, GAIN.value, 0]
+    gains = gains_of_a_chunk(DeltaInputs(k, k, v, g, beta), normalise)
     assert (gains > 4).tolist() == [each.is_ill for each in PATTERNS]
 
 
@@ -511,10 +515,7 @@ def the_last_of_many_heads_is_found() -> None:
     k, v = lab.randn(1, 32, 1, 64, dtype=BF16), lab.randn(1, 32, 17, 16, dtype=BF16)
     beta = torch.ones(1, 32, 17, device=lab.DEVICE)
     beta[..., -1] = 2
-    inputs = DeltaInputs(k, k, v, None, beta)
-    prepared = prepared_from(inputs, *allocate_wy(k, v))
-    prepare_chunks(inputs, prepared, None, Delta(1.0, normalise=True))
-    gains = prepared.factors.view(17, FACTORS.value, 32)[:, GAIN.value, 0]
+    gains = gains_of_a_chunk(DeltaInputs(k, k, v, None, beta))
     assert gains.isinf().tolist() == [False] * 16 + [True]
 
 
@@ -524,10 +525,7 @@ def a_repeated_key_erases_only_once() -> None:
     k[7::8], beta[:, 7::8] = 0, 1
     k[7::8] = k.sum(0)
     k, v = k.to(BF16).view(1, 32, 1, 64), lab.randn(1, 32, 1, 16, dtype=BF16)
-    inputs = DeltaInputs(k, k, v, None, beta)
-    prepared = prepared_from(inputs, *allocate_wy(k, v))
-    prepare_chunks(inputs, prepared, None, Delta(1.0, normalise=True))
-    assert prepared.factors.view(FACTORS.value, 32)[GAIN.value, 0].isinf()
+    assert gains_of_a_chunk(DeltaInputs(k, k, v, None, beta)).isinf()
 
 
 # %%
