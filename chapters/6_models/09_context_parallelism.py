@@ -516,7 +516,7 @@ def own_work_table(found):
 lab.show_findings(own_work_of_a_rank, own_work_table)
 
 # %% [markdown]
-# At a model's full width, a rank of 8 is within our aim, or on the line. The delta rule on one long sequence pays the
+# With many heads, each rule's rank of 8 is within our aim, or on the line. The delta rule on one long sequence pays the
 # most, for its two extra chains: 1.48 or 1.54, by the way of timing. Packed sequences pay less, since only the one that
 # leaves the slice needs a map. RWKV-7 even gains: a rank needs its map anyway, so it cuts its slice into segments,
 # which a call alone does not do with this many heads.

@@ -516,7 +516,8 @@ def host_table(found):
 lab.show_findings(one_token_host_times, host_table)
 
 # %% [markdown]
-# Our calls take less time than fla's, though KDA's and RWKV-7's only just. A pool adds next to nothing.
+# Our calls take less time than fla's, though KDA's and RWKV-7's only just. Those two columns were timed in turns.
+# The pool's was timed just after them, and adds next to nothing.
 #
 # ## Takeaways
 #
