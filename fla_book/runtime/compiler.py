@@ -17,7 +17,7 @@ from fla_book.runtime.support import major_and_minor
 LANES_CAN_OVERFLOW = major_and_minor(triton.__version__) < (3, 7)
 
 # Part of each kernel's key in Triton's cache. Raise it when a workaround changes, or old binaries would be used.
-WORKAROUNDS_REVISION = 2
+WORKAROUNDS_REVISION = 3
 
 
 def without_overflow_flags(llvm_ir: str) -> str:
@@ -31,8 +31,27 @@ def without_overflow_flags(llvm_ir: str) -> str:
     return re.sub(r"= (shl|mul)(?: nuw| nsw)+ (<\d+ x i)", r"= \1 \2", llvm_ir)
 
 
+def _made_from(registers: set[str], instruction: str, ptx: str) -> set[str]:
+    """The registers that this instruction fills from any of those."""
+    made = set()
+    for results, operands in re.findall(rf"\b(?:{instruction})\s+(\{{.*?\}}|%\w+), (.*?);", ptx):
+        if registers.intersection(re.findall(r"%\w+", operands)):
+            made.update(re.findall(r"%\w+", results))
+    return made
+
+
+def _handed_products(ptx: str) -> set[str]:
+    """The registers in which a thread receives another's product. A float64 travels as two halves."""
+    swap = r"shfl\.sync\.bfly\.b32"
+    singles, doubles = (set(re.findall(rf"\bmul\.{kind}\s+(%\w+),", ptx)) for kind in ("f32", "f64"))
+    halves = _made_from(doubles, r"cvt\.u32\.u64|mov\.b64", ptx)
+    received = _made_from(halves, swap, ptx)
+    widened = _made_from(received, r"cvt\.u64\.u32", ptx)
+    return _made_from(singles, swap, ptx) | _made_from(received | widened, r"or\.b64|mov\.b64", ptx)
+
+
 def with_even_sums(ptx: str) -> str:
-    """Round a thread's own float32 product before adding the one that another thread hands it.
+    """Round a thread's own product before adding the one that another thread hands it.
 
     In `tl.sum(a * b)` threads swap products and add them, and Triton counts on all getting the same sum. LLVM fuses
     each thread's own multiplication into its addition, so the sums differ in the last bit. Threads that then store
@@ -41,17 +60,15 @@ def with_even_sums(ptx: str) -> str:
     Triton's public controls are too coarse. `enable_fp_fusion=False` splits every multiply-add of a kernel.
     `libdevice.mul_rn` also splits those that add up a thread's own products, and flushes subnormal numbers to zero.
     """
-    products = set(re.findall(r"\bmul\.f32\s+(%\w+),", ptx))
-    swaps = re.findall(r"shfl\.sync\.bfly\.b32\s+(%\w+), (%\w+),", ptx)
-    handed = {received for received, sent in swaps if sent in products}
+    handed = _handed_products(ptx)
 
     def unfused(instruction: re.Match[str]) -> str:
-        total, a, b, other = instruction.groups()
+        kind, total, a, b, other = instruction.groups()
         if other not in handed:
             return instruction[0]
-        return f"{{ .reg .f32 own; mul.rn.f32 own, {a}, {b}; add.rn.f32 {total}, own, {other}; }}"
+        return f"{{ .reg .{kind} own; mul.rn.{kind} own, {a}, {b}; add.rn.{kind} {total}, own, {other}; }}"
 
-    return re.sub(r"fma\.rn\.f32\s+(%\w+), (\S+), (\S+), (%\w+);", unfused, ptx)
+    return re.sub(r"fma\.rn\.(f32|f64)\s+(%\w+), (\S+), (\S+), (%\w+);", unfused, ptx)
 
 
 @contextlib.contextmanager

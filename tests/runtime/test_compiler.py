@@ -131,23 +131,25 @@ def dot_kernel(a_ptr, b_ptr, out_ptr):
     tl.store(out_ptr, tl.sum(tl.load(a_ptr + lanes) * tl.load(b_ptr + lanes)))
 
 
-def arithmetic_of_a_dot():
+def arithmetic_of_a_dot(dtype):
     with recorded_launches() as launches:
-        dot_kernel[(1,)](*torch.empty(3, 32, device="meta"))
+        dot_kernel[(1,)](*torch.empty(3, 32, dtype=dtype, device="meta"))
     # The assembler fuses too, so its output is what counts.
-    return set(re.findall(r"\b(FMUL|FADD|FFMA)\b", compile_for(launches[0], "sm90").asm["sass"]))
+    return set(re.findall(r"\b[FD](MUL|ADD|FMA)\b", compile_for(launches[0], "sm90").asm["sass"]))
 
 
 @pytest.mark.offline
-def test_a_sum_with_one_product_in_each_thread_rounds_them_all():
-    assert arithmetic_of_a_dot() == {"FMUL", "FADD"}
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_sum_with_one_product_in_each_thread_rounds_them_all(dtype):
+    assert arithmetic_of_a_dot(dtype) == {"MUL", "ADD"}
 
 
 @pytest.mark.offline
-def test_this_triton_needs_the_workaround_for_sums(monkeypatch, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_this_triton_needs_the_workaround_for_sums(dtype, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler, "with_even_sums", lambda ptx: ptx)
-    assert "FFMA" in arithmetic_of_a_dot()
+    assert "FMA" in arithmetic_of_a_dot(dtype)
 
 
 @pytest.mark.offline
