@@ -26,6 +26,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from IPython.display import Markdown
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -34,6 +35,8 @@ from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.checks.rwkv7.block import randomised, with_weights
 from fla_book.checks.rwkv7.gates import blend_by_steps, gates_by_steps
 from fla_book.checks.rwkv7.group_norm import group_norm_by_steps
+from fla_book.lab.compare import relative_errors
+from fla_book.lab.reports import table
 from fla_book.ops.common.arguments import WIDEST
 from fla_book.ops.common.varlen import count_sequences, with_zero_tail
 from fla_book.ops.rwkv7.block import (
@@ -220,9 +223,9 @@ class LanguageModel(nn.Module):
     def reset_parameters(self) -> None:
         """Give every weight its published initial value. Under `fully_shard`, every rank must call this."""
         with torch.no_grad():
-            table = self.emb.weight
-            whole = torch.empty(table.shape, dtype=table.dtype, device=table.device)
-            fill_from_whole(table, whole.uniform_(-1e-4, 1e-4))
+            embeddings = self.emb.weight
+            whole = torch.empty(embeddings.shape, dtype=embeddings.dtype, device=embeddings.device)
+            fill_from_whole(embeddings, whole.uniform_(-1e-4, 1e-4))
             for layer, block in enumerate(self.blocks):
                 initialise_block(block, layer, self.layers)
             self.ln_out.reset_parameters()
@@ -486,12 +489,12 @@ def in_flas_layout(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     maps |= {f"{x}{n}": f"{x}_lora.lora.{end}" for x in "wavg" for n, end in ends.items()}
     renamed = {"lm_head.weight": weights.pop("head.weight")}
     for name, weight in weights.items():
-        table = words | maps if ".att." in name else words
+        theirs = words | maps if ".att." in name else words
         if name[-1] in "12":  # a low-rank matrix
             weight = weight.T
         elif weight.ndim == 3 and ".att.x_" not in name:  # a row, but not a mix
             weight = weight.flatten()
-        renamed["model." + ".".join(table.get(word, word) for word in name.split("."))] = weight
+        renamed["model." + ".".join(theirs.get(word, word) for word in name.split("."))] = weight
     return renamed
 
 
@@ -503,6 +506,8 @@ def flas_model(model: LanguageModel) -> dict[str, Any]:
     ranks = {f"{name}_low_rank_dim": size for name, size in zip(["decay", "a", "v", "gate"], inner, strict=False)}
     with torch.device("meta"):
         peer = models.RWKV7ForCausalLM(models.RWKV7Config(**sizes, **ranks))
+    for theirs, ours in zip(peer.model.layers, model.blocks, strict=True):
+        theirs.attn.g_norm.eps = ours.att.ln_x.eps
 
     def loss(tokens: Tensor, targets: Tensor, cu_seqlens: None, **weights: Tensor) -> Tensor:
         return with_weights(peer, in_flas_layout(weights))(tokens, shift_labels=targets).loss
@@ -571,9 +576,43 @@ lab.show(model_speed, memory=True)
 # gains only 1%. So for a model this small, use a graph or keep the batches large. The graph holds its activations from
 # one call to the next, which is why the table sees no memory for it.
 #
-# The errors are the largest among some 400 gradients, with the real $\varepsilon$. So they show the snag that we met in
-# the checks, and depend on a few unlucky tokens. Do not rank the contenders by them.
+# ### How much the errors mean
 #
+# The table's errors are the largest among some 400 gradients, with the real $\varepsilon$. So they show the snag that
+# we met in the checks, and depend on a few unlucky tokens. To see how much, we draw the weights and the tokens eight
+# times, with $T$ = 1,024. Then we do the same with $\varepsilon = 1$, where no token is magnified.
+
+
+# %% fold="The worst gradient of each draw" tags=["checks"] module="rwkv7.language_model"
+def worst_errors(seed: int, eps: float) -> dict[str, float]:
+    torch.manual_seed(seed)
+    model = random_model(65536, 768, 12, 64, BF16)
+    for block in model.blocks:
+        block.att.ln_x.eps = eps
+    inputs, upstream = model_inputs(model, 8, 1024), [torch.ones((), device=lab.DEVICE)]
+    exact, worst = lab.evaluate_exactly(reference_loss(model), inputs, upstream), {}
+    for name, loss in {"fla_book": loss_function(model, KERNELS), **flas_model(model)}.items():
+        results = lab.evaluate(loss, inputs, upstream)
+        worst[name] = round(max(relative_errors(results[key], exact[key])[0] for key in exact), 4)
+    return worst
+
+
+@lab.experiment("The worst gradient's error, in eight draws")
+def model_errors() -> dict[str, Any]:
+    return {f"{eps:g}": [worst_errors(seed, eps) for seed in range(8)] for eps in (64e-5, 1.0)}
+
+
+# %% tags=["figure"]
+def error_table(found):
+    rows = []
+    for eps, draws in found.items():
+        rows += [(eps, name, *(f"{draw[name]:.3f}" for draw in draws)) for name in draws[0]]
+    return Markdown(table(("ε", "Model", *"12345678"), rows, words=[1]))
+
+
+lab.show_findings(model_errors, error_table)
+
+# %% [markdown]
 # ### Where the time goes
 #
 # PyTorch's profiler gives the name and the time of each kernel that the GPU ran. We sort them into kinds by their

@@ -17,6 +17,7 @@ from fla_book.checks.common.inputs import BF16, FP32
 from fla_book.checks.rwkv7.block import randomised, with_weights
 from fla_book.checks.rwkv7.gates import blend_by_steps, gates_by_steps
 from fla_book.checks.rwkv7.group_norm import group_norm_by_steps
+from fla_book.lab.compare import relative_errors
 from fla_book.ops.rwkv7.block import KERNELS, PLAIN, Parts
 from fla_book.ops.rwkv7.language_model import LanguageModel
 
@@ -106,12 +107,12 @@ def in_flas_layout(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     maps |= {f"{x}{n}": f"{x}_lora.lora.{end}" for x in "wavg" for n, end in ends.items()}
     renamed = {"lm_head.weight": weights.pop("head.weight")}
     for name, weight in weights.items():
-        table = words | maps if ".att." in name else words
+        theirs = words | maps if ".att." in name else words
         if name[-1] in "12":  # a low-rank matrix
             weight = weight.T
         elif weight.ndim == 3 and ".att.x_" not in name:  # a row, but not a mix
             weight = weight.flatten()
-        renamed["model." + ".".join(table.get(word, word) for word in name.split("."))] = weight
+        renamed["model." + ".".join(theirs.get(word, word) for word in name.split("."))] = weight
     return renamed
 
 
@@ -123,6 +124,8 @@ def flas_model(model: LanguageModel) -> dict[str, Any]:
     ranks = {f"{name}_low_rank_dim": size for name, size in zip(["decay", "a", "v", "gate"], inner, strict=False)}
     with torch.device("meta"):
         peer = models.RWKV7ForCausalLM(models.RWKV7Config(**sizes, **ranks))
+    for theirs, ours in zip(peer.model.layers, model.blocks, strict=True):
+        theirs.attn.g_norm.eps = ours.att.ln_x.eps
 
     def loss(tokens: Tensor, targets: Tensor, cu_seqlens: None, **weights: Tensor) -> Tensor:
         return with_weights(peer, in_flas_layout(weights))(tokens, shift_labels=targets).loss
@@ -174,6 +177,24 @@ def model_speed(T: int = 4096, B: int = 8, packed: bool = False) -> lab.Workload
             "checkpointing": loss_function(model, KERNELS, True),
         },
     )
+
+
+def worst_errors(seed: int, eps: float) -> dict[str, float]:
+    torch.manual_seed(seed)
+    model = random_model(65536, 768, 12, 64, BF16)
+    for block in model.blocks:
+        block.att.ln_x.eps = eps
+    inputs, upstream = model_inputs(model, 8, 1024), [torch.ones((), device=lab.DEVICE)]
+    exact, worst = lab.evaluate_exactly(reference_loss(model), inputs, upstream), {}
+    for name, loss in {"fla_book": loss_function(model, KERNELS), **flas_model(model)}.items():
+        results = lab.evaluate(loss, inputs, upstream)
+        worst[name] = round(max(relative_errors(results[key], exact[key])[0] for key in exact), 4)
+    return worst
+
+
+@lab.experiment("The worst gradient's error, in eight draws")
+def model_errors() -> dict[str, Any]:
+    return {f"{eps:g}": [worst_errors(seed, eps) for seed in range(8)] for eps in (64e-5, 1.0)}
 
 
 KINDS = (

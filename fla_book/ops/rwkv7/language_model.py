@@ -111,9 +111,9 @@ class LanguageModel(nn.Module):
     def reset_parameters(self) -> None:
         """Give every weight its published initial value. Under `fully_shard`, every rank must call this."""
         with torch.no_grad():
-            table = self.emb.weight
-            whole = torch.empty(table.shape, dtype=table.dtype, device=table.device)
-            fill_from_whole(table, whole.uniform_(-1e-4, 1e-4))
+            embeddings = self.emb.weight
+            whole = torch.empty(embeddings.shape, dtype=embeddings.dtype, device=embeddings.device)
+            fill_from_whole(embeddings, whole.uniform_(-1e-4, 1e-4))
             for layer, block in enumerate(self.blocks):
                 initialise_block(block, layer, self.layers)
             self.ln_out.reset_parameters()
