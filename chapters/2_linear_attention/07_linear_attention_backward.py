@@ -502,7 +502,7 @@ lab.show(linear_backward_speed)
 # results. fla stores the states and their gradients, and takes over twice as long. On the left the time is the host's,
 # for four launches, and up to about a thousand tokens softmax attention is the faster.
 #
-# A decay with a gradient more than doubles the time. Each run slows down, two of them write their states, and the
+# A decay with a gradient nearly triples the time. Each run slows down, two of them write their states, and the
 # kernel for $dg$ reads eight passes more.
 #
 # ## Takeaways

@@ -503,8 +503,8 @@ def delta_segments_speed(B: int = 4) -> lab.Workload:
 lab.show(delta_segments_speed)
 
 # %% [markdown]
-# The curve for whole sequences begins at the latency of 512 links, which is about 1.3 µs for each. With pointers in
-# place of the TMA, and two stages, a link takes over twice as long. Segments save about 60% with one or two
+# The curve for whole sequences begins at the latency of 512 links, which is about 1.4 µs for each. With pointers in
+# place of the TMA, and two stages, a link takes over twice as long. Segments save over half with one or two
 # sequences, although their extra launches then wait for the host. From $B = 12$ the sequences are left whole.
 # "Always cut" keeps to segments of 2,048 tokens, which from $B = 4$ are more than the GPU needs.
 #

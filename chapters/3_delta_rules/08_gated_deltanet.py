@@ -554,10 +554,10 @@ lab.show(delta_backward_speed)
 lab.show(gated_delta_backward_speed)
 
 # %% [markdown]
-# Both plots have a logarithmic scale. The plain rule takes 3.9 times the floor, where our passes predicted 3.4, and
-# just over half of fla's time. The largest part is the kernel for the queries and keys, which reads the most. The gate
-# adds about 7%, mostly in that kernel too, for the shares. Packed sequences cost about 4% more. On the left both
-# libraries wait for the host.
+# Both plots have a logarithmic scale. The plain rule takes 3.8 times the floor, where our passes predicted 3.4, and
+# half of fla's time. The largest part is the kernel for the queries and keys, which reads the most. The gate adds about
+# a tenth, mostly in that kernel too, for the shares. Packed sequences cost about 4% more. On the left both libraries
+# wait for the host.
 #
 # ## Takeaways
 #

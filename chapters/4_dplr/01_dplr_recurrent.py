@@ -601,9 +601,9 @@ lab.show(walk_speed)
 # speed. Below that, the time is the host's.
 #
 # The second plot has a logarithmic scale, as everyone is far from the floor. At the table's size, four warps with no
-# pipelining are about as fast as fla's kernel. One warp alone gains nothing, but it is what lets the compiler pipeline
-# the loads, and the two together are over twice as fast. The narrower tiles help on the left, where there are few
-# heads.
+# pipelining take half as long again as fla's kernel. One warp alone gains little, but it is what lets the compiler
+# pipeline the loads, and the two together nearly halve the time. That leaves us 1.3 times as fast as fla, which misses
+# the target. The narrower tiles help on the left, where there are few heads, and there the lead is two or three times.
 #
 # The result still takes about three times our estimate for the arithmetic, and six times the floor. Only about half of
 # the loop's instructions touch the state, and the rest fetch and convert the vectors. Packed sequences of mixed lengths

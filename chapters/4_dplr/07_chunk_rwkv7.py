@@ -366,8 +366,7 @@ def chunk_rwkv7_example(sample: lab.Sample) -> dict[str, Any]:
 # ## Performance
 #
 # The size is a layer of a model with 7 billion parameters: 64 heads of 64, on 8 × 4,096 tokens. fla gets the same
-# arguments as we do, the hint included. Training was timed on an H200, whose faster HBM helps fla more than it helps
-# us. The target was set for the H100.
+# arguments as we do, the hint included.
 
 
 # %% tags=["checks"] module="recurrences.dplr.chunk"
@@ -437,8 +436,8 @@ def rwkv7_unhinted_speed(T: int = 4096, strength: float = 1, resets: bool = Fals
 lab.show(rwkv7_unhinted_speed)
 
 # %% [markdown]
-# Deciding on the GPU takes about 10% longer than with the hint, and rare resets add little to that. With strong decays
-# every chunk goes by halves, which more than doubles the time. That is still under half of fla's for the usual ones.
+# Deciding on the GPU takes about 7% longer than with the hint, and rare resets add little to that. With strong decays
+# every chunk goes by halves, which doubles the time. That is still under half of fla's for the usual ones.
 # `float16` takes about 1.8 times as long as `bfloat16`. It has three matmuls for one, and keeps $u$ and the states in
 # `float32`. `float32` is not tuned, and takes nearly ten times as long as `bfloat16`.
 #

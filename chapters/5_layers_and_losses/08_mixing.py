@@ -563,10 +563,10 @@ lab.show(mix_speed)
 # to a second visit takes a third longer, as 23 passes should, and eager PyTorch takes longer than even the 66 passes of
 # our first way.
 #
-# Further left, our time stops shrinking, and we can even lose to `torch.compile`. The host needs about a third of a
-# millisecond to check eight arguments, make fourteen tensors and take them through autograd. In a model, that work
-# overlaps the large matmuls that are queued ahead of it, and a CUDA graph removes it. As for the target, no kernel
-# could meet it here: the best peer itself takes less than 1.8 times the floor.
+# Further left, our time stops shrinking, and `torch.compile` draws level. The host needs nearly half a millisecond to
+# check eight arguments, make fourteen tensors and take them through autograd. In a model, that work overlaps the large
+# matmuls that are queued ahead of it, and a CUDA graph removes it. As for the target, no kernel could meet it here: the
+# best peer itself takes less than 1.8 times the floor.
 #
 # ## Takeaways
 #

@@ -510,9 +510,9 @@ def shift_speed(T: int = 4096, packed: bool = False) -> lab.Workload:
 lab.show(shift_speed)
 
 # %% [markdown]
-# On large tensors we are within about 5% of the four-pass floor, so the second load is indeed almost free. Packed
-# sequences cost next to nothing more. `torch.compile` is a few percent ahead, with a formula that knows neither bounds
-# nor a cache. On the left the time is the host's, and there the peers are ahead.
+# On large tensors we are within about 7% of the four-pass floor, so the second load is indeed almost free. Packed
+# sequences cost next to nothing more. fla is about 5% ahead. So is `torch.compile`, with a formula that knows neither
+# bounds nor a cache. On the left the time is the host's, and there the peers are ahead.
 #
 # ## Takeaways
 #

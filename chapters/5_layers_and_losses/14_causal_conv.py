@@ -674,8 +674,8 @@ lab.show(conv_forward_speed)
 
 # %% [markdown]
 # At 32,768 tokens we take 0.37 ms, which is within 5% of the floor, and a little ahead of fla. The first kernel takes
-# about 0.42, though it handles neither bounds nor a state. Both move the same bytes through HBM. On the left, the time
-# is the host's.
+# about 0.43, though it handles neither bounds nor a state. Both move the same bytes through HBM. On the left, fla's
+# time is the host's.
 #
 # ## Takeaways
 #

@@ -681,10 +681,10 @@ def conv_speed(T: int = 32768, packed: bool = False, beside: int = 0) -> lab.Wor
 lab.show(conv_speed)
 
 # %% [markdown]
-# At 32,768 tokens the backward's kernels take about 0.60 ms, where the floor for its three passes is 0.53. Halos and
+# At 32,768 tokens the backward's kernels take about 0.59 ms, where the floor for its three passes is 0.53. Halos and
 # partial sums are a part of that gap, which the second exercise counts. Both directions together take 0.95 ms, which is
-# within a tenth of the floor of five passes, and packed sequences add under 1%. fla takes 2.6 times as long, nearly all
-# of the difference in its backward.
+# within a tenth of the floor of five passes, and packed sequences add under 1%. fla takes over twice as long, nearly
+# all of the difference in its backward.
 #
 # Narrower windows are hardly faster, as we should expect of a kernel that is memory-bound. A width of 8 takes a quarter
 # longer. With 8,191 features the rows are not aligned, and the time grows by a third.

@@ -560,7 +560,7 @@ def gated_norm_speed(T: int = 32768, spare: int = 0, mamba: bool = False) -> lab
 lab.show(gated_norm_speed)
 
 # %% [markdown]
-# At 32,768 tokens we take 1.03 times the floor. fla and `torch.compile` are close behind, since a row of 128 is an easy
+# At 32,768 tokens we take 1.02 times the floor. fla and `torch.compile` are close behind, since a row of 128 is an easy
 # case. Rows of 4,096 ran as fast. Wider ones have room for fewer stages, and at 5,120 the backward took 1.4 times as
 # long as a copy. From 8,192 on it can spill, as the [other fused norm's](04_dropout_add_norm.py#Performance) does. With
 # few tokens, the GPU [waits for the host](../1_triton/01_start_here.py#Performance).

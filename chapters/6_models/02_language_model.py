@@ -566,14 +566,14 @@ lab.show(model_speed, memory=True)
 
 # %% [markdown]
 # At the full size, our step takes under two thirds of fla's time, and about two thirds of its memory. Fusing the steps
-# around the recurrence saved about a fifth of our time. Checkpointing cuts the memory to a seventh.
+# around the recurrence saved about a sixth of our time. Checkpointing cuts the memory to a seventh.
 #
 # Further left, most curves about halve as $T$ does. That means that fewer tokens take hardly less time, so there we are
-# timing the host. It needs about 85 ms to launch our step, and only at the full size does the GPU outlast it. fla needs
-# about 145. Checkpointing runs each forward twice, so the host takes longer than the GPU even at the full size.
+# timing the host. It needs about 100 ms to launch our step, which is as long as the GPU takes at the full size. fla
+# needs about 160. Checkpointing runs each forward twice, so the host takes longer than the GPU even at the full size.
 #
-# The CUDA graph takes the host out. At a quarter of the tokens it is over three times as fast, and at the full size it
-# gains only 1%. So for a model this small, use a graph or keep the batches large. The graph holds its activations from
+# The CUDA graph takes the host out. At a quarter of the tokens it is nearly four times as fast, and at the full size it
+# gains only 3%. So for a model this small, use a graph or keep the batches large. The graph holds its activations from
 # one call to the next, which is why the table sees no memory for it.
 #
 # ### How much the errors mean
@@ -613,6 +613,11 @@ def error_table(found):
 lab.show_findings(model_errors, error_table)
 
 # %% [markdown]
+# With the real $\varepsilon$, the error varies threefold from draw to draw, and either model may be the worse one. The
+# likeliest culprit is a sequence's first token. Its state holds one key, so its output is $(r \cdot k)\, v$, which is
+# nearly zero whenever that one dot product is. With $\varepsilon = 1$ the errors are steady, and ours is about a tenth
+# below fla's. So do not rank two models by one draw of an ill-conditioned sum.
+#
 # ### Where the time goes
 #
 # PyTorch's profiler gives the name and the time of each kernel that the GPU ran. We sort them into kinds by their
@@ -665,7 +670,10 @@ lab.plot_bars("One step, before and after fusing", "ms", lab.findings(step_profi
 # and this batch has just 96 heads for 132 SMs. The matmuls take about a quarter longer than at the GPU's best rate, and
 # the count left out the cross entropy's passes over the logits.
 #
-# Nearly half of the step is now matmuls, which no fusing can remove.
+# Nearly half of the step is now matmuls, which no fusing can remove. To be twice as fast as fla we would have to save
+# 12 ms, and what is left to fuse gives less. Timed alone, a Triton matmul that applies the squared ReLU before it
+# stores its tile would save 2.5 ms of the step, and one kernel for the shift and the mixes 1.8 ms. The book has
+# neither. Cutting the recurrence into segments would add 6 ms.
 #
 # ## Takeaways
 #

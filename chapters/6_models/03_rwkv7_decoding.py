@@ -688,20 +688,18 @@ def large_generation_speed(B: int = 1) -> lab.Workload:
 lab.show(generation_speed)
 
 # %% [markdown]
-# This is an H200, whose HBM is 1.4 times as fast as the H100's, so its floor is lower than we counted above. With no
-# graph, the time is all the host's. The graph makes one sequence over 30 times as fast. Only then does fusing matter,
-# by a factor of three, and the GEMV is half of what it saves. What is left is some 90 launches, still at about 3 µs
-# each.
+# With no graph, the time is all the host's. The graph makes one sequence over 25 times as fast. Only then does fusing
+# matter, by a factor of three, and the GEMV is half of what it saves. What is left is some 90 launches, still at 3 to 4
+# µs each.
 #
-# More sequences come cheaply: 64 take three times as long as one.
+# More sequences come cheaply: 64 take under three times as long as one.
 
 # %%
 lab.show(large_generation_speed)
 
 # %% [markdown]
-# The large model has over 200 launches, which are now the smaller part of its time. Its two matrices of channel mixing
-# are read at about four fifths of the rate of a copy. With 16 sequences it goes through cuBLAS, and fusing saves under
-# a tenth.
+# The large model has over 200 launches, which are now the smaller part of its time. So it comes much closer to its
+# floor, at 1.4 times that. With 16 sequences it goes through cuBLAS, and fusing saves under a tenth.
 #
 # These times leave out [the drawing of the token](04_generating.py#Choosing-a-token), which is outside the graph. And a
 # graph's memory is set aside when it is recorded, so the tables' MB do not include it.

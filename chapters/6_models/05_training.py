@@ -234,7 +234,7 @@ lab.plot_losses("Training on this book", found["runs"], found["bigram entropy"])
 # %% [markdown]
 # In both runs the training loss passes the bigram entropy within the first twenty steps, and the held-out loss ends at
 # under half of it. The two runs stay together throughout. They are not identical, since each rounds in its own way and
-# training magnifies small differences. Their held-out losses stay within 2% of each other.
+# training magnifies small differences. From step 100 on, their held-out losses stay within about 1% of each other.
 #
 # Towards the end the held-out loss falls slowly, while the training loss goes on down, to about two thirds of it. By
 # then the model has seen each byte about twice, and is starting to learn the text by heart. What it needs now is more

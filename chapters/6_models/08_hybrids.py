@@ -353,7 +353,7 @@ rows = [
 Markdown(table(("Kernels", "Step, ms", "Speed-up", "Peak memory with the weights, GB", "Loss"), rows))
 
 # %% [markdown]
-# The step takes half the time, in four fifths of the memory, and the loss is the same.
+# The step takes about half the time, in four fifths of the memory, and the loss is the same.
 #
 # A library that falls back in silence makes a weak peer. The profile names every kernel that ran, so we can check who
 # did the work. Then we add up the times by kind.

@@ -467,9 +467,9 @@ def pooled_decoding_speed(B: int = 256) -> lab.Workload:
 lab.show(pooled_decoding_speed)
 
 # %% [markdown]
-# From 64 requests on, the step in place is four times as fast as one through copies, since PyTorch's gather and scatter
-# are slower than plain copies. It is within a tenth of the floor from 256 on. This is an H200, whose faster HBM is
-# harder to keep busy than the H100's that we counted on. Further left, all three curves show only the host.
+# From 64 requests on, the step in place is nearly four times as fast as one through copies, since PyTorch's gather and
+# scatter are slower than plain copies. It is within 5% of the floor from 256 on. Further left, all three curves show
+# only the host.
 #
 # ### The host's time
 #
