@@ -515,8 +515,8 @@ lab.show(global_cumsum_scalar_speed)
 
 # %% [markdown]
 # As the sequence grows, our curve climbs to about 60%. We predicted 1.5 times the floor, which would be 67%. The
-# shortest sequences gain nothing, since their time goes into the launches. The simplest kernel, with one program for a
-# whole track, stays near the bottom, because a longer sequence gives it no more programs.
+# shortest sequences stay far from the floor, since their time goes into the launches. The simplest kernel, with one
+# program for a whole track, stays near the bottom, because a longer sequence gives it no more programs.
 #
 # The error column shows a second gain over that kernel. Summing in segments adds numbers of like size, and so rounds
 # less than one long chain of additions.

@@ -507,10 +507,10 @@ def linear_segments_speed(B: int = 4) -> lab.Workload:
 lab.show(linear_segments_speed)
 
 # %% [markdown]
-# Whole sequences take hardly longer with 128 programs than with 4, so their curve is a ramp. Segments fill the GPU even
-# at a small batch, but with extra work, so their curve levels off below the ramp's top. One sequence runs four to six
-# times as fast, and at that speed it waits for the host. The driver cuts up to $B = 16$, and the two curves cross
-# before 32.
+# Whole sequences take only a fifth longer with 128 programs than with 4, so their curve is a ramp. Segments fill the
+# GPU even at a small batch, but with extra work, so their curve levels off below the ramp's top. One sequence runs four
+# to six times as fast, and at that speed it waits for the host. The driver cuts up to $B = 16$, and the two curves
+# cross before 32.
 #
 # ## Across devices
 #

@@ -543,7 +543,7 @@ with lab.rejected():
     lab.assert_close((X @ v.to(BF16).double()).to(BF16), e, dtype=BF16)
 
 # %% [markdown]
-# The steps are slow. If every chunk needs them, the forward takes [thirty times](05_delta_chain.py#Performance) as
+# The steps are slow. If every chunk needs them, the forward takes [eighteen times](05_delta_chain.py#Performance) as
 # long. That is the price of a right answer, and only the chunks that fail a test pay it. The tests are cautious:
 # the second assumes that a chunk's keys will come again.
 #

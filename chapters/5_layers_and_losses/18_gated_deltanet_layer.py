@@ -271,9 +271,9 @@ header = "Workload", "Floor, ms", "Ours, ms", "fla, ms", "Speed-up", "On the old
 Markdown(table(header, [line(name, newest[name], oldest[name]) for name in newest]))
 
 # %% [markdown]
-# With heads of 128, the rule is about twice as fast as fla's, with or without a decay. The exception is training with
-# few heads, where it is 1.7 times as fast. Packed, the same tokens take about a fifth less time forward, because twelve
-# sequences fill the GPU.
+# With heads of 128, the rule is about twice as fast as fla's or more, with or without a decay. The exception is
+# training with few heads, where it is 1.7 times as fast. Packed, the same tokens take about a fifth less time forward,
+# because twelve sequences fill the GPU.
 #
 # On one long sequence with 32 heads, the chain sets the time. Its 512 links take 0.7 ms of the forward's 1.0, on half
 # of the SMs. That is latency, which faster memory does not shorten, while fla's kernels do gain from it. So on an
@@ -285,7 +285,7 @@ Markdown(table(header, [line(name, newest[name], oldest[name]) for name in newes
 # doubles the number of launches. In a deep model the host can run ahead during the other layers, and a CUDA graph
 # removes its time altogether.
 #
-# The packed rule is two thirds of the whole layer's time. The convolution is a seventh, and the gated norm a ninth. The
+# The packed rule is two thirds of the whole layer's time. The convolution is a sixth, and the gated norm an eighth. The
 # rest is one copy, which the first exercise asks you to find.
 #
 # ## Takeaways

@@ -445,10 +445,11 @@ with lab.rejected():
 # tokens. Each weight of a matrix costs a token two flops forward, and four backward. A block has $12.75\, D^2$ such
 # weights, as the last chapter's first exercise found, and the head has $V D$. The embedding is only looked up.
 #
-# Between the matmuls come our own kernels, whose passes we counted in their chapters. A norm makes eight in place of
-# nine, since with no dropout its two input gradients are one tensor. A pass over channel mixing's wide tensor counts as
-# four. Where two operators read one tensor, autograd makes three more to add its gradients. That happens to the input
-# of time mixing, to $r$, $k$ and $v$, and to `v_first`.
+# Between the matmuls come our own kernels, whose passes we counted in their chapters. A
+# [fused norm](../5_layers_and_losses/04_dropout_add_norm.py#The-cost) makes eight in place of nine, since with no
+# dropout its two input gradients are one tensor. Channel mixing's inner tensor is four times as wide, so a pass over it
+# counts as four. Where two operators read one tensor, autograd makes three more to add its gradients. That happens to
+# the input of time mixing, to $r$, $k$ and $v$, and to `v_first`.
 
 # %%
 gpu, T, D, V, layers = lab.recorded("model_speed").machine, 8 * 4096, 768, 65536, 12
@@ -507,7 +508,7 @@ def flas_model(model: LanguageModel) -> dict[str, Any]:
     with torch.device("meta"):
         peer = models.RWKV7ForCausalLM(models.RWKV7Config(**sizes, **ranks))
     for theirs, ours in zip(peer.model.layers, model.blocks, strict=True):
-        theirs.attn.g_norm.eps = ours.att.ln_x.eps
+        theirs.attn.g_norm.eps = ours.att.ln_x.eps  # type: ignore[union-attr]
 
     def loss(tokens: Tensor, targets: Tensor, cu_seqlens: None, **weights: Tensor) -> Tensor:
         return with_weights(peer, in_flas_layout(weights))(tokens, shift_labels=targets).loss
@@ -565,12 +566,13 @@ def model_speed(T: int = 4096, B: int = 8, packed: bool = False) -> lab.Workload
 lab.show(model_speed, memory=True)
 
 # %% [markdown]
-# At the full size, our step takes under two thirds of fla's time, and about two thirds of its memory. Fusing the steps
+# At the full size, our step is 1.75 times as fast as fla's, in about two thirds of its memory. Fusing the steps
 # around the recurrence saved about a sixth of our time. Checkpointing cuts the memory to a seventh.
 #
-# Further left, most curves about halve as $T$ does. That means that fewer tokens take hardly less time, so there we are
-# timing the host. It needs about 100 ms to launch our step, which is as long as the GPU takes at the full size. fla
-# needs about 160. Checkpointing runs each forward twice, so the host takes longer than the GPU even at the full size.
+# The plot shows the floor over the time, so a curve that halves with $T$ means that the time has not changed. Most do
+# so on the left, where we are timing the host. It needs about 100 ms to launch our step, which is as long as the GPU
+# takes at the full size. fla needs about 160. Checkpointing runs each forward twice, so the host takes longer than the
+# GPU even at the full size.
 #
 # The CUDA graph takes the host out. At a quarter of the tokens it is nearly four times as fast, and at the full size it
 # gains only 3%. So for a model this small, use a graph or keep the batches large. The graph holds its activations from
@@ -578,9 +580,10 @@ lab.show(model_speed, memory=True)
 #
 # ### How much the errors mean
 #
-# The table's errors are the largest among some 400 gradients, with the real $\varepsilon$. So they show the snag that
-# we met in the checks, and depend on a few unlucky tokens. To see how much, we draw the weights and the tokens eight
-# times, with $T$ = 1,024. Then we do the same with $\varepsilon = 1$, where no token is magnified.
+# In the table our error is 0.25, and fla's 0.09. Each is the largest among some 400 gradients, with the model's real
+# $\varepsilon$ of 0.00064. So they show the snag that we met in the checks. Is ours the worse model, or was it unlucky?
+# We draw the weights and the tokens eight times, with $T$ = 1,024. Then we do the same with $\varepsilon = 1$, where no
+# token is magnified.
 
 
 # %% fold="The worst gradient of each draw" tags=["checks"] module="rwkv7.language_model"
@@ -613,10 +616,14 @@ def error_table(found):
 lab.show_findings(model_errors, error_table)
 
 # %% [markdown]
-# With the real $\varepsilon$, the error varies threefold from draw to draw, and either model may be the worse one. The
-# likeliest culprit is a sequence's first token. Its state holds one key, so its output is $(r \cdot k)\, v$, which is
-# nearly zero whenever that one dot product is. With $\varepsilon = 1$ the errors are steady, and ours is about a tenth
-# below fla's. So do not rank two models by one draw of an ill-conditioned sum.
+# With the real $\varepsilon$, the error varies threefold from draw to draw, and either model may be the worse one. None
+# of these gaps is as wide as the table's, but one token can make such a gap. In the table's draw, three quarters of the
+# squared error in our embeddings' gradient lies in one row, that of a sequence's first token. A first token's state
+# holds one key, so its output is $(r \cdot k)\, v$, which is nearly zero whenever that one dot product is.
+#
+# With $\varepsilon = 1$ the errors are steady, and ours is about a tenth below fla's. So do not rank two models by one
+# draw. Nor do such errors seem to harm learning: [a run with the kernels](05_training.py#A-run-on-a-GPU) keeps to the
+# plain model's curve.
 #
 # ### Where the time goes
 #
@@ -670,10 +677,10 @@ lab.plot_bars("One step, before and after fusing", "ms", lab.findings(step_profi
 # and this batch has just 96 heads for 132 SMs. The matmuls take about a quarter longer than at the GPU's best rate, and
 # the count left out the cross entropy's passes over the logits.
 #
-# Nearly half of the step is now matmuls, which no fusing can remove. To be twice as fast as fla we would have to save
-# 12 ms, and what is left to fuse gives less. Timed alone, a Triton matmul that applies the squared ReLU before it
-# stores its tile would save 2.5 ms of the step, and one kernel for the shift and the mixes 1.8 ms. The book has
-# neither. Cutting the recurrence into segments would add 6 ms.
+# Nearly half of the step is now matmuls, which no fusing can remove. The target, twice fla's speed, needs a CUDA graph
+# and 9 ms less on the GPU. What is left to fuse gives about half of that. Timed alone, a Triton matmul that applies the
+# squared ReLU before it stores its tile would save 2.5 ms of the step, and one kernel for the shift and the mixes 1.8
+# ms. The book has neither. Cutting the recurrence into segments would add 6 ms.
 #
 # ## Takeaways
 #

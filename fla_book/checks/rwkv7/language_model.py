@@ -125,7 +125,7 @@ def flas_model(model: LanguageModel) -> dict[str, Any]:
     with torch.device("meta"):
         peer = models.RWKV7ForCausalLM(models.RWKV7Config(**sizes, **ranks))
     for theirs, ours in zip(peer.model.layers, model.blocks, strict=True):
-        theirs.attn.g_norm.eps = ours.att.ln_x.eps
+        theirs.attn.g_norm.eps = ours.att.ln_x.eps  # type: ignore[union-attr]
 
     def loss(tokens: Tensor, targets: Tensor, cu_seqlens: None, **weights: Tensor) -> Tensor:
         return with_weights(peer, in_flas_layout(weights))(tokens, shift_labels=targets).loss
