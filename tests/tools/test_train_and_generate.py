@@ -1,6 +1,8 @@
 """`fla-book train` and `fla-book generate`, as a user meets them."""
 
+import functools
 import json
+import math
 import os
 import re
 import shlex
@@ -8,14 +10,16 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from training_runs import are_equal, contents_of, in_two_processes, interrupt_at, weights_in
 
 from fla_book import RWKV7, lab
-from fla_book.tools.language import run_folder, trainer
+from fla_book.tools.language import processes, run_folder, trainer
 
 pytestmark = pytest.mark.usefixtures("beside_a_text")
 
@@ -75,6 +79,23 @@ def test_a_run_stored_in_format_1_goes_on(command):
     assert progress.training[:20] == stored["training"]
     assert progress.held_out[22] < progress.held_out[20]
     assert {each["step"].item() for each in progress.optimiser["state"].values()} == {22}
+
+
+@pytest.mark.parametrize(("patience", "saved"), [(math.inf, 3), (0.01, 0)], ids=["a double press", "a later press"])
+def test_only_a_later_ctrl_c_ends_a_run_unsaved(command, monkeypatch, request, patience, saved):
+    def press_twice():
+        with mock.patch.object(os, "write") as write:
+            signal.raise_signal(signal.SIGINT)
+        write.assert_called_once_with(2, processes.STOPPING)
+        time.sleep(0.02)
+        signal.raise_signal(signal.SIGINT)
+
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    monkeypatch.setattr(processes, "DOUBLE_PRESS_SECONDS", patience)
+    interrupt_at(monkeypatch, 2, press_twice)
+    assert command("train", *TINY)[0] == 130
+    assert run_folder.read_progress(Path("rwkv7-run")).done == saved
 
 
 def test_a_bad_slice_on_one_rank_spares_the_checkpoint(command):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import signal
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,16 +50,28 @@ def joined_ranks() -> Iterator[Ranks]:
         dist.destroy_process_group()
 
 
+STOPPING = (
+    b"\nStopping after this step, to save the run. Another Ctrl-C ends it at once, and loses the unsaved steps.\n"
+)
+DOUBLE_PRESS_SECONDS = 1.0
+
+
 @contextlib.contextmanager
-def noted_signals() -> Iterator[list[int]]:
-    """Ctrl-C, SIGTERM and a hang-up are only noted, so that no step is left half done. A second one acts at once."""
+def noted_signals(*, shown: bool) -> Iterator[list[int]]:
+    """Ctrl-C, SIGTERM and a hang-up are only noted, so that no step is left half done. A later one acts at once."""
     noted: list[int] = []
     requests = signal.SIGINT, signal.SIGTERM
+    first_times: dict[int, float] = {}
 
     def note(number: int, frame: Any) -> None:
+        if shown and not noted:
+            with contextlib.suppress(OSError):
+                os.write(2, STOPPING)  # not through a stream, which the signal may have interrupted
         noted.append(number)
-        if number in requests:  # whereas a closing terminal can send several hang-ups
+        waited = time.monotonic() - first_times.setdefault(number, time.monotonic())
+        if number in requests and waited > DOUBLE_PRESS_SECONDS:  # whereas a closing terminal can send several hang-ups
             signal.signal(number, before[number])
+            signal.raise_signal(number)
 
     numbers: list[int] = list(requests)
     # Windows has no hang-up, and nohup ignores it.

@@ -167,10 +167,10 @@ class Trainer:
     def run(self) -> None:
         """Until the last step, or a signal."""
         progress, stopping = self.progress, 0.0
-        if self.ranks.rank == 0:
+        if is_first := self.ranks.rank == 0:
             for repair in results.repair_model(self.folder, progress):
                 self.say(repair)
-        with noted_signals() as signals, progress_bars(shown=self.ranks.rank == 0) as bars:
+        with noted_signals(shown=is_first) as signals, progress_bars(shown=is_first) as bars:
             bar = bars.add_task("Starting", total=self.settings.steps, completed=progress.done)
             if progress.origin and not progress.done:
                 self.evaluate_origin(progress.origin)
