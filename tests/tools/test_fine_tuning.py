@@ -181,7 +181,7 @@ def test_a_run_goes_on_only_from_its_own_checkpoint_which_may_move(command):
     before = contents_of("rwkv7-run")
     assert "began with --state-only" in command("train", *TUNE)[0]
     Path("base.pth").rename("moved.pth")
-    assert "if that has moved, name it with --from" in command("train", "chats.jsonl")[0]
+    assert "if that has moved, name it with --from, and add --state-only" in command("train", "chats.jsonl")[0]
     RWKV7(256, 16, 2, 8, inner_widths=(4, 4, 4, 4, 24)).save("base.pth")
     assert "began from other weights" in command("train", "chats.jsonl", "--steps", "2")[0]
     assert contents_of("rwkv7-run") == before
@@ -242,3 +242,11 @@ def test_two_processes_with_unequal_shares_tune_a_sharded_state_as_one_does(comm
     assert shared["held_out"] == pytest.approx(alone["held_out"], rel=tolerance)
     if lab.DEVICE.type == "cpu":
         lab.assert_close(*(each["weights"]["time_state"].flatten() for each in (shared, alone)), tolerance=1e-3)
+
+
+@pytest.mark.usefixtures("without_plots")
+def test_jsonl_under_another_name_gives_the_same_documents(command):
+    Path("chats.jsonl.txt").write_bytes(Path("chats.jsonl").read_text(encoding="utf-8").encode("utf-8-sig"))
+    assert "15 documents" in command("train", "chats.jsonl.txt", *TUNE[1:], "--steps", "1")[1]
+    assert command("train", "chats.jsonl")[0] == 0
+    assert "rwkv7-run has no state.pth" in command("generate", "base.pth", "--state", "rwkv7-run")[0]

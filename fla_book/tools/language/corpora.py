@@ -13,6 +13,10 @@ from fla_book.tools.language.settings import Settings
 HELD_OUT_BATCHES = 16
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
 class ByteText:
     def __init__(self, text: bytes, settings: Settings) -> None:
         self.settings = settings
@@ -47,10 +51,11 @@ class Documents:
         settings, targets = self.settings, self.epochs.targets
         return (
             f"A step takes about {settings.batch} × {settings.length} tokens.\n"
-            f"The files hold {self.count:,} {'document' if self.count == 1 else 'documents'}. "
-            f"There are {targets:,} tokens to train on, in {len(self.epochs.sequences):,} sequences, and "
+            f"The files hold {_counted(self.count, 'document')}. "
+            f"There are {targets:,} tokens to train on, in {_counted(len(self.epochs.sequences), 'sequence')}, and "
             f"{self.held_out_targets:,} held out. "
-            f"The {settings.steps} steps make {settings.steps * self.step_targets / targets:,.1f} epochs."
+            f"The run takes {_counted(settings.steps, 'step')}, "
+            f"or {settings.steps * self.step_targets / targets:,.2f} epochs."
         )
 
     def loss(self, model: nn.Module, step: int, ranks: Ranks) -> Tensor:

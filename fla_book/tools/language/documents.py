@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 
 from fla_book.tools.errors import ToolError
@@ -9,11 +10,13 @@ from fla_book.tools.language.text import TextFile
 
 JSONL_SUFFIXES = ".jsonl", ".ndjson", ".json"
 EXPECTED = 'expected one object on each line, such as {"text": "A document."}'
-NOT_A_LIST = "with no comma after it and no brackets around them all"
+NOT_A_LIST = "with no comma after it and no brackets around them all. `jq -c '.[]' FILE` converts a JSON list"
+FIRST_DOCUMENT = re.compile(rb'(\xef\xbb\xbf)?\s*\{[^\r\n]*"text" *:')
 
 
 def is_jsonl(file: TextFile) -> bool:
-    return file.path.suffix.lower() in JSONL_SUFFIXES
+    """A pipe has no suffix, and Notepad adds `.txt`, so the first line counts too."""
+    return file.path.suffix.lower() in JSONL_SUFFIXES or bool(FIRST_DOCUMENT.match(file.content))
 
 
 def _text_in(line: str, place: str) -> bytes:

@@ -118,7 +118,8 @@ def _reopen(request: Request, origin: Origin, is_needed: bool) -> RWKV7 | None:
         if not is_needed:
             return None
         if not checkpoint.exists():
-            raise ToolError(f"the run in {request.folder} needs {checkpoint}; if that has moved, name it with --from")
+            remedy = "name it with --from" + (", and add --state-only" if origin.state_only else "")
+            raise ToolError(f"the run in {request.folder} needs {checkpoint}; if that has moved, {remedy}")
     model = _open(checkpoint, state, origin.state_only)
     if _weights_sha256(model) != origin.sha256:
         began = origin.checkpoint + (f" with the state {origin.state}" if origin.state else "")

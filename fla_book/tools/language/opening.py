@@ -47,6 +47,8 @@ def open_model(path: Path, state: Path | None, **options: Any) -> RWKV7:
         if not weight.isfinite().all():
             raise ToolError(f"{model_path(path)} cannot be used: its {name} holds NaN or infinity{remedy}")
     if state is not None:
+        if state.is_dir() and not state_path(state).exists():
+            raise ToolError(f"{state} has no {STATE}. Without --state-only, a run keeps its state in its {MODEL}")
         try:
             model.load_time_state(state_path(state))
         except ValueError as error:
