@@ -47,9 +47,9 @@ from fla_book.runtime import (
     require_cu_seqlens,
     require_flag,
     require_tensor,
-    save_atomically,
 )
-from fla_book.runtime.checkpoint_files import read_checkpoint, read_config
+from fla_book.runtime.checkpoint_files import read_checkpoint, read_config, write_checkpoint
+from fla_book.runtime.drafts import as_path
 from fla_book.runtime.weights import is_sharded, without_wrappers
 
 # %% tags=["figure"]
@@ -72,7 +72,7 @@ lab.draw_flow(
 # settings in `config.json`. A large one is cut into *shards*, and an index says which weight is in which.
 #
 # The runtime's `read_checkpoint` reads all of these, and names what is wrong with a damaged one. Writing has a danger
-# too, as a save that is cut short would destroy the last good checkpoint. So `save_atomically` writes a draft beside
+# too, as a save that is cut short would destroy the last good checkpoint. So `write_checkpoint` writes a draft beside
 # it, and renames that only when it is complete.
 #
 # ## fla's layout
@@ -278,6 +278,15 @@ def read_time_state(path: StrPath) -> Tensor:
     return weights["time_state"]
 
 
+def holds_weights(path: StrPath) -> bool:
+    """Whether this file has any tensors besides a tuned state."""
+    try:
+        names = named_tensors(read_checkpoint(path)) if as_path(path).is_file() else {}
+    except (OSError, ValueError):
+        return False
+    return not all(name.endswith(".time_state") for name in names)
+
+
 # %% [markdown]
 # The official trainer gives the first layer the weights of a value residual too: `v0`, `v1` and `v2`. They are never
 # used, and many files lack them, but that trainer refuses a file without them. So we drop them when we load, and add
@@ -450,17 +459,20 @@ class RWKV7(GeneratingModel):
             self.add_time_state().copy_(found)
 
     def save_time_state(self, path: StrPath) -> None:
-        """Write `time_state` alone, as a `.pth` file in RWKV-PEFT's layout. It is written as `save` writes."""
+        """Write `time_state` alone, in RWKV-PEFT's layout. It is written as `save` writes, but never over a model."""
         if self.time_state is None:
             raise ValueError("the model has no time_state; call add_time_state or load_time_state first")
+        if holds_weights(path):
+            raise ValueError(f"{path} holds a model, which the state would replace; choose another name, or use save")
         whole = made_whole({"time_state": self.time_state})
         if is_the_writer(self):
-            save_atomically(with_time_state_by_layer(whole), path)
+            write_checkpoint(with_time_state_by_layer(whole), path)
 
     def save(self, path: StrPath) -> None:
-        """Write a `.pth` file in the official layout, in the weights' own dtype. A failure leaves the old file whole.
+        """Write the official layout, in the weights' own dtype. A failure leaves the old file whole.
 
-        It includes `time_state`, if there is one. Under `fully_shard`, every rank must call this, and rank 0 writes.
+        The format is that of a `.pth` file, unless the name ends in `.safetensors`. It includes `time_state`, if there
+        is one. Under `fully_shard`, every rank must call this, and rank 0 writes.
 
         Raises:
             ValueError: If `load` would refuse the weights, as after pruning or adding some. Nothing is written then.
@@ -471,7 +483,7 @@ class RWKV7(GeneratingModel):
         except ValueError as error:
             raise ValueError(f"the model no longer has the official layout: {error}") from error
         if is_the_writer(self):
-            save_atomically(with_time_state_by_layer(with_unused(whole, self.inner_widths.v)), path)
+            write_checkpoint(with_time_state_by_layer(with_unused(whole, self.inner_widths.v)), path)
 
     @classmethod
     def load(

@@ -1,15 +1,16 @@
-"""Reads weights from the files that they come in: torch's or safetensors, whole or in shards, or a hub's folder."""
+"""Reads and writes weights in the files that they come in: torch's or safetensors, shards, or a hub's folder."""
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fla_book.runtime.drafts import StrPath, as_path
-from fla_book.runtime.storage import LFS_POINTER, LFS_POINTER_START, ZIP_START, load_safely
+from fla_book.runtime.drafts import StrPath, as_path, drafted
+from fla_book.runtime.storage import LFS_POINTER, LFS_POINTER_START, ZIP_START, load_safely, save_atomically
 
 INDEX_SUFFIX = ".index.json"
 # What transformers writes into a model's folder, in the order in which it looks for them.
@@ -19,6 +20,8 @@ WEIGHTS_IN_A_FOLDER = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ONE_OF_SEVERAL_SHARDS = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.(safetensors|bin)$")
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 LENGTH_BYTES = 8  # a safetensors file begins with the length of its header, which is a JSON object
 
 
@@ -86,12 +89,30 @@ def _read_shards(index: Path) -> dict[str, Any]:
 def read_checkpoint(path: StrPath) -> Any:
     """What a file holds, or the shards of an index, or the weights in a model's folder. It is all put on the CPU."""
     path = as_path(path)
+    if ONE_OF_SEVERAL_SHARDS.search(path.name):
+        raise ValueError(f"{path} is one shard of a model; name its folder")
+    if HUB_NAME.fullmatch(path.as_posix()) and not path.parent.exists():
+        download = f"`hf download {path} --local-dir FOLDER`"
+        raise FileNotFoundError(f"No such file or directory: '{path}'. If it is on the hub, first run {download}")
     if path.is_dir():
         found = next(filter(_is_there, (path / name for name in WEIGHTS_IN_A_FOLDER)), None)
         if found is None:
             raise ValueError(f"{path} is a folder with none of {', '.join(WEIGHTS_IN_A_FOLDER)}; name a file in it")
         path = found
     return _read_shards(path) if path.name.endswith(INDEX_SUFFIX) else _read_file(path)
+
+
+def write_checkpoint(weights: dict[str, Tensor], path: StrPath) -> None:
+    """As safetensors if the name ends so, and else in torch's format. A failure leaves the old file whole."""
+    if as_path(path).suffix != ".safetensors":
+        save_atomically(weights, path)
+        return
+    import safetensors.torch
+
+    # Copies, since the format has no strides, and refuses tied weights.
+    copies = {name: each.clone(memory_format=torch.contiguous_format) for name, each in weights.items()}
+    with drafted(path) as file:
+        file.write(safetensors.torch.save(copies))
 
 
 def read_config(path: StrPath) -> dict[str, Any]:

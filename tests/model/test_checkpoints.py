@@ -113,7 +113,8 @@ def test_files_that_were_compressed_have_no_checksums_or_have_odd_names_load(mod
         for name in old.namelist():
             new.writestr(name, old.read(name))
     with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
-        model.save(odd)
+        model.save(odd.with_suffix(".pth"))
+    odd.with_suffix(".pth").rename(odd)  # 0.1.0 wrote torch's format under any name
     for each in (compressed, odd):
         assert all(map(torch.equal, RWKV7.load(each).parameters(), model.parameters()))
 

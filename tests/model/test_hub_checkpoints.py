@@ -135,3 +135,22 @@ def test_a_link_is_followed_or_named(weights, name):
     Path("blob").unlink()
     with pytest.raises(FileNotFoundError, match=f"{name} is a link to ../blob, which is missing"):
         RWKV7.load("hub")
+
+
+def test_a_name_that_ends_in_safetensors_gets_that_format(weights):
+    write_folder(in_flas_layout(dict(weights)))
+    model = RWKV7.load("hub")
+    model.head.weight = model.emb.weight
+    model.save("hub/model.safetensors")
+    assert safetensors.torch.load_file("hub/model.safetensors")["emb.weight"].equal(weights["emb.weight"].float())
+    assert_holds("hub", weights | {"head.weight": weights["emb.weight"]})
+
+
+def test_one_shard_or_a_name_on_the_hub_is_explained(weights):
+    write_safetensors(weights, "model-00001-of-00001.safetensors")
+    assert_holds("model-00001-of-00001.safetensors", weights)
+    write_safetensors({"emb.weight": weights["emb.weight"]}, "model-00001-of-00002.safetensors")
+    with pytest.raises(ValueError, match="is one shard of a model; name its folder"):
+        RWKV7.load("model-00001-of-00002.safetensors")
+    with pytest.raises(FileNotFoundError, match="hf download owner/rwkv7-0.1B --local-dir"):
+        RWKV7.load("owner/rwkv7-0.1B")

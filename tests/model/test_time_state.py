@@ -98,3 +98,16 @@ def test_a_state_is_not_a_checkpoint(model, entries, path):
     torch.save(entries, path)
     with pytest.raises(ValueError, match="it holds only a tuned state"):
         RWKV7.load(path)
+
+
+@pytest.mark.parametrize("suffix", [".pth", ".safetensors"])
+def test_a_state_replaces_another_but_never_a_model(model, path, suffix):
+    path = path.with_suffix(suffix)
+    model.add_time_state()
+    model.save_time_state(path)
+    model.save_time_state(path)
+    model.save(path)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match="holds a model, which the state would replace"):
+        model.save_time_state(path)
+    assert path.read_bytes() == before

@@ -12,6 +12,7 @@ from fla_book.ops.rwkv7.block import State, usual_inner_widths
 from fla_book.ops.rwkv7.flas_layout import FLAS_EMBEDDING, from_flas_layout
 from fla_book.runtime import FLOATS, StrPath, accumulator_dtype, matmul_dtype
 from fla_book.runtime.checkpoint_files import read_checkpoint, read_config
+from fla_book.runtime.drafts import as_path
 from fla_book.runtime.weights import is_sharded, without_wrappers
 
 TIME_STATE = "blocks.{}.att.time_state"
@@ -97,6 +98,15 @@ def read_time_state(path: StrPath) -> Tensor:
     except ValueError as error:
         raise ValueError(f"{path} is not a tuned state: {error}") from error
     return weights["time_state"]
+
+
+def holds_weights(path: StrPath) -> bool:
+    """Whether this file has any tensors besides a tuned state."""
+    try:
+        names = named_tensors(read_checkpoint(path)) if as_path(path).is_file() else {}
+    except (OSError, ValueError):
+        return False
+    return not all(name.endswith(".time_state") for name in names)
 
 
 def without_unused(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

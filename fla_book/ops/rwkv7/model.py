@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from fla_book.ops.common.varlen import count_sequences
 from fla_book.ops.rwkv7.block import State
-from fla_book.ops.rwkv7.checkpoints import is_the_writer, made_whole, model_and_weights, named_tensors
+from fla_book.ops.rwkv7.checkpoints import holds_weights, is_the_writer, made_whole, model_and_weights, named_tensors
 from fla_book.ops.rwkv7.checkpoints import official_weights, read_time_state, state_from, with_time_state_by_layer
 from fla_book.ops.rwkv7.checkpoints import with_unused
 from fla_book.ops.rwkv7.generating import GeneratingModel
 from fla_book.runtime import FLOATS, INDICES, StrPath, accumulator_dtype, require_choice, require_cu_seqlens
-from fla_book.runtime import require_flag, require_tensor, save_atomically
-from fla_book.runtime.checkpoint_files import read_checkpoint
+from fla_book.runtime import require_flag, require_tensor
+from fla_book.runtime.checkpoint_files import read_checkpoint, write_checkpoint
 
 
 class RWKV7(GeneratingModel):
@@ -98,17 +98,20 @@ class RWKV7(GeneratingModel):
             self.add_time_state().copy_(found)
 
     def save_time_state(self, path: StrPath) -> None:
-        """Write `time_state` alone, as a `.pth` file in RWKV-PEFT's layout. It is written as `save` writes."""
+        """Write `time_state` alone, in RWKV-PEFT's layout. It is written as `save` writes, but never over a model."""
         if self.time_state is None:
             raise ValueError("the model has no time_state; call add_time_state or load_time_state first")
+        if holds_weights(path):
+            raise ValueError(f"{path} holds a model, which the state would replace; choose another name, or use save")
         whole = made_whole({"time_state": self.time_state})
         if is_the_writer(self):
-            save_atomically(with_time_state_by_layer(whole), path)
+            write_checkpoint(with_time_state_by_layer(whole), path)
 
     def save(self, path: StrPath) -> None:
-        """Write a `.pth` file in the official layout, in the weights' own dtype. A failure leaves the old file whole.
+        """Write the official layout, in the weights' own dtype. A failure leaves the old file whole.
 
-        It includes `time_state`, if there is one. Under `fully_shard`, every rank must call this, and rank 0 writes.
+        The format is that of a `.pth` file, unless the name ends in `.safetensors`. It includes `time_state`, if there
+        is one. Under `fully_shard`, every rank must call this, and rank 0 writes.
 
         Raises:
             ValueError: If `load` would refuse the weights, as after pruning or adding some. Nothing is written then.
@@ -119,7 +122,7 @@ class RWKV7(GeneratingModel):
         except ValueError as error:
             raise ValueError(f"the model no longer has the official layout: {error}") from error
         if is_the_writer(self):
-            save_atomically(with_time_state_by_layer(with_unused(whole, self.inner_widths.v)), path)
+            write_checkpoint(with_time_state_by_layer(with_unused(whole, self.inner_widths.v)), path)
 
     @classmethod
     def load(
