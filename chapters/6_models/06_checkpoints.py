@@ -278,13 +278,15 @@ def read_time_state(path: StrPath) -> Tensor:
     return weights["time_state"]
 
 
-def holds_weights(path: StrPath) -> bool:
-    """Whether this file has any tensors besides a tuned state."""
-    try:
-        names = named_tensors(read_checkpoint(path)) if as_path(path).is_file() else {}
-    except (OSError, ValueError):
-        return False
-    return not all(name.endswith(".time_state") for name in names)
+def require_only_a_state(path: StrPath) -> None:
+    """Before writing a state there. An empty file has nothing to lose."""
+    file = as_path(path)
+    if file.is_file() and file.stat().st_size:
+        try:
+            read_time_state(file)
+        except ValueError as error:
+            remedy = "If it holds a model, which the state would replace, use save. Otherwise choose another name"
+            raise ValueError(f"{path} is not a tuned state. {remedy}") from error
 
 
 # %% [markdown]
@@ -459,11 +461,10 @@ class RWKV7(GeneratingModel):
             self.add_time_state().copy_(found)
 
     def save_time_state(self, path: StrPath) -> None:
-        """Write `time_state` alone, in RWKV-PEFT's layout. It is written as `save` writes, but never over a model."""
+        """Write `time_state` alone, in RWKV-PEFT's layout, as `save` writes. It replaces only another state."""
         if self.time_state is None:
             raise ValueError("the model has no time_state; call add_time_state or load_time_state first")
-        if holds_weights(path):
-            raise ValueError(f"{path} holds a model, which the state would replace; choose another name, or use save")
+        require_only_a_state(path)
         whole = made_whole({"time_state": self.time_state})
         if is_the_writer(self):
             write_checkpoint(with_time_state_by_layer(whole), path)

@@ -111,3 +111,19 @@ def test_a_state_replaces_another_but_never_a_model(model, path, suffix):
     with pytest.raises(ValueError, match="holds a model, which the state would replace"):
         model.save_time_state(path)
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("training.pt", {"text_sha256": "", "optimiser": {}}),
+        ("model-00001-of-00002.bin", {"emb.weight": torch.ones(2, 2)}),
+    ],
+)
+def test_a_state_replaces_no_other_file(model, tmp_path, name, contents):
+    torch.save(contents, path := tmp_path / name)
+    before = path.read_bytes()
+    model.add_time_state()
+    with pytest.raises(ValueError, match="is not a tuned state"):
+        model.save_time_state(path)
+    assert path.read_bytes() == before

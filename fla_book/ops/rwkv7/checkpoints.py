@@ -100,13 +100,15 @@ def read_time_state(path: StrPath) -> Tensor:
     return weights["time_state"]
 
 
-def holds_weights(path: StrPath) -> bool:
-    """Whether this file has any tensors besides a tuned state."""
-    try:
-        names = named_tensors(read_checkpoint(path)) if as_path(path).is_file() else {}
-    except (OSError, ValueError):
-        return False
-    return not all(name.endswith(".time_state") for name in names)
+def require_only_a_state(path: StrPath) -> None:
+    """Before writing a state there. An empty file has nothing to lose."""
+    file = as_path(path)
+    if file.is_file() and file.stat().st_size:
+        try:
+            read_time_state(file)
+        except ValueError as error:
+            remedy = "If it holds a model, which the state would replace, use save. Otherwise choose another name"
+            raise ValueError(f"{path} is not a tuned state. {remedy}") from error
 
 
 def without_unused(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

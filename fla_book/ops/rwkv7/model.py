@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from fla_book.ops.common.varlen import count_sequences
 from fla_book.ops.rwkv7.block import State
-from fla_book.ops.rwkv7.checkpoints import holds_weights, is_the_writer, made_whole, model_and_weights, named_tensors
-from fla_book.ops.rwkv7.checkpoints import official_weights, read_time_state, state_from, with_time_state_by_layer
-from fla_book.ops.rwkv7.checkpoints import with_unused
+from fla_book.ops.rwkv7.checkpoints import is_the_writer, made_whole, model_and_weights, named_tensors
+from fla_book.ops.rwkv7.checkpoints import official_weights, read_time_state, require_only_a_state, state_from
+from fla_book.ops.rwkv7.checkpoints import with_time_state_by_layer, with_unused
 from fla_book.ops.rwkv7.generating import GeneratingModel
 from fla_book.runtime import FLOATS, INDICES, StrPath, accumulator_dtype, require_choice, require_cu_seqlens
 from fla_book.runtime import require_flag, require_tensor
@@ -98,11 +98,10 @@ class RWKV7(GeneratingModel):
             self.add_time_state().copy_(found)
 
     def save_time_state(self, path: StrPath) -> None:
-        """Write `time_state` alone, in RWKV-PEFT's layout. It is written as `save` writes, but never over a model."""
+        """Write `time_state` alone, in RWKV-PEFT's layout, as `save` writes. It replaces only another state."""
         if self.time_state is None:
             raise ValueError("the model has no time_state; call add_time_state or load_time_state first")
-        if holds_weights(path):
-            raise ValueError(f"{path} holds a model, which the state would replace; choose another name, or use save")
+        require_only_a_state(path)
         whole = made_whole({"time_state": self.time_state})
         if is_the_writer(self):
             write_checkpoint(with_time_state_by_layer(whole), path)
