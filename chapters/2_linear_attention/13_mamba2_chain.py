@@ -215,7 +215,7 @@ def sums_in_base_two(g: tl.tensor) -> Any:
     """Down each column, in float64: the sum up to each token, and the sum after it."""
     wide, per_ln_2 = g.to(tl.float64), tl.full([], 1.4426950408889634, tl.float64)
     G, whole = tl.cumsum(wide, axis=0), tl.sum(wide, axis=0, keep_dims=True)
-    return per_ln_2 * G, per_ln_2 * (whole - G)  # scaled last, or threads could round the sum differently, and race
+    return per_ln_2 * G, per_ln_2 * (whole - G)
 
 
 # %% tags=["ops"] module="recurrences.linear.ssd.factors"
